@@ -1,0 +1,30 @@
+"""What the user reads: messages from rank 0, and errors that are the user's to fix."""
+
+import os
+import re
+import sys
+
+from tqdm import tqdm
+
+# Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class UserError(Exception):
+    """A mistake in flags, files or models. Its message is one line that names the cause and the fix."""
+
+
+def printable(text: str) -> str:
+    """Escape whatever could drive a terminal."""
+    return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def say(text: str) -> None:
+    """Print once, however many ranks run, without breaking the progress bar."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")

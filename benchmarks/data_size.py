@@ -1,0 +1,59 @@
+"""Time and memory to load generated preference pairs the size of HH-RLHF's.
+
+OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 python -m benchmarks.data_size --rows 100000
+"""
+
+import json
+import random
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tyro
+
+from plumbing.chat import load_tokenizer
+from plumbing.data import DataArgs, load_pairs
+
+
+def _write_rows(path: Path, rows: int, words: list[str]) -> None:
+    """One to four exchanges and about 1,550 bytes a row, as in HH's helpful-base."""
+    rng = random.Random(0)
+    pool = rng.choices(words, weights=[1 / rank for rank in range(1, len(words) + 1)], k=200_000)  # Zipf's law
+
+    def sentence(mean_words: int) -> str:
+        start = rng.randrange(len(pool) - 2 * mean_words)
+        return " ".join(pool[start : start + rng.randint(3, 2 * mean_words)]) + "."
+
+    with path.open("w") as file:
+        for _ in range(rows):
+            history = "".join(
+                f"\n\nHuman: {sentence(14)}\n\nAssistant: {sentence(52)}" for _ in range(rng.randrange(4))
+            )
+            prompt = f"{history}\n\nHuman: {sentence(14)}\n\nAssistant: "
+            file.write(json.dumps({"chosen": prompt + sentence(52), "rejected": prompt + sentence(52)}) + "\n")
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _main(rows: int = 100_000, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", max_length: int = 1024) -> None:
+    tokenizer = load_tokenizer(model)
+    pieces = [tokenizer.decode([token]) for token in range(10_000)]
+    words = [piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "pairs.jsonl"
+        _write_rows(path, rows, words)
+        size, memory_before, start = path.stat().st_size, _peak_bytes(), time.process_time()
+        datasets = load_pairs(DataArgs((str(path),)), tokenizer, max_length, seed=0)
+        seconds, memory = time.process_time() - start, _peak_bytes() - memory_before
+    examples = (dataset[index] for dataset in datasets for index in range(len(dataset)))
+    tokens = sum(len(example.prompt) + sum(map(len, example.continuations)) for example in examples)
+    print(f"{rows:,} rows, {size / 1e6:,.0f} MB, {tokens:,} tokens: {seconds:.1f} CPU seconds")
+    print(f"peak memory: {memory_before / 1e6:,.0f} MB + {memory / 1e6:,.0f} MB, {memory / tokens:.1f} bytes a token")
+
+
+if __name__ == "__main__":
+    tyro.cli(_main)

@@ -1,0 +1,213 @@
+"""Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290), and three relatives.
+
+    reward(answer) = beta * (log pi(answer | prompt) - log pi_ref(answer | prompt))
+    loss = - mean over the global batch's pairs of log sigmoid(reward(chosen) - reward(rejected))
+
+The reference is the starting model. It is scored once, before training, so only one model is ever in memory.
+
+    python dpo.py --model runs/sft/model --data pairs.jsonl --out runs/dpo
+    torchrun --nproc-per-node 8 dpo.py --model runs/sft/model --data pairs.jsonl --out runs/dpo
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+from tqdm import tqdm
+
+import common
+from plumbing import data, export, launch, memory, models, runs
+from plumbing.checkpoints import State
+from plumbing.console import UserError
+from plumbing.memory import MemoryArgs
+from plumbing.order import Order, in_turn
+
+_METRICS = ("loss", "accuracy", "chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
+
+
+@dataclass(frozen=True)
+class Args:
+    weights: models.ModelArgs
+    inputs: data.DataArgs
+    run: runs.RunArgs
+    memory: MemoryArgs
+    loss: Literal["sigmoid", "ipo", "hinge", "simpo"] = "sigmoid"
+    """sigmoid is DPO. ipo and simpo divide each answer's log-prob by its length. simpo has no reference."""
+    beta: float = 0.1
+    """The strength of the KL constraint (tau in IPO). SimPO's paper uses 2 to 10."""
+    label_smoothing: float = 0.0
+    """The chance that a pair's label is flipped, below 0.5: conservative DPO. For sigmoid and simpo."""
+    simpo_gamma: float = 0.5
+    """SimPO's target margin between the two rewards."""
+    nll_coef: float = 0.0
+    """Add this times the chosen answer's mean negative log-prob per token."""
+    batch_size: int = 32
+    """Pairs per optimizer step, over all ranks."""
+    lr: float = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["linear", "cosine", "constant"] = "cosine"
+    """How the rate goes after warm-up: down towards 0, or level."""
+    warmup_ratio: float = 0.05
+    """The share of the steps over which the rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm."""
+    epochs: int = 1
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Overrides --epochs, repeating the data as needed. 0 only evaluates."""
+    max_length: int = 1024
+    """Tokens in a prompt plus one answer. Longer rows are cut."""
+    seed: int = 0
+    """Decides the held-out share, the order of the rows and LoRA's initial weights."""
+
+    def __post_init__(self) -> None:
+        launch.check_flags(
+            self,
+            above_zero="beta batch_size max_grad_norm epochs max_length",
+            at_least_zero="simpo_gamma nll_coef lr weight_decay max_steps seed",
+            zero_to_one="warmup_ratio",
+        )
+        if not 0 <= self.label_smoothing < 0.5 or (self.label_smoothing and self.loss in ("ipo", "hinge")):
+            raise UserError("--label-smoothing must be at least 0 and below 0.5, and needs --loss sigmoid or simpo")
+
+
+def learning_rate(args: Args, step: int, steps: int) -> float:
+    """Steps count from 1, and none has a rate of 0."""
+    warmup = int(args.warmup_ratio * steps)
+    if step <= warmup:
+        return args.lr * step / warmup
+    progress = (step - warmup - 1) / (steps - warmup)
+    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}
+    return args.lr * factors[args.schedule]
+
+
+def preference_loss(args: Args, logprobs: Tensor, reference_logprobs: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Losses, [pairs], and implicit rewards, [pairs, 2]. Inputs are [pairs, 2]: chosen, then rejected."""
+    log_ratios = logprobs if args.loss == "simpo" else logprobs - reference_logprobs
+    if args.loss in ("ipo", "simpo"):
+        log_ratios = log_ratios / lengths
+    rewards = args.beta * log_ratios
+    gap = rewards[:, 0] - rewards[:, 1]
+    if args.loss == "ipo":
+        losses = (gap / args.beta - 1 / (2 * args.beta)) ** 2
+    elif args.loss == "hinge":
+        losses = F.relu(1 - gap)
+    else:
+        gap = gap - args.simpo_gamma if args.loss == "simpo" else gap
+        losses = -(1 - args.label_smoothing) * F.logsigmoid(gap) - args.label_smoothing * F.logsigmoid(-gap)
+    return losses - args.nll_coef * logprobs[:, 0] / lengths[:, 0], rewards
+
+
+def pair_metrics(args: Args, policy: common.Policy, batch: common.Batch, reference: Tensor) -> Tensor:
+    """Each of _METRICS, summed over a micro-batch. `reference` is [pairs of the global batch, 2]."""
+    token_logprobs, _ = policy(batch)  # [2 * pairs, length]: chosen, rejected, chosen, ...
+    logprobs, lengths = token_logprobs.sum(1).view(-1, 2), batch.mask.sum(1).view(-1, 2)
+    losses, rewards = preference_loss(args, logprobs, reference.flatten()[batch.sequences].view(-1, 2), lengths)
+    correct = (rewards[:, 0] > rewards[:, 1]).float()  # a tie is wrong
+    return torch.stack([losses, correct, *rewards.T, *logprobs.T]).sum(1)
+
+
+@torch.no_grad()
+def score_reference(
+    args: Args, policy: common.Policy, pairs: data.Dataset, batches: Sequence[np.ndarray], device: torch.device
+) -> Tensor:
+    """The untrained policy's log-probs, [pairs, 2], for the rows in `batches`."""
+    reference = torch.zeros(len(pairs), 2, device=device)
+    if args.loss == "simpo":
+        return reference
+    for rows in tqdm(batches, "reference", leave=False, disable=dist.get_rank() != 0):
+        examples, logprobs = [pairs[row] for row in rows], torch.zeros(2 * len(rows), device=device)
+        for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+            logprobs[batch.sequences] = policy(batch)[0].sum(1)
+        reference[common.to_device(rows, device)] = logprobs.view(-1, 2)
+    dist.all_reduce(reference)  # each pair was filled in by one rank
+    return reference
+
+
+def train_step(
+    args: Args,
+    policy: common.Policy,
+    optimizer: torch.optim.Optimizer,
+    examples: Sequence[common.Example],
+    reference: Tensor,
+    device: torch.device,
+) -> runs.Metrics:
+    """One update on a global batch. Every rank is given all of it, and computes its share."""
+    totals = torch.zeros(len(_METRICS), device=device)
+    for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+        with runs.phase("forward"):
+            shares = pair_metrics(args, policy, batch, reference) / len(examples)
+        with runs.phase("backward"):
+            (shares[0] * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want their sum
+        totals += shares.detach()
+    dist.all_reduce(totals)
+    with runs.phase("optimizer"):
+        grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm, foreach=True))
+        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        optimizer.step()
+        optimizer.zero_grad()
+    tokens = sum(example.num_tokens for example in examples)
+    return {**dict(zip(_METRICS, totals)), "grad_norm": grad_norm, "tokens": tokens}
+
+
+@torch.no_grad()
+def evaluate(
+    args: Args, policy: common.Policy, held_out: data.Dataset, reference: Tensor, device: torch.device
+) -> runs.Metrics:
+    totals = torch.zeros(len(_METRICS), device=device)
+    for rows in in_turn(len(held_out), args.batch_size):
+        examples = [held_out[row] for row in rows]
+        for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+            totals += pair_metrics(args, policy, batch, reference[common.to_device(rows, device)])
+    dist.all_reduce(totals)
+    return {f"eval/{name}": total / len(held_out) for name, total in zip(_METRICS, totals)} if len(held_out) else {}
+
+
+def main(args: Args) -> None:
+    device = launch.start(args.seed)
+    tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    max_length = models.fit_length(args.weights, args.max_length)
+    train, held_out = data.load_pairs(args.inputs, tokenizer, max_length, args.seed)
+    order = Order(len(train), args.batch_size, args.seed)
+    steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
+    settings = asdict(args) | runs.identity("dpo", train, held_out, [args.weights.model])
+
+    with runs.Run(args.run, settings, steps, device) as run:
+        policy = models.load_policy(args.weights, tokenizer, max_length)
+        options = memory.fsdp_options(args.memory, args.weights.dtype, device)
+        for module in memory.units(policy, args.memory, args.weights.dtype, device):  # each block, then the root
+            fully_shard(module, **options)
+        trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+        reference, eval_reference = (torch.zeros(len(pairs), 2, device=device) for pairs in (train, held_out))
+
+        state = State({"policy": policy}, optimizer, {"reference": reference, "eval_reference": eval_reference})
+        if run.resume(state) == 0:
+            first_epoch = [order.rows(step + 1) for step in range(min(steps, order.steps_per_epoch))]
+            reference += score_reference(args, policy, train, first_epoch, device)
+            eval_reference += score_reference(args, policy, held_out, in_turn(len(held_out), args.batch_size), device)
+            run.log(evaluate(args, policy, held_out, eval_reference, device))
+            run.end_step(0)
+        for step in run.steps():
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            rows = order.rows(step)
+            examples, batch_reference = [train[row] for row in rows], reference[common.to_device(rows, device)]
+            run.log(train_step(args, policy, optimizer, examples, batch_reference, device) | {"lr": lr})
+            if run.evaluation_due(step):
+                run.log(evaluate(args, policy, held_out, eval_reference, device))
+            run.end_step(step)
+        export.save(policy, args.weights, tokenizer, args.run.out)
+
+
+if __name__ == "__main__":
+    with launch.clean_exit():
+        main(launch.parse(Args, description=__doc__))

@@ -1,0 +1,130 @@
+"""Write the trained model as a plain transformers folder, and a LoRA adapter as a plain peft folder."""
+
+import contextlib
+import copy
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+import common
+from plumbing import chat, checkpoints, launch, models
+from plumbing.console import UserError, say
+
+
+def _gather_trained(lm: Any) -> dict[str, Tensor]:
+    """To rank 0's host, one tensor at a time."""
+    weights = {}
+    for name, parameter in lm.named_parameters():
+        if parameter.requires_grad:
+            whole = parameter.detach()
+            if isinstance(whole, DTensor):
+                whole = whole.to(whole.device_mesh.device_type).full_tensor()
+            if dist.get_rank() == 0:
+                weights[name] = whole.cpu()
+    return weights
+
+
+@contextlib.contextmanager
+def _atomically(folder: Path) -> Iterator[Path]:
+    partial = folder.with_name(folder.name + ".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+    except SafetensorError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise UserError(f"cannot write {folder}: free some space and run the same command again ({error})") from None
+    for path in partial.iterdir():
+        checkpoints.sync(path)
+    shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed before it wrote model/
+    partial.rename(folder)
+    checkpoints.sync(folder.parent)
+
+
+def _end_at_terminator(tokenizer: Any) -> None:
+    """A classifier reads the last token. We train it on the terminator, so the template must add nothing after."""
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], tokenize=False
+    )
+    _, found, tail = text.rpartition(tokenizer.decode(chat.stop_ids(tokenizer)[:1]))
+    if found and tail:
+        template = tokenizer.get_chat_template().removesuffix("\n")  # jinja drops a last newline
+        tokenizer.chat_template = (
+            "{% set whole %}" + template + "{% endset %}"
+            f"{{{{ whole if add_generation_prompt else whole.removesuffix({tail!r}) }}}}"
+        )
+
+
+def _give_own_pad(lm: Any, tokenizer: Any) -> None:
+    """A classifier finds the last token by skipping the pad id, which must not be a terminator."""
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in chat.stop_ids(tokenizer):
+        tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
+        if len(tokenizer) > len(lm.get_input_embeddings().weight):
+            lm.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+            lm.get_input_embeddings().weight.data[tokenizer.pad_token_id] = 0
+    lm.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    tokenizer.padding_side = "right"
+
+
+def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, tokenizer: Any, out: Path) -> Any:
+    """Returns the merged model."""
+    base, stored = args.model, models.load_config(args.model, args.trust_remote_code)
+    if models.adapter_base(base) or len(tokenizer) > stored.get_text_config().vocab_size:
+        # The adapter was trained on a model that exists nowhere else: merged with another, or with new tokens.
+        with _atomically(out / "base") as folder:
+            lm.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+        base = str(out / "base")
+        say(f"the adapter goes on {base}, which is the model that this run started from")
+    config = models.lora_config(args, lm, "SEQ_CLS" if "score.weight" in weights else "CAUSAL_LM")
+    wrapped = models.import_peft().get_peft_model(lm, config)
+    lm.load_state_dict({name: weight for name, weight in weights.items() if "lora_" in name}, strict=False)
+    config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).exists() else base
+    with _atomically(out / "adapter") as folder:
+        wrapped.save_pretrained(folder, save_embedding_layers=False)
+        tokenizer.save_pretrained(folder)
+        if hasattr(lm.config, "score_mean"):
+            (folder / "score_mean.json").write_text(str(lm.config.score_mean))
+    return wrapped.merge_and_unload()
+
+
+def save(
+    model: common.Policy | common.Scorer,
+    args: models.ModelArgs,
+    tokenizer: Any,
+    out: Path,
+    score_mean: float = 0.0,
+) -> None:
+    """Write `out/model` in fp32, last of all, so that it marks a finished run. `score_mean` is a reward model's.
+
+    Rank 0 loads the starting model again and puts the trained tensors in, which leaves no trace of FSDP.
+    """
+    weights, classifier = _gather_trained(model.lm), isinstance(model, common.Scorer)
+    with launch.together():
+        if dist.get_rank() == 0:
+            lm, tokenizer = models.load_start(args, tokenizer, classifier, torch.float32), copy.deepcopy(tokenizer)
+            for name, parameter in lm.named_parameters():
+                parameter.data = weights.get(name, parameter.data)
+            if classifier:
+                lm.config.score_mean = score_mean
+                _end_at_terminator(tokenizer)
+            else:
+                lm.generation_config.eos_token_id = models.stop_ids(lm, tokenizer)
+                if (
+                    not lm.generation_config.do_sample
+                ):  # transformers loads these without do_sample, but won't save them
+                    lm.generation_config.update(temperature=None, top_k=None, top_p=None, min_p=None, typical_p=None)
+            if args.lora_rank:
+                lm = _save_adapter(lm, weights, args, tokenizer, out)
+            if classifier:
+                _give_own_pad(lm, tokenizer)
+            with _atomically(out / "model") as folder:
+                lm.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+    say(f"saved {out / 'model'}")

@@ -1,0 +1,108 @@
+"""A script's start and end: flags, the process group, and failures as one line on every rank."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import transformers
+import tyro
+
+from plumbing.console import UserError, printable
+
+_Args = TypeVar("_Args")
+_OUT_OF_MEMORY = (
+    "out of memory. These flags leave the result as it is, and the run resumes with them: a lower "
+    "--micro-batch-tokens (and --cache-gib if it samples), --activation-checkpointing, --cpu-offload, or more ranks. "
+    "For a new run, try --lora-rank 16, --train-top-layers or a lower --max-length."
+)
+
+
+def parse(args_class: type[_Args], argv: Sequence[str] | None = None, description: str | None = None) -> _Args:
+    """Read the command line. Nested dataclasses become groups in --help, and add no prefix to their flags."""
+    return tyro.cli(args_class, args=argv, description=description, config=(tyro.conf.OmitArgPrefixes,))
+
+
+def check_flags(flags: Any, above_zero: str = "", at_least_zero: str = "", zero_to_one: str = "") -> None:
+    """Refuse numbers out of range. Each argument lists field names, separated by spaces. None always passes."""
+    for name, value in ((field.name, getattr(flags, field.name)) for field in dataclasses.fields(flags)):
+        flag = "--" + name.replace("_", "-")
+        if value is not None and name in above_zero.split() and not 0 < value < float("inf"):
+            raise UserError(f"{flag} must be above 0, not {value}")
+        if value is not None and name in at_least_zero.split() and not 0 <= value < float("inf"):
+            raise UserError(f"{flag} must be 0 or more, not {value}")
+        if value is not None and name in zero_to_one.split() and not 0 <= value <= 1:
+            raise UserError(f"{flag} must be between 0 and 1, not {value}")
+
+
+def start(seed: int) -> torch.device:
+    """Join torchrun's ranks, or form a group of one. Returns this rank's device."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    transformers.logging.set_verbosity_error()  # what its load reports say is checked, and refused, by our loaders
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    device, backend = torch.device("cpu"), "gloo"
+    if torch.cuda.is_available():
+        index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if index >= count:
+            raise UserError(f"this machine shows {count} GPUs: set --nproc-per-node to at most that")
+        device, backend = torch.device("cuda", index), "cuda:nccl,cpu:gloo"  # gloo serves --cpu-offload
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        return device
+    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        # torchrun's store outlives a restart, and ranks must not find the addresses of the attempt before.
+        store, rank, ranks = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    else:
+        store, rank, ranks = dist.HashStore(), 0, 1
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    return device
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's Python value, on every rank."""
+    values = [value] * dist.get_world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _describe(error: OSError) -> str:
+    return f"{error.filename or 'file error'}: {error.strerror or error}. Fix that, then run the same command again."
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """For work that can fail on one rank alone: all ranks raise its error, so none is left waiting."""
+    message = None
+    try:
+        yield
+    except UserError as error:
+        message = str(error)
+    except OSError as error:
+        message = _describe(error)
+    for first in filter(None, gather(message)):
+        raise UserError(first)
+
+
+@contextlib.contextmanager
+def clean_exit() -> Iterator[None]:
+    """Turn what the user can fix into one line and a non-zero exit. Anything else is a bug and keeps its traceback."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit("error: " + printable(" ".join(str(error).splitlines())))
+    except OSError as error:
+        sys.exit("error: " + printable(_describe(error)))
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            sys.exit("error: " + _OUT_OF_MEMORY)
+        raise
+    except KeyboardInterrupt:
+        sys.exit(130)
+    dist.destroy_process_group()

@@ -1,0 +1,80 @@
+"""Put a model on its device a block at a time, with the levers that trade time for memory."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from plumbing import probe
+from plumbing.launch import check_flags
+
+
+@dataclass(frozen=True)
+class MemoryArgs:
+    """Memory and speed. These never change the result beyond rounding, and may change when a run resumes."""
+
+    micro_batch_tokens: int = 4096 if torch.cuda.is_available() else 1024
+    """Tokens per forward pass on each rank: 4096 on CUDA, 1024 on CPU. A longer example goes alone."""
+    activation_checkpointing: bool = False
+    """Keep only each block's input, and compute the rest again in the backward pass."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and Adam's state on the host, and bring each block over when it runs."""
+    compile: bool = False
+    """torch.compile the blocks, and the sampler's decode step."""
+
+    def __post_init__(self) -> None:
+        check_flags(self, above_zero="micro_batch_tokens")
+
+
+def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """Arguments for `fully_shard`: compute in `dtype`, sum gradients in fp32, and free what was gathered."""
+    return {
+        "mesh": DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), device.type),
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if args.cpu_offload else OffloadPolicy(),
+        "reshard_after_forward": True,
+    }
+
+
+def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
+    """Move each block to the device and yield it for `fully_shard`, then the root, which keeps tied weights together.
+
+    Trained weights become fp32 and frozen ones `dtype`. Buffers, such as rotary frequencies, keep their precision.
+    Where FSDP would only copy the weights (one rank, nothing to cast or offload), nothing is yielded.
+    """
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    casts_itself = ("lora_", "value_head.", "lm.score.")
+    needs_cast = dtype != torch.float32 and any(not any(part in name for part in casts_itself) for name in trained)
+    for block in probe.blocks(model):
+        if args.activation_checkpointing and trained:  # transformers' own switch works only in training mode
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+        if args.compile:
+            block.forward = torch.compile(block.forward, dynamic=True)
+    for module in (*probe.blocks(model), model):
+        for owner in module.modules():
+            for parameter in owner.parameters(recurse=False):
+                if not isinstance(parameter, DTensor):
+                    parameter.data = parameter.data.to(device, torch.float32 if parameter.requires_grad else dtype)
+            for name, buffer in owner.named_buffers(recurse=False):
+                setattr(owner, name, buffer.to(device))
+        if dist.get_world_size() > 1 or args.cpu_offload or needs_cast:
+            yield module
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor, where FSDP may have given a distributed one."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def skip_unless_finite(optimizer: torch.optim.Optimizer, *scalars: torch.Tensor) -> None:
+    """Make a fused optimizer's next step do nothing if a scalar is NaN or infinite. The host reads nothing."""
+    finite = torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).isfinite().all()
+    vars(optimizer)["found_inf"] = (~finite).float()  # the switch that torch.amp.GradScaler uses

@@ -1,0 +1,274 @@
+"""Load transformers models on the host, with LoRA or frozen layers, and refuse those that cannot work."""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import nn
+from transformers.activations import NewGELUActivation
+from transformers.modeling_layers import GenericForSequenceClassification
+
+import common
+from plumbing import chat, probe
+from plumbing.console import UserError, say, warn
+from plumbing.launch import check_flags
+
+
+@dataclass(frozen=True)
+class ModelArgs:
+    """The model, and which of its weights train."""
+
+    model: str
+    """A causal LM: its hub name, its folder, or a LoRA adapter's folder."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank on every linear layer. 0 trains all weights."""
+    lora_alpha: float | None = None
+    """LoRA's update is scaled by alpha / rank. None is twice the rank."""
+    train_top_layers: int = 0
+    """Train only the last N blocks, and any value or score head. 0 trains all."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of computation and frozen weights; auto is bf16 on CUDA and fp32 on CPU. Trained weights are always fp32."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model."""
+
+    def __post_init__(self) -> None:
+        check_flags(self, above_zero="lora_alpha", at_least_zero="lora_rank train_top_layers")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        bf16 = torch.cuda.is_available() if self.precision == "auto" else self.precision == "bf16"
+        return torch.bfloat16 if bf16 else torch.float32
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise UserError("LoRA needs peft: pip install peft") from None
+    return peft
+
+
+def adapter_base(name: str) -> str | None:
+    """If `name` is an adapter's folder, the model that the adapter goes on."""
+    path = Path(name, "adapter_config.json")
+    return json.loads(path.read_text())["base_model_name_or_path"] if path.is_file() else None
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    if Path(name, "args.json").is_file() and not Path(name, "config.json").is_file():
+        raise UserError(f"{name} is a run's folder: its model is {Path(name, 'model')}, once the run has finished")
+    try:
+        yield
+    except Exception as error:  # the hub, safetensors and each config class raise types of their own
+        if isinstance(error, UserError | MemoryError) or "allocate memory" in str(error):
+            raise
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{name} runs Python code of its own: if you trust it, add --trust-remote-code") from None
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise UserError(f"cannot load the model {name}; give a hub name or a model's folder ({reason})") from None
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    with _loading(name):
+        if base := adapter_base(name):
+            return load_config(base, trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
+    """The model's tokenizer, with a chat template. No weights are read."""
+    config = load_config(args.model, args.trust_remote_code)
+    if config.is_encoder_decoder:
+        raise UserError(f"{args.model} is an encoder-decoder model ({config.model_type}): give a causal LM")
+    return chat.load_tokenizer(tokenizer_source(args.model), chat_template, args.trust_remote_code)
+
+
+def tokenizer_source(name: str) -> str:
+    base = adapter_base(name)
+    return tokenizer_source(base) if base and not Path(name, "tokenizer_config.json").is_file() else name
+
+
+def max_positions(config: Any) -> int | None:
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this it changes frequencies for a whole batch, so a sequence's result would depend on its neighbours.
+        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return limit if limit and limit > 0 else None
+
+
+def fit_length(args: ModelArgs, max_length: int) -> int:
+    """`max_length`, lowered to the positions that the model has."""
+    limit = max_positions(load_config(args.model, args.trust_remote_code)) or max_length
+    if limit < max_length:
+        say(f"{args.model} has {limit} positions, so --max-length is {limit}, not {max_length}")
+    return min(limit, max_length)
+
+
+def fingerprint(name: str) -> str:
+    """Changes when a local model is replaced under the same name. It reads a few blocks of each weight file."""
+    digest = hashlib.sha256(fingerprint(base).encode() if (base := adapter_base(name)) else b"")
+    for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*model*.bin")]):
+        with path.open("rb") as file:
+            for part in range(64):
+                file.seek(path.stat().st_size * part // 64)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:12]
+
+
+def _classifier_class(config: Any) -> Any:
+    """transformers has no sequence classifier for some causal families, but its generic one fits them."""
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map"):
+        return transformers.AutoModelForSequenceClassification
+    family = transformers.MODEL_MAPPING[type(config)].__base__
+    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    members = {"__module__": family.__module__, "base_model_prefix": family.base_model_prefix}
+    return type(name, (GenericForSequenceClassification, family), members)
+
+
+def load_pretrained(
+    name: str, classifier: bool, dtype: torch.dtype, trust_remote_code: bool = False, **overrides: Any
+) -> tuple[Any, set[str]]:
+    """A causal LM or sequence classifier with any adapter merged in, and the names of weights that it did not find.
+
+    Unless `dtype` is fp32 the weights stay as stored, so a host never holds a wider copy than it needs.
+    """
+    config = load_config(name, trust_remote_code)
+    with _loading(name):
+        if base := adapter_base(name):
+            peft = import_peft()
+            saved = peft.load_peft_weights(name, device="cpu")
+            heads = {k.removeprefix("base_model.model."): v for k, v in saved.items() if "lora_" not in k}
+            if "score.weight" in heads:
+                overrides["num_labels"] = len(heads["score.weight"])
+            lm, missing = load_pretrained(base, classifier, torch.float32, trust_remote_code, **overrides)
+            _fit_embeddings(lm, len(transformers.AutoTokenizer.from_pretrained(tokenizer_source(name))))
+            adapter = peft.PeftConfig.from_pretrained(name)
+            adapter.task_type = adapter.task_type if "score.weight" in heads else None
+            return peft.PeftModel.from_pretrained(lm, name, config=adapter).merge_and_unload(), missing - set(heads)
+        for key, value in overrides.items():
+            setattr(config, key, value)
+        model_class = _classifier_class(config) if classifier else transformers.AutoModelForCausalLM
+        lm, report = model_class.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype if dtype == torch.float32 else "auto",
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    for module in list(lm.modules()):
+        for attribute, child in module.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(module, attribute, nn.GELU("tanh"))  # the same function in one pass over memory
+    # Evaluation mode for good: it is the one switch that turns off every kind of dropout.
+    return lm.eval(), set(report["missing_keys"])
+
+
+def _fit_embeddings(lm: Any, size: int) -> None:
+    """Give tokens that a chat template added the mean embedding, the same on every rank and in every run."""
+    known = len(lm.get_input_embeddings().weight)
+    if size > known:
+        lm.resize_token_embeddings(size, mean_resizing=False)
+        for layer in filter(None, (lm.get_input_embeddings(), lm.get_output_embeddings())):
+            layer.weight.data[known:] = layer.weight.data[:known].mean(0)
+
+
+def load_start(args: ModelArgs, tokenizer: Any, classifier: bool, dtype: torch.dtype) -> Any:
+    """The model that training starts from. A classifier made from a causal LM starts with a head of zeros."""
+    overrides = {"num_labels": 1} if classifier else {}
+    lm, missing = load_pretrained(args.model, classifier, dtype, args.trust_remote_code, **overrides)
+    if classifier and not isinstance(getattr(lm, "score", None), nn.Linear):
+        raise UserError(f"{args.model} ({lm.config.model_type}) is not a causal LM that can take a score head")
+    if "score.weight" in missing:
+        nn.init.zeros_(lm.score.weight)
+    if absent := sorted(missing - {"score.weight"}):
+        raise UserError(f"{args.model} has no weights for {absent[0]}: give a whole causal LM")
+    _fit_embeddings(lm, len(tokenizer))
+    return lm
+
+
+def lora_config(args: ModelArgs, lm: Any, task_type: str | None = None) -> Any:
+    inside = [(name, layer) for block in probe.blocks(lm) for name, layer in block.named_modules()]
+    linear = {name: layer for name, layer in inside if isinstance(layer, nn.Linear | transformers.Conv1D)}
+    return import_peft().LoraConfig(
+        r=args.lora_rank,
+        lora_alpha=args.lora_alpha or 2 * args.lora_rank,
+        target_modules=r".*\.\d+\.(" + "|".join(map(re.escape, sorted(linear))) + ")",
+        fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear.values()),
+        task_type=task_type,
+    )
+
+
+def choose_trainable(lm: Any, args: ModelArgs) -> None:
+    """Add LoRA adapters and freeze layers as the flags say. A score head always trains."""
+    lm.requires_grad_(True)
+    if args.lora_rank:
+        import_peft().inject_adapter_in_model(lora_config(args, lm), lm).eval()
+    if args.train_top_layers:
+        top = set(probe.blocks(lm)[-args.train_top_layers :].parameters())
+        for parameter in set(lm.parameters()) - top:
+            parameter.requires_grad_(False)
+    if hasattr(lm, "score"):
+        lm.score.requires_grad_(True)
+
+
+def _own_stop_ids(lm: Any) -> list[int]:
+    ids = lm.generation_config.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
+    """The template's terminator, EOS, and whatever else the checkpoint stops on."""
+    return list(dict.fromkeys(chat.stop_ids(tokenizer) + _own_stop_ids(lm)))
+
+
+def load_policy(
+    args: ModelArgs, tokenizer: Any, max_length: int, value_head: bool = False, frozen: bool = False
+) -> common.Policy:
+    """The starting model on the host, with the fast paths that are exact for it up to `max_length` switched on."""
+    lm = load_start(args, tokenizer, False, args.dtype)
+    policy = common.Policy(lm, value_head).eval()
+    path = probe.choose_paths(policy, max_length, args.model)
+    if frozen:
+        return policy.requires_grad_(False)
+    say(f"{args.model}: {path}")
+    choose_trainable(lm, args)
+    terminator = chat.stop_ids(tokenizer)[0]
+    if not lm.get_input_embeddings().weight.requires_grad and terminator not in _own_stop_ids(lm):
+        warn(
+            f"the template ends turns with {tokenizer.decode([terminator])}, which {args.model} does not stop on, and "
+            "its embeddings are frozen. If that token is untrained, the model may never learn to stop: "
+            "train all weights, or use a template that ends turns with EOS."
+        )
+    return policy
+
+
+def load_scorer(args: ModelArgs, tokenizer: Any, max_length: int, offset: float = 0.0) -> common.Scorer:
+    """As `load_policy`, under a scalar head: the checkpoint's own, if it has one."""
+    scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype), offset).eval()
+    say(f"{args.model} under a score head: {probe.choose_paths(scorer, max_length, args.model)}")
+    choose_trainable(scorer.lm, args)
+    return scorer
+
+
+@contextlib.contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    """Inside, a LoRA model is its starting model. peft's own switch flips requires_grad, which FSDP must not see."""
+    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "lora_A")]
+    scalings = [layer.scaling for layer in layers]
+    for layer in layers:
+        layer.scaling = dict.fromkeys(layer.scaling, 0.0)
+    try:
+        yield
+    finally:
+        for layer, scaling in zip(layers, scalings):
+            layer.scaling = scaling

@@ -1,0 +1,239 @@
+"""Rewards for sampled text: reward.py's models, any sequence classifier, and Python functions."""
+
+import asyncio
+import copy
+import importlib.util
+import inspect
+import math
+import sys
+import traceback
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+
+import common
+from plumbing import chat, launch, models
+from plumbing.console import UserError
+
+Input = Literal["auto", "joined", "pair", "completion"]
+
+
+class Classifier(nn.Module):
+    """A frozen sequence classifier that gives its one output, or the probability of a label. This is the FSDP root."""
+
+    def __init__(self, lm: Any, label: int | None, reads_last_token: bool) -> None:
+        super().__init__()
+        self.lm, self._label, self._reads_last_token = lm.requires_grad_(False), label, reads_last_token
+        lm.config.get_text_config().use_cache = False
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        if self._reads_last_token:  # as reward.py does: by length, not by the pad id, and with the head in fp32
+            hidden = self.lm.base_model(**inputs)[0]
+            last = hidden[torch.arange(len(hidden), device=hidden.device), inputs["attention_mask"].sum(1) - 1]
+            logits = last.float() @ self.lm.score.weight.float().T
+        else:
+            logits = self.lm(**inputs).logits.float()
+        if self._label is None:
+            return logits[:, 0]
+        independent = self.lm.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
+        return (logits.sigmoid() if independent else logits.softmax(1))[:, self._label]
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float = 1.0
+    function: Callable[..., Any] | None = None
+    model: Classifier | None = None
+    tokenizer: Any = None
+    input: Input = "auto"
+    mean: float | None = None  # of the scores of a model that reward.py trained; None for all others
+    source: str = ""  # a model's name or folder
+
+
+def _load_function(spec: str) -> Callable[..., Any]:
+    file, _, name = spec.rpartition(":")
+    module_spec = importlib.util.spec_from_file_location(f"_reward_{Path(file).stem}", file)
+    if not Path(file).is_file() or module_spec is None or module_spec.loader is None:
+        raise UserError(f"--reward {spec}: there is no file {file}")
+    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
+    sys.path.append(str(Path(file).resolve().parent))  # for the modules beside it
+    try:
+        module_spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"--reward {spec}: importing {file} raised {error!r}") from None
+    if not callable(getattr(module, name, None)):
+        raise UserError(f"--reward {spec}: {file} has no function called {name}")
+    return getattr(module, name)
+
+
+def _find_label(config: Any, name: str, label: str) -> int | None:
+    if config.num_labels == 1 and not label:
+        return None
+    names = [str(config.id2label[i]) for i in range(config.num_labels)]
+    for choices in ([each.lower() for each in names], [str(i) for i in range(len(names))]):
+        if label.lower() in choices:
+            return choices.index(label.lower())
+    raise UserError(f"say which label of {name} is the reward, as --reward {name}:LABEL. It has: {', '.join(names)}")
+
+
+def _load_one(spec: str, weight: float, input: Input, dtype: torch.dtype, trust_remote_code: bool) -> Reward:
+    name, _, label = spec.rpartition(":") if ":" in spec and not Path(spec).exists() else (spec, "", "")
+    if name.endswith(".py"):
+        if not label:
+            raise UserError(f"--reward {spec}: name the function, as {name}:FUNCTION")
+        return Reward(spec, weight, function=_load_function(spec))
+    lm, missing = models.load_pretrained(name, True, dtype, trust_remote_code)
+    if missing:
+        raise UserError(f"--reward {name} has no trained {min(missing)}, so it would score at random: run reward.py")
+    adapter_mean = Path(name, "score_mean.json")
+    mean = float(adapter_mean.read_text()) if adapter_mean.is_file() else getattr(lm.config, "score_mean", None)
+    source = models.tokenizer_source(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    model = Classifier(lm, _find_label(lm.config, name, label), reads_last_token=mean is not None)
+    return Reward(spec, weight, None, model, tokenizer, input, mean, name)
+
+
+def load(
+    specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Input], dtype: torch.dtype, trust_remote_code: bool
+) -> list[Reward]:
+    """Each spec is MODEL, MODEL:LABEL or FILE.py:FUNCTION. Models stay on the host."""
+    if not specs:
+        raise UserError("--reward needs a model, or file.py:function")
+    for flag, values in (("--reward-weights", weights), ("--reward-inputs", inputs)):
+        if len(values) not in (0, len(specs)):
+            raise UserError(f"{flag} needs one value for each of the {len(specs)} rewards, and has {len(values)}")
+    default: Input = "auto"
+    each = zip(specs, weights or [1.0] * len(specs), inputs or [default] * len(specs))
+    return [_load_one(spec, weight, input, dtype, trust_remote_code) for spec, weight, input in each]
+
+
+def can_be_critic(reward: Reward, policy: common.Policy, tokenizer: Any, max_length: int) -> bool:
+    """Is it a causal scalar model that can read whatever the policy writes?"""
+    if reward.model is None or not hasattr(reward.model.lm, "score") or reward.model.lm.config.num_labels != 1:
+        return False
+    lm = reward.model.lm
+    return (
+        tokenizer.get_vocab().items() <= reward.tokenizer.get_vocab().items()
+        and len(lm.get_input_embeddings().weight) >= len(policy.lm.get_input_embeddings().weight)
+        and (models.max_positions(lm.config) or max_length) >= max_length
+    )
+
+
+def _encode_foreign(reward: Reward, prompt: Any, completion: str, limit: int) -> dict[str, list[int]]:
+    """Text for a classifier that was trained elsewhere. What is too long loses the prompt's start."""
+    tokenizer, is_chat = reward.tokenizer, not isinstance(prompt, str)
+    tokenizer.truncation_side = "left"
+    options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
+    if reward.input == "completion":
+        return tokenizer(completion, **options)
+    if is_chat and reward.input == "auto" and tokenizer.chat_template:
+        text = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": completion}], tokenize=False)
+        return tokenizer(text, add_special_tokens=False, **options)
+    text = "\n\n".join(message.get("content") or "" for message in prompt) if is_chat else prompt
+    if reward.input == "pair" or (is_chat and reward.input == "auto"):
+        return {key: rows[0] for key, rows in tokenizer([text], [completion], **options).items()}
+    return tokenizer(text + "\n\n" * is_chat + completion, **options)
+
+
+def _score_with_model(
+    reward: Reward, model: Classifier, prompts: list[Any], completions: list[str], max_tokens: int, device: torch.device
+) -> dict[int, float]:
+    config = model.lm.config
+    limit = min(reward.tokenizer.model_max_length, models.max_positions(config) or 2**20)
+    if hasattr(getattr(model.lm.base_model, "embeddings", None), "padding_idx"):
+        limit = min(limit, config.max_position_embeddings - 2)  # RoBERTa's positions start at 2
+    if reward.mean is None:
+        rows = [_encode_foreign(reward, prompt, text, limit) for prompt, text in zip(prompts, completions)]
+    else:
+        rows = [{"input_ids": ids} for ids in chat.encode_answers(reward.tokenizer, prompts, completions, limit)]
+    pad_id = 0 if reward.mean is not None else getattr(config.get_text_config(), "pad_token_id", None)
+    rows = [row if row["input_ids"] else {key: [pad_id or 0] for key in row} for row in rows]  # an empty text
+    widths, ranks = [len(row["input_ids"]) for row in rows], dist.get_world_size()
+    budget = 0 if pad_id is None else min(max_tokens, math.ceil(len(rows) / ranks) * max(widths))
+    groups = common.padded_groups(widths, budget)
+    groups += [groups[-1]] * (-len(groups) % ranks)  # a sharded model needs the same number of passes on every rank
+    mine, scores = groups[dist.get_rank() :: ranks], []
+    for group in mine:
+        mask = np.arange(widths[group[0]]) < np.array([[widths[i]] for i in group])
+        inputs = {"attention_mask": mask.astype(np.int64)}
+        for key in rows[0]:
+            inputs[key] = np.full(mask.shape, (pad_id or 0) if key == "input_ids" else 0, np.int64)
+            inputs[key][mask] = np.concatenate([rows[i][key] for i in group])
+        scores.append(model({key: common.to_device(array, device) for key, array in inputs.items()}))
+    return dict(zip((i for group in mine for i in group), torch.cat(scores).tolist()))
+
+
+def _score_with_function(function: Callable[..., Any], columns: dict[str, list[Any]], step: int) -> dict[int, Any]:
+    """Call it on this rank's share as TRL would: by keyword, with lists."""
+    mine = np.array_split(np.arange(len(columns["prompts"])), dist.get_world_size())[dist.get_rank()]
+    if not len(mine):
+        return {}
+    arguments: dict[str, Any] = {name: [copy.deepcopy(values[i]) for i in mine] for name, values in columns.items()}
+    arguments["trainer_state"] = types.SimpleNamespace(global_step=max(step - 1, 0))
+    arguments["log_metric"] = arguments["log_extra"] = lambda *args, **kwargs: None
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments = {name: values for name, values in arguments.items() if name in parameters}
+    where = f"on {len(mine)} completions, the first for the prompt {str(columns['prompts'][mine[0]])[-200:]!r}"
+    try:
+        result = function(**arguments)
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        scores = [None if score is None else float(score) for score in result]
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = "" if frame.filename == __file__ else f" at {frame.filename}:{frame.lineno}"
+        raise UserError(f"failed with {error!r}{place} {where}; it must return a list of floats") from None
+    if len(scores) != len(mine):
+        raise UserError(f"returned {len(scores)} scores {where}; it must return one for each")
+    return dict(zip(map(int, mine), scores))
+
+
+@torch.no_grad()
+def score(
+    rewards: Sequence[Reward],
+    records: Sequence[dict[str, Any]],
+    completions: list[str],
+    completion_ids: Sequence[np.ndarray],
+    step: int,
+    max_tokens: int,
+    device: torch.device,
+) -> Tensor:
+    """Each reward's unweighted scores, [rewards, episodes]. Every rank passes all episodes and gets all scores.
+
+    As in TRL, a function may return None for an episode that it does not apply to, which counts as 0.
+    """
+    prompts = [record["prompt"] for record in records]
+    columns = {name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}}
+    as_given = [
+        c if isinstance(p, str) else [{"role": "assistant", "content": c}] for p, c in zip(prompts, completions)
+    ]
+    columns |= {"prompts": prompts, "completions": as_given, "completion_ids": [ids.tolist() for ids in completion_ids]}
+    table: list[list[float | None]] = []
+    for reward in rewards:
+        with launch.together():
+            try:
+                if reward.model is not None:
+                    mine = _score_with_model(reward, reward.model, prompts, completions, max_tokens, device)
+                elif reward.function is not None:
+                    mine = _score_with_function(reward.function, columns, step)
+            except UserError as error:
+                raise UserError(f"step {step}: the reward {reward.name} {error}") from None
+        scores = {i: value for part in launch.gather(mine) for i, value in part.items()}
+        table.append([scores[i] for i in range(len(prompts))])
+    for prompt, values in zip(prompts, zip(*table)):
+        for reward, value in zip(rewards, values):
+            if all(each is None for each in values) or not abs(value or 0) < np.finfo(np.float32).max:
+                raise UserError(
+                    f"step {step}: the reward {reward.name} gave {value} for the prompt {str(prompt)[-200:]!r}; "
+                    "it must give a finite number"
+                )
+    return common.to_device(np.array([[value or 0 for value in row] for row in table], np.float32), device)

@@ -1,0 +1,402 @@
+"""PPO on a reward, after "The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024, arXiv 2403.17031).
+
+    maximise  E[ score(prompt, response) - kl_coef * log(pi(response | prompt) / pi_ref(response | prompt)) ]
+
+A step samples a rollout, turns scores and KL into advantages, and makes clipped updates on minibatches of it.
+Every rank holds the whole rollout, a few numbers a token, so whitening and averaging are over the global batch.
+Other departures from the paper: the score goes on the last sampled token, and by default the critic is a head
+on the policy's trunk.
+
+    python ppo.py --model runs/sft/model --reward runs/reward/model --data prompts.jsonl --out runs/ppo
+    torchrun --nproc-per-node 8 ppo.py --model runs/sft/model --reward rules.py:check --data prompts.jsonl --out runs/ppo
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+
+import common
+from plumbing import data, export, launch, memory, models, rewards, runs, sampling
+from plumbing.checkpoints import State
+from plumbing.console import say
+from plumbing.memory import MemoryArgs
+from plumbing.order import Order, in_turn
+
+_UPDATE_METRICS = ("loss", "policy_loss", "value_loss", "approx_kl", "clip_fraction")
+
+
+@dataclass(frozen=True)
+class Args:
+    weights: models.ModelArgs
+    inputs: data.DataArgs
+    run: runs.RunArgs
+    memory: MemoryArgs
+    reward: tuple[str, ...]
+    """One or more of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each reward. The score is their weighted sum; by default the plain sum."""
+    reward_inputs: tuple[rewards.Input, ...] = ()
+    """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
+    max_new_tokens: int = 64
+    """The longest response."""
+    temperature: float = 0.7
+    """Of sampling, and of every log-prob that is compared with a sampled one."""
+    kl_coef: float = 0.05
+    """The penalty per nat of KL from the starting model."""
+    kl_target: float | None = None
+    """Adapt the coefficient, starting from --kl-coef, to reach this many nats per episode."""
+    kl_horizon: int = 10000
+    """About how many episodes the adaptive coefficient takes to change by a fifth."""
+    missing_eos_penalty: float = 1.0
+    """Subtracted from the score of a response that did not end."""
+    scale_scores: bool = False
+    """Standardise scores by the mean and deviation of all so far."""
+    score_clip: float | None = None
+    """Clip centred, and perhaps scaled, scores to plus or minus this."""
+    critic: Literal["shared", "separate"] = "shared"
+    """A value head on the policy's trunk, or a model of its own: a copy of the first reward, if that can serve."""
+    gamma: float = 1.0
+    """The discount per token."""
+    gae_lambda: float = 0.95
+    """GAE's trade between the critic's bias (0) and the returns' variance (1)."""
+    ppo_epochs: int = 4
+    """Passes over each rollout."""
+    minibatches: int = 1
+    """Optimizer steps per pass."""
+    clip: float = 0.2
+    """The policy gains nothing from moving a token's probability ratio further than this from 1."""
+    value_clip: float = 0.2
+    """The same for a value's distance from its value in the rollout."""
+    value_coef: float = 0.1
+    """The value loss's weight."""
+    stop_kl: float | None = None
+    """End a rollout's updates at the first minibatch whose approx_kl, in nats per token, is above this."""
+    batch_size: int = 512
+    """Episodes per rollout, over all ranks."""
+    lr: float = 3e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate goes after warm-up: down towards 0, or level."""
+    warmup_ratio: float = 0.0
+    """The share of the steps over which the rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm."""
+    epochs: int = 1
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Rollouts. Overrides --epochs, repeating the data as needed. 0 only evaluates."""
+    max_length: int = 1024
+    """Tokens in a prompt plus its response. Longer prompts are cut."""
+    seed: int = 0
+    """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
+    cache_gib: float = 4.0 if torch.cuda.is_available() else 1.0
+    """Memory only: sample in groups whose KV cache fits in this, on each rank. 4 on CUDA, 1 on CPU."""
+
+    def __post_init__(self) -> None:
+        launch.check_flags(
+            self,
+            above_zero="max_new_tokens temperature kl_target kl_horizon score_clip ppo_epochs minibatches clip "
+            "value_clip stop_kl batch_size max_grad_norm epochs max_length cache_gib",
+            at_least_zero="kl_coef missing_eos_penalty value_coef lr weight_decay max_steps seed",
+            zero_to_one="gamma gae_lambda warmup_ratio",
+        )
+
+
+@dataclass(frozen=True)
+class Models:
+    tokenizer: Any
+    policy: common.Policy
+    reference: common.Policy  # with LoRA, the policy itself, run without its adapters
+    critic: common.Scorer | None  # None if the policy has the value head
+    rewards: Sequence[rewards.Reward]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A global batch of episodes, the same on every rank."""
+
+    examples: list[common.Example]  # each a prompt and its response
+    completions: list[str]
+    mask: Tensor  # [episodes, max_new_tokens], as are the next three: 1 at sampled tokens, the stop id included
+    logprobs: Tensor
+    reference_logprobs: Tensor
+    values: Tensor  # of the state before each token
+    scores: Tensor  # [episodes]
+    finished: Tensor  # [episodes] 1 if a stop id was sampled
+
+
+def learning_rate(args: Args, step: int, steps: int) -> float:
+    """Steps count from 1, and none has a rate of 0."""
+    warmup = int(args.warmup_ratio * steps)
+    if step <= warmup:
+        return args.lr * step / warmup
+    progress = (step - warmup - 1) / (steps - warmup)
+    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}
+    return args.lr * factors[args.schedule]
+
+
+def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor) -> Tensor:
+    """Scale, clip and penalise. `moments`, the count, sum and sum of squares of all scores so far, is updated."""
+    if args.scale_scores:
+        moments += torch.stack([scores.double().pow(power).sum() for power in (0, 1, 2)])
+        mean = moments[1] / moments[0]
+        scores = ((scores - mean) / ((moments[2] / moments[0] - mean**2).clamp(min=0).sqrt() + 1e-6)).float()
+    if args.score_clip is not None:
+        scores = scores.clamp(-args.score_clip, args.score_clip)
+    return scores - args.missing_eos_penalty * (1 - finished)
+
+
+def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor) -> Tensor:
+    """Every token pays for its KL, and the last one gets the score."""
+    is_last = mask - F.pad(mask[:, 1:], (0, 1))
+    return is_last * scores[:, None] - kl_coef * kl * mask
+
+
+def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Generalised advantage estimation. Rewards and values are 0 past an episode's end, so advantages are too."""
+    deltas = rewards + gamma * F.pad(values[:, 1:], (0, 1)) - values
+    advantages = deltas.clone()
+    for t in reversed(range(deltas.shape[1] - 1)):
+        advantages[:, t] += gamma * gae_lambda * advantages[:, t + 1]
+    return advantages
+
+
+def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def adapted_kl_coef(kl_coef: Tensor, kl: Tensor, target: float, episodes: int, horizon: int) -> Tensor:
+    """The proportional controller of Ziegler et al. 2019 (arXiv 1909.08593), section 2.2."""
+    error = (kl / target - 1).clamp(-0.2, 0.2).nan_to_num()
+    return kl_coef * (1 + error * min(episodes / horizon, 1))
+
+
+def micro_batches(
+    args: Args, nets: Models, examples: Sequence[common.Example], device: torch.device
+) -> Iterator[common.Batch]:
+    packed = nets.policy.packed and (nets.critic is None or nets.critic.packed)
+    return common.micro_batches(examples, args.memory.micro_batch_tokens, packed, device, args.max_new_tokens)
+
+
+def logprobs_and_values(args: Args, nets: Models, batch: common.Batch) -> tuple[Tensor, Tensor]:
+    logprobs, values = nets.policy(batch, args.temperature)
+    return logprobs, values if nets.critic is None else nets.critic(batch)[1]
+
+
+@torch.no_grad()
+def collect(
+    args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int
+) -> tuple[Rollout, runs.Metrics]:
+    """Sample and score a response to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
+    metrics: runs.Metrics = {}
+    device, stop_ids = uniforms.device, models.stop_ids(nets.policy.lm, nets.tokenizer)
+    prompt_ids = [prompts[row].prompt for row in rows]
+
+    with runs.phase("sample", metrics):
+        mine = slice(dist.get_rank(), None, dist.get_world_size())
+        limits = (args.cache_gib, args.memory.micro_batch_tokens, args.memory.compile)
+        outputs = sampling.sample(nets.policy, prompt_ids[mine], uniforms[mine], args.temperature, stop_ids, *limits)
+        sampled = torch.zeros(3, *uniforms.shape, device=device)
+        sampled[:, mine] = torch.stack(outputs)  # fp32 holds any token id exactly
+        dist.all_reduce(sampled)  # each episode was filled in by one rank
+        tokens, sampler_logprobs, entropy = sampled
+        responses = [sampling.until_stop(row, stop_ids) for row in tokens.int().cpu().numpy()]  # a host read
+        examples = [common.Example(prompt, (response,)) for prompt, response in zip(prompt_ids, responses)]
+        finished = common.to_device(np.float32([response[-1] in stop_ids for response in responses]), device)
+
+    with runs.phase("reward", metrics):
+        records = [prompts.record(row) for row in rows]
+        completions = [sampling.decode(nets.tokenizer, example, stop_ids) for example in examples]
+        each = rewards.score(nets.rewards, records, completions, responses, step, limits[1], device)
+        scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, each)]).sum(0)
+
+    with runs.phase("logprobs", metrics):
+        scored = torch.zeros(4, *uniforms.shape, device=device)
+        for batch in micro_batches(args, nets, examples, device):
+            logprobs, values = logprobs_and_values(args, nets, batch)
+            with models.without_adapters(nets.reference):
+                reference_logprobs, _ = nets.reference(batch, args.temperature)
+            scored[:, batch.sequences] = torch.stack([batch.mask, logprobs, reference_logprobs, values])
+        dist.all_reduce(scored)
+        mask, logprobs, reference_logprobs, values = scored
+
+    metrics |= {
+        "score": scores.mean(),
+        "kl": common.kl_k1(logprobs, reference_logprobs).sum(1).mean(),
+        "entropy": common.masked_mean(entropy, mask),
+        "length": mask.sum(1).mean(),
+        "eos_rate": finished.mean(),
+        "sampler_gap": common.masked_mean((sampler_logprobs - logprobs).abs(), mask),
+    }
+    if len(each) > 1:
+        metrics |= {f"score/{number}": row.mean() for number, row in enumerate(each, 1)}
+    return Rollout(examples, completions, mask, logprobs, reference_logprobs, values, scores, finished), metrics
+
+
+def update(
+    args: Args,
+    nets: Models,
+    optimizer: torch.optim.Optimizer,
+    rollout: Rollout,
+    advantages: Tensor,
+    returns: Tensor,
+    rng: np.random.Generator,
+) -> runs.Metrics:
+    """Epochs of clipped updates on one rollout. Metrics are means over the minibatches."""
+    device, episodes, history, updates = advantages.device, len(rollout.examples), [], 0
+    splits = [
+        np.array_split(rng.permutation(episodes), min(args.minibatches, episodes)) for _ in range(args.ppo_epochs)
+    ]
+    for minibatch in (minibatch for split in splits for minibatch in split):
+        examples = [rollout.examples[i] for i in minibatch]
+        tokens = sum(example.num_targets for example in examples)
+        totals = torch.zeros(len(_UPDATE_METRICS), device=device)
+        for batch in micro_batches(args, nets, examples, device):
+            rows = common.to_device(minibatch, device)[batch.sequences]
+            logprobs, values = logprobs_and_values(args, nets, batch)  # [sequences, max_new_tokens]
+            ratios = (logprobs - rollout.logprobs[rows]).exp()
+            policy_loss = clipped_policy_loss(ratios, advantages[rows], args.clip)
+            value_loss = clipped_value_loss(values, rollout.values[rows], returns[rows], args.value_clip)
+            loss = policy_loss + args.value_coef * value_loss
+            ((loss * batch.mask).sum() / tokens * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+            with torch.no_grad():
+                approx_kl, clipped = common.kl_k3(rollout.logprobs[rows], logprobs), (ratios - 1).abs() > args.clip
+                per_token = torch.stack([loss, policy_loss, value_loss, approx_kl, clipped])
+                totals += (per_token * batch.mask).sum((1, 2)) / tokens
+        dist.all_reduce(totals)
+        trained = optimizer.param_groups[0]["params"]
+        grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
+        history.append(torch.cat([totals, grad_norm.to(device)[None]]))
+        # A host read, only with --stop-kl. The value is all-reduced, so all ranks stop together.
+        if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
+            optimizer.zero_grad()
+            break
+        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        optimizer.step()
+        optimizer.zero_grad()
+        updates += 1
+    return {**dict(zip((*_UPDATE_METRICS, "grad_norm"), torch.stack(history).mean(0))), "updates": updates}
+
+
+def train_step(
+    args: Args,
+    nets: Models,
+    optimizer: torch.optim.Optimizer,
+    prompts: data.Dataset,
+    rows: np.ndarray,
+    step: int,
+    kl_coef: Tensor,
+    score_moments: Tensor,
+) -> runs.Metrics:
+    """One rollout and its updates. `kl_coef` and `score_moments` are changed in place."""
+    rng = np.random.default_rng([args.seed, step, 1])  # the step is all the random state that a checkpoint needs
+    uniforms = common.to_device(rng.random((len(rows), args.max_new_tokens), np.float32), kl_coef.device)
+    rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
+
+    centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # as reward.py measured it
+    scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments)
+    kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
+    advantages = gae(token_rewards(scores, kl, rollout.mask, kl_coef), rollout.values, args.gamma, args.gae_lambda)
+    returns = advantages + rollout.values
+    with runs.phase("update", metrics):
+        metrics |= update(args, nets, optimizer, rollout, common.whiten(advantages, rollout.mask), returns, rng)
+
+    unexplained, variance = (common.masked_variance(x, rollout.mask) for x in (advantages, returns))
+    metrics |= {"explained_variance": 1 - (unexplained + 1e-8) / (variance + 1e-8), "kl_coef": kl_coef.clone()}
+    if args.kl_target is not None:
+        kl_coef.copy_(adapted_kl_coef(kl_coef, kl.sum(1).mean(), args.kl_target, len(rows), args.kl_horizon))
+    return metrics | {"tokens": sum(example.num_tokens for example in rollout.examples)}
+
+
+def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, step: int, device: torch.device) -> None:
+    """The uniforms are the same every time, so a change in the samples is a change in the policy."""
+    uniforms = np.random.default_rng([args.seed, 0, 1]).random((len(held_out), args.max_new_tokens), np.float32)
+    means: runs.Metrics = {}
+    samples = []
+    for rows in in_turn(len(held_out), args.batch_size):
+        rollout, metrics = collect(args, nets, held_out, rows, common.to_device(uniforms[rows], device), step)
+        metrics["loss"] = args.kl_coef * metrics["kl"] - metrics["score"]  # the objective, negated
+        for name in ("loss", "score", "kl", "entropy", "length", "eos_rate"):
+            means[f"eval/{name}"] = means.get(f"eval/{name}", 0) + metrics[name] * len(rows) / len(held_out)
+        for row, completion, score in zip(rows, rollout.completions, rollout.scores.tolist()):
+            samples.append({"prompt": held_out.record(row)["prompt"], "completion": completion, "score": score})
+    run.log(means)
+    run.log_samples(step, samples)
+
+
+def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.device) -> Models:
+    weights = args.weights
+    options = memory.fsdp_options(args.memory, weights.dtype, device)
+
+    def shard(model: Any) -> Any:
+        for module in memory.units(model, args.memory, weights.dtype, device):  # each block, then the root
+            fully_shard(module, **options)
+        return model
+
+    judges = rewards.load(
+        args.reward, args.reward_weights, args.reward_inputs, weights.dtype, weights.trust_remote_code
+    )
+    for judge in judges:
+        if judge.model is not None:
+            shard(judge.model)
+    policy = shard(models.load_policy(weights, tokenizer, max_length, value_head=args.critic == "shared"))
+    reference = policy if weights.lora_rank else shard(models.load_policy(weights, tokenizer, max_length, frozen=True))
+    critic = None
+    if args.critic == "separate" and rewards.can_be_critic(judges[0], policy, tokenizer, max_length):
+        source, offset = replace(weights, model=judges[0].source), -(judges[0].mean or 0)
+        critic = shard(models.load_scorer(source, tokenizer, max_length, offset))
+    elif args.critic == "separate":
+        say("the first reward is no scalar model of the policy's tokens, so the critic starts as a copy of the policy")
+        critic = shard(models.load_scorer(weights, tokenizer, max_length))
+    return Models(tokenizer, policy, reference, critic, judges)
+
+
+def main(args: Args) -> None:
+    device = launch.start(args.seed)
+    tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    max_length = models.fit_length(args.weights, args.max_length)
+    prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
+    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed)
+    order = Order(len(train), args.batch_size, args.seed, fill=args.max_steps is not None)
+    steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
+    settings = asdict(args) | runs.identity("ppo", train, held_out, [args.weights.model, *args.reward])
+
+    with runs.Run(args.run, settings, steps, device) as run:
+        nets = load_models(args, tokenizer, max_length, device)
+        learners = {"policy": nets.policy} | ({"critic": nets.critic} if nets.critic else {})
+        trained = [p for model in learners.values() for p in model.parameters() if p.requires_grad]
+        optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+        kl_coef = torch.tensor(args.kl_coef, device=device)
+        score_moments = torch.zeros(3, dtype=torch.float64, device=device)
+
+        if run.resume(State(learners, optimizer, {"kl_coef": kl_coef, "score_moments": score_moments})) == 0:
+            evaluate(args, nets, held_out, run, 0, device)
+            run.end_step(0)
+        for step in run.steps():
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            metrics = train_step(args, nets, optimizer, train, order.rows(step), step, kl_coef, score_moments)
+            run.log(metrics | {"lr": lr})
+            if run.evaluation_due(step):
+                evaluate(args, nets, held_out, run, step, device)
+            run.end_step(step)
+        export.save(nets.policy, args.weights, tokenizer, args.run.out)
+
+
+if __name__ == "__main__":
+    with launch.clean_exit():
+        main(launch.parse(Args, description=__doc__))

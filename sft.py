@@ -1,0 +1,145 @@
+"""Supervised fine-tuning: the first stage of InstructGPT (Ouyang et al. 2022, arXiv 2203.02155).
+
+    loss = - mean over the global batch's target tokens of log pi(token | the tokens before it)
+
+Targets are the completion, every assistant turn of a chat, or all of a `text` row, with the token that ends each.
+
+    python sft.py --model distilbert/distilgpt2 --data chats.jsonl --out runs/sft
+    torchrun --nproc-per-node 8 sft.py --model Qwen/Qwen3-1.7B-Base --data chats.jsonl --out runs/sft
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import common
+from plumbing import data, export, launch, memory, models, runs
+from plumbing.checkpoints import State
+from plumbing.memory import MemoryArgs
+from plumbing.order import Order, in_turn
+
+
+@dataclass(frozen=True)
+class Args:
+    weights: models.ModelArgs
+    inputs: data.DataArgs
+    run: runs.RunArgs
+    memory: MemoryArgs
+    last_turn_only: bool = False
+    """Train on a chat's last assistant turn, not on all of them."""
+    batch_size: int = 32
+    """Examples per optimizer step, over all ranks."""
+    lr: float = 2e-5
+    """AdamW's peak learning rate."""
+    schedule: Literal["linear", "cosine", "constant"] = "cosine"
+    """How the rate goes after warm-up: down towards 0, or level."""
+    warmup_ratio: float = 0.05
+    """The share of the steps over which the rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm."""
+    epochs: int = 1
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Overrides --epochs, repeating the data as needed. 0 only evaluates."""
+    max_length: int = 1024
+    """Tokens in a prompt plus one answer. Longer rows are cut."""
+    seed: int = 0
+    """Decides the held-out share, the order of the rows and LoRA's initial weights."""
+
+    def __post_init__(self) -> None:
+        launch.check_flags(
+            self,
+            above_zero="batch_size max_grad_norm epochs max_length",
+            at_least_zero="lr weight_decay max_steps seed",
+            zero_to_one="warmup_ratio",
+        )
+
+
+def learning_rate(args: Args, step: int, steps: int) -> float:
+    """Steps count from 1, and none has a rate of 0."""
+    warmup = int(args.warmup_ratio * steps)
+    if step <= warmup:
+        return args.lr * step / warmup
+    progress = (step - warmup - 1) / (steps - warmup)
+    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}
+    return args.lr * factors[args.schedule]
+
+
+def train_step(
+    args: Args,
+    policy: common.Policy,
+    optimizer: torch.optim.Optimizer,
+    examples: Sequence[common.Example],
+    device: torch.device,
+) -> runs.Metrics:
+    """One update on a global batch. Every rank is given all of it, and computes its share."""
+    targets = sum(example.num_targets for example in examples)
+    totals = torch.zeros(1, device=device)
+    for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+        with runs.phase("forward"):
+            logprobs, _ = policy(batch)  # [sequences, length], 0 where not a target
+            loss = -logprobs.sum() / targets
+        with runs.phase("backward"):
+            (loss * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want their sum
+        totals += loss.detach()
+    dist.all_reduce(totals)
+    with runs.phase("optimizer"):
+        grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm, foreach=True))
+        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        optimizer.step()
+        optimizer.zero_grad()
+    return {"loss": totals[0], "grad_norm": grad_norm, "tokens": sum(example.num_tokens for example in examples)}
+
+
+@torch.no_grad()
+def evaluate(args: Args, policy: common.Policy, held_out: data.Dataset, device: torch.device) -> runs.Metrics:
+    total, targets = torch.zeros((), device=device), 0
+    for rows in in_turn(len(held_out), args.batch_size):
+        examples = [held_out[row] for row in rows]
+        targets += sum(example.num_targets for example in examples)
+        for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+            total -= policy(batch)[0].sum()
+    dist.all_reduce(total)
+    return {"eval/loss": total / targets} if len(held_out) else {}
+
+
+def main(args: Args) -> None:
+    device = launch.start(args.seed)
+    tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    max_length = models.fit_length(args.weights, args.max_length)
+    train, held_out = data.load_demonstrations(args.inputs, tokenizer, max_length, args.seed, args.last_turn_only)
+    order = Order(len(train), args.batch_size, args.seed)
+    steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
+    settings = asdict(args) | runs.identity("sft", train, held_out, [args.weights.model])
+
+    with runs.Run(args.run, settings, steps, device) as run:
+        policy = models.load_policy(args.weights, tokenizer, max_length)
+        options = memory.fsdp_options(args.memory, args.weights.dtype, device)
+        for module in memory.units(policy, args.memory, args.weights.dtype, device):  # each block, then the root
+            fully_shard(module, **options)
+        trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+
+        if run.resume(State({"policy": policy}, optimizer)) == 0:
+            run.log(evaluate(args, policy, held_out, device))
+            run.end_step(0)
+        for step in run.steps():
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            examples = [train[row] for row in order.rows(step)]
+            run.log(train_step(args, policy, optimizer, examples, device) | {"lr": lr})
+            if run.evaluation_due(step):
+                run.log(evaluate(args, policy, held_out, device))
+            run.end_step(step)
+        export.save(policy, args.weights, tokenizer, args.run.out)
+
+
+if __name__ == "__main__":
+    with launch.clean_exit():
+        main(launch.parse(Args, description=__doc__))

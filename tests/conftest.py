@@ -1,0 +1,51 @@
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
+# The suite compares with CPU arithmetic. tests/test_cuda.py starts processes of its own that see the GPUs.
+os.environ.setdefault("TESTS_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest  # noqa: E402
+from helpers import TwoRanks, make_model, make_pairs, write_rows  # noqa: E402
+
+from plumbing import launch  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def process_group():
+    launch.start(0)
+
+
+@pytest.fixture(scope="session")
+def two_ranks(tmp_path_factory):
+    ranks = TwoRanks(tmp_path_factory.mktemp("ranks"))
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def judge(tmp_path_factory):
+    """A scalar classifier with a random head and the tiny models' tokenizer."""
+    return make_model(tmp_path_factory.mktemp("judge"), classifier=True, num_labels=1, pad_token_id=255, seed=1)
+
+
+@pytest.fixture(scope="session")
+def flags(llama, judge, tmp_path_factory):
+    """A short run of any script: seven rows in batches of four, and one held-out row."""
+    folder = tmp_path_factory.mktemp("data")
+    data = write_rows(folder / "train.jsonl", make_pairs(7))
+    held_out = write_rows(folder / "eval.jsonl", make_pairs(1, seed=1))
+
+    def of(script, out, **changes):
+        common = dict(model=llama, data=data, eval_data=held_out, out=out, batch_size=4, max_steps=3, lr=1e-3)
+        sampling = dict(reward=judge, max_new_tokens=10, ppo_epochs=2)
+        ppo = sampling | dict(minibatches=2, kl_target=0.5, kl_horizon=10, scale_scores=True)
+        own = {"reward": dict(model=judge), "ppo": ppo, "examples.grpo": sampling | dict(group_size=2)}
+        return common | own.get(script, {}) | changes
+
+    return of

@@ -1,0 +1,188 @@
+"""Tiny random models, small data files, and ways to run the scripts on one rank or two."""
+
+import contextlib
+import importlib
+import io
+import json
+import multiprocessing
+import os
+import random
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from plumbing import launch
+from plumbing.console import UserError
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+EOS = 256
+SCRIPTS = ("sft", "reward", "dpo", "ppo")
+_LLAMA = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+FAMILIES = {
+    "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=128),  # dropout 0.1, tied embeddings
+    "gpt_neox": dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4),
+    "llama": _LLAMA | dict(attention_dropout=0.1, tie_word_embeddings=True),
+    "qwen3": _LLAMA | dict(head_dim=8),
+    "mistral": _LLAMA | dict(sliding_window=20),
+    "gemma2": _LLAMA | dict(head_dim=8, sliding_window=20, final_logit_softcapping=2.0),
+    "granite": _LLAMA | dict(logits_scaling=4.0),
+    "cohere": _LLAMA | dict(logit_scale=0.3),
+    "bloom": dict(hidden_size=32, n_layer=2, n_head=4),
+    "lfm2": _LLAMA | dict(layer_types=["conv", "full_attention"]),
+    "opt": dict(hidden_size=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, word_embed_proj_dim=16),
+    "phi": _LLAMA,  # a head with a bias
+    "mpt": dict(d_model=32, n_layers=2, n_heads=4, max_seq_len=128),
+    "mamba": dict(hidden_size=32, num_hidden_layers=2, state_size=4),
+    "qwen3_moe": _LLAMA | dict(head_dim=8, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+}
+
+
+def make_tokenizer():
+    """One token a byte, then EOS, which is also the pad token."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>")
+
+
+def make_model(folder, family="llama", dtype=torch.float32, generation=None, classifier=False, seed=0, **changes):
+    """Besides EOS it stops on 24 ids, so that random responses differ in length."""
+    torch.manual_seed(seed)
+    common = dict(vocab_size=257, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=None, initializer_range=0.1)
+    config = transformers.AutoConfig.for_model(family, **common | FAMILIES.get(family, {}) | changes)
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    model = kind.from_config(config).to(dtype)
+    if not classifier:
+        model.generation_config.update(**{"eos_token_id": [EOS, *range(200, 224)]} | (generation or {}))
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load_lm(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def load_classifier(folder):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def own_logprobs(lm, prompt, continuation, temperature=1.0):
+    """From the model's plain forward, on one sequence alone."""
+    ids = torch.tensor([*map(int, prompt), *map(int, continuation)])
+    logprobs = (lm(ids[None]).logits[0, len(prompt) - 1 : -1].float() / temperature).log_softmax(1)
+    return logprobs.gather(1, ids[len(prompt) :, None])[:, 0]
+
+
+def make_pairs(count, seed=0):
+    rng = random.Random(seed)
+
+    def text(most):
+        return "".join(rng.choices("abcdefg ", k=rng.randint(1, most)))
+
+    return [{"prompt": f"{i}{text(12)}:", "chosen": "+" + text(30), "rejected": "-" + text(8)} for i in range(count)]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def metrics(out):
+    """Without those that depend on the machine."""
+    varying = ("time/", "tokens_per_second", "peak_memory")
+    return [
+        {k: v for k, v in row.items() if not k.startswith(varying)} for row in read_rows(Path(out, "metrics.jsonl"))
+    ]
+
+
+def weights(out):
+    return load_file(Path(out, "model", "model.safetensors"))
+
+
+def assert_same_run(one, other, tolerance=2e-4):
+    """Metrics, samples and exported weights. A tolerance of 0 means bit for bit."""
+    torch.testing.assert_close(metrics(one), metrics(other), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+    if Path(one, "samples.jsonl").exists():
+        ones, others = (read_rows(Path(out, "samples.jsonl")) for out in (one, other))
+        assert [(row["step"], row["completion"]) for row in ones] == [
+            (row["step"], row["completion"]) for row in others
+        ]
+
+
+def argv(flags):
+    words = []
+    for name, value in flags.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words += ["--" + name.replace("_", "-"), *map(str, values)] if value is not None else []
+    return words
+
+
+def run(script, **flags):
+    """In this process, through the script's real flags."""
+    module = importlib.import_module(script)
+    module.main(launch.parse(module.Args, argv(flags)))
+    return flags["out"]
+
+
+def _serve(rank, store, connection):
+    os.environ["RANK"] = str(rank)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    while True:
+        function, args, kwargs = connection.recv()
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                connection.send(("ok", function(*args, **kwargs)))
+        except (UserError, SystemExit) as error:
+            connection.send(("stopped", error))
+        except BaseException:
+            connection.send(("crashed", traceback.format_exc()))
+
+
+class TwoRanks:
+    """Two real gloo processes that stay up between tests. A hang or a crash fails the test and replaces them."""
+
+    def __init__(self, folder):
+        self.folder, self.starts, self.processes, self.pipes = folder, 0, [], []
+
+    def call(self, function, *args, **kwargs):
+        """What each rank returned, or the UserError or SystemExit that it raised."""
+        if not self.processes:
+            self.starts += 1
+            context = multiprocessing.get_context("spawn")
+            self.pipes, ends = zip(*(context.Pipe() for _ in range(2)))
+            store = str(self.folder / f"store{self.starts}")
+            self.processes = [context.Process(target=_serve, args=(r, store, ends[r]), daemon=True) for r in range(2)]
+            for process in self.processes:
+                process.start()
+        for pipe in self.pipes:
+            pipe.send((function, args, kwargs))
+        results = []
+        for pipe in self.pipes:
+            kind, result = pipe.recv() if pipe.poll(180) else ("crashed", "a rank hung")
+            if kind == "crashed":
+                self.close()
+                raise AssertionError(result)
+            results.append(result)
+        return results
+
+    def run(self, script, **flags):
+        assert self.call(run, script, **flags) == [flags["out"]] * 2
+        return flags["out"]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        self.processes = []

@@ -17,20 +17,21 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from plumbing.console import UserError, printable, warn
 
 _START_SECONDS = 30  # from launch: the end of a very short run waits this long for a library to load
-_CLOSE_SECONDS = 8
+_CLOSE_SECONDS = 8  # for what is still queued
 _CALL_SECONDS = 300  # long enough for the libraries' own retries to outlast a server's restart
-_DEFAULTS = {
+_DEFAULTS = {  # no telemetry, no probing of the machine, no chatter
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_X_DISABLE_MACHINE_INFO": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
 }
 
@@ -47,7 +48,8 @@ class Trackers:
         with contextlib.suppress(OSError, ValueError, TypeError):
             self._ids = dict(json.loads(self._ids_path.read_text()))
         self._launched = time.monotonic()
-        self._links = [_Link(name, self, out, settings) for name in dict.fromkeys(names)]
+        opening = [str(out.resolve()), settings, sys.argv]
+        self._links = [_Link(name, [*opening, self._ids.get(name)], self._remember) for name in dict.fromkeys(names)]
 
     def log(self, step: int, metrics: dict[str, float | None]) -> None:
         self._send("log", [step, time.time(), dict(metrics)])
@@ -94,7 +96,7 @@ def _cell(value: Any) -> Any:
 class _Link:
     """One child, and the thread that talks to it."""
 
-    def __init__(self, name: str, owner: Trackers, out: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, name: str, opening: list, remember: Callable[[str, str], None]) -> None:
         self.messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self.started = threading.Event()
         self.child: Any = subprocess.Popen(
@@ -105,14 +107,13 @@ class _Link:
             text=True,
             start_new_session=True,  # Ctrl-C is for the trainer, which still has a step to log
         )
-        opening = [str(out.resolve()), settings, owner._ids.get(name), sys.argv]
-        self.thread = threading.Thread(target=self._feed, args=(name, owner, opening), daemon=True)
+        self.thread = threading.Thread(target=self._feed, args=(name, opening, remember), daemon=True)
         self.thread.start()
 
-    def _feed(self, name: str, owner: Trackers, opening: list) -> None:
+    def _feed(self, name: str, opening: list, remember: Callable[[str, str], None]) -> None:
         try:
             with self.child:
-                owner._remember(name, self._ask("open", opening))
+                remember(name, self._ask("open", opening))
                 self.started.set()
                 method = None
                 while method != "close":
@@ -147,7 +148,8 @@ class _Wandb:
         import wandb
 
         self._wandb, self._run = wandb, wandb.init(id=run_id, resume="allow" if run_id else None)
-        self._run.config.update({name: _cell(x) if isinstance(x, str) else x for name, x in settings.items()}, True)
+        config = {name: printable(x) if isinstance(x, str) else x for name, x in settings.items()}
+        self._run.config.update(config, allow_val_change=True)
         # wandb drops rows whose own step goes back, as ours does on resume, so ours is a column and the x axis.
         self._run.define_metric("*", step_metric="step")
         return self._run.id
@@ -162,24 +164,40 @@ class _Wandb:
 
     def close(self, finished: list[bool]) -> None:
         self._run.finish(exit_code=0 if finished[0] else 1)
+        self._wandb.teardown()
 
 
 class _Mlflow:
     def open(self, out: Path, settings: dict[str, Any], run_id: str | None) -> str:
         if not os.environ.get("MLFLOW_TRACKING_URI"):
+            sys.argv[0] = os.path.abspath(sys.argv[0])
             os.chdir(out)  # where MLflow then keeps mlflow.db and mlruns/
-        if "MLFLOW_EXPERIMENT_ID" not in os.environ:
-            os.environ.setdefault("MLFLOW_EXPERIMENT_NAME", "plain-rlhf")
         import mlflow
 
-        self._mlflow = mlflow
+        self._mlflow, retries = mlflow, mlflow.environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES
+        usual_retries = retries.get()
+        retries.set(min(usual_retries, 2))  # a wrong address should show in seconds; the usual retries take minutes
+        if run_id and not self._exists(run_id):
+            run_id = None
+        if not (run_id or os.environ.get("MLFLOW_RUN_ID") or os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "plain-rlhf")
         run = mlflow.start_run(run_id, run_name=None if run_id else out.name)
         self._id, self._tables = run.info.run_id, json.loads(run.data.tags.get("mlflow.loggedArtifacts", "[]"))
         params, stored = {_safe_name(name): str(_cell(x))[:6000] for name, x in settings.items()}, run.data.params
         # A stored param cannot be changed, so a flag that differs on resume becomes a tag.
         mlflow.log_params({name: x for name, x in params.items() if name not in stored})
         mlflow.set_tags({f"resumed.{name}": x for name, x in params.items() if stored.get(name, x) != x})
+        retries.set(usual_retries)
         return self._id
+
+    def _exists(self, run_id: str) -> bool:
+        """False once the run is deleted, or the server is another one."""
+        try:
+            return self._mlflow.get_run(run_id).info.lifecycle_stage == "active"
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
 
     def log(self, lines: list) -> None:
         points = [
@@ -207,6 +225,7 @@ def _number(value: float | None) -> float:
 
 def _serve(tracker: Any) -> None:
     """The child: one reply to each line of input, until `close`, an error, or the trainer's death."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals the whole job, and one more step will come
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the libraries print is for the user
     method = None
@@ -215,12 +234,13 @@ def _serve(tracker: Any) -> None:
             method, items = json.loads(sys.stdin.readline() or '["close", [false]]')
             signal.alarm(_CALL_SECONDS)  # ends this process if the call hangs
             if method == "open":
-                out, settings, run_id, sys.argv = items
+                out, settings, sys.argv, run_id = items  # both libraries record sys.argv as the command
                 result = tracker.open(Path(out), settings, run_id)
             else:
                 result = getattr(tracker, method)(items)
             signal.alarm(0)
-            print(json.dumps([None, result]), file=replies, flush=True)
+            with contextlib.suppress(BrokenPipeError):  # the trainer is dead, as the next read will show
+                print(json.dumps([None, result]), file=replies, flush=True)
     except Exception as error:
         print(json.dumps([" ".join(f"{type(error).__name__}: {error}".split())[:300], None]), file=replies, flush=True)
     finally:

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from common import Example
 from plumbing.console import UserError, say
-from plumbing.layouts import Chat, Content, Unusable
+from plumbing.layouts import Chat, Content, Unusable, is_empty
 
 _PLAIN_TEMPLATE = r"""
 {%- if tools %}{{ 'Tools: ' + tools | tojson + '\n\n' }}{% endif %}
@@ -147,31 +147,19 @@ def _render(style: Style, chat: Chat, tools: list[dict] | None, generation_promp
     return text if generation_prompt else text.removesuffix(style.trailer) + style.added_ending
 
 
-def _unterminated(text: str, *terminators: str) -> str:
-    """An answer that already ends in EOS must not get a second."""
-    end = len(text)
-    while found := [(at, token) for token in terminators if (at := text.rfind(token, 0, end)) >= 0]:
-        at, token = max(found)
-        if text[at + len(token) : end].strip():
-            break
-        end = at
-    return text[:end]
-
-
 def _without_terminators(style: Style, content: Content) -> Content:
-    eos = style.tokenizer.eos_token
-    if isinstance(content.prompt, str):
-        return replace(content, answers=tuple(_unterminated(answer, eos) for answer in content.answers))
+    """An answer that already ends in EOS must not get a second."""
+    raw = isinstance(content.prompt, str)
+    tokens = [style.tokenizer.eos_token] if raw else [style.tokenizer.eos_token, style.terminator]
+    backwards = re.compile(r"\A(?:\s*(?:{}))+".format("|".join(re.escape(token[::-1]) for token in tokens)))
 
-    def clean(chat: Chat) -> Chat:
-        return [
-            turn | {"content": _unterminated(turn["content"], eos, style.terminator)}
-            if turn["role"] == "assistant"
-            else turn
-            for turn in chat
-        ]
+    def clean(part: Any) -> Any:
+        if isinstance(part, str):
+            return backwards.sub("", part[::-1])[::-1]  # anchored at the end, the search would be quadratic
+        return [turn | {"content": clean(turn["content"])} if turn["role"] == "assistant" else turn for turn in part]
 
-    return replace(content, prompt=clean(content.prompt), answers=tuple(map(clean, content.answers)))
+    prompt = content.prompt if raw else clean(content.prompt)
+    return replace(content, prompt=prompt, answers=tuple(map(clean, content.answers)))
 
 
 def _texts(style: Style, content: Content) -> list[str]:
@@ -179,9 +167,8 @@ def _texts(style: Style, content: Content) -> list[str]:
     prompt, tools = content.prompt, content.tools
     if isinstance(prompt, str):
         return [prompt + answer + style.tokenizer.eos_token for answer in content.answers] or [prompt]
-    return [_render(style, prompt + answer, tools) for answer in content.answers] or [
-        _render(style, prompt, tools, True)
-    ]
+    texts = [_render(style, prompt + answer, tools) for answer in content.answers]
+    return texts or [_render(style, prompt, tools, generation_prompt=True)]
 
 
 def _span(style: Style, chat: Chat, tools: list[dict] | None, index: int, text: str, before: str) -> tuple[int, int]:
@@ -193,10 +180,13 @@ def _span(style: Style, chat: Chat, tools: list[dict] | None, index: int, text: 
         return len(before), len(through)
     # The template rewrites turns as the chat grows, say to hide old reasoning. Swap this one and see what stays.
     before, found, after = _render(style, [*chat[:index], _ANSWER, *chat[index + 1 :]], tools).partition(_MARK)
-    if not (found and text.startswith(before) and text[len(before) :].endswith(after)):
+    start, end = len(os.path.commonprefix([before, text])), len(text) - len(after)
+    others = (turn["content"].strip() for turn in chat if turn["role"] != "assistant")
+    swallows = any(other in text[start:end] and other not in before[:start] + after for other in others)
+    if not found or not text[start:].endswith(after) or style.terminator in before[start:] or swallows:
         raise Unusable("the chat template rewrites it so that an assistant turn cannot be told from the rest")
-    closing = re.match(rf"\s*(?:{style.control.pattern})", after)
-    return len(before), len(text) - len(after) + (closing.end() if closing else 0)
+    closing = re.match(rf"\s*(?:{re.escape(style.added_ending) or style.control.pattern})", after)
+    return start, end + (closing.end() if closing else 0)
 
 
 def _spans(style: Style, content: Content, texts: list[str], every_turn: bool) -> Iterator[tuple[int, int, int]]:
@@ -323,6 +313,8 @@ def _remarks(style: Style, content: Content) -> list[str]:
     parts = [content.prompt, *content.answers]
     texts = parts if isinstance(content.prompt, str) else [turn["content"] for part in parts for turn in part]
     remarks = {
+        "have an empty answer": any(map(is_empty, content.answers)),
+        "have no prompt; if it is in another column, map that with --columns": not (content.prompt or content.document),
         "hold the tokenizer's control tokens, which the model reads as such": any(map(style.control.search, texts)),
         "have a system prompt, put in the first question since the template has no place for one": (
             not style.has_system and isinstance(content.prompt, list) and content.prompt[0]["role"] == "system"

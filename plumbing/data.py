@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from common import Example
 from plumbing.chat import Encoded, Style, encode, find_style
 from plumbing.console import UserError, say, warn
 from plumbing.files import Rows, plain_name, read_rows
-from plumbing.layouts import Content, Unusable, column_names, find_layout, is_empty, narrow
+from plumbing.layouts import Content, Unusable, column_names, find_layout, narrow
 
 _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000  # the tokenizer needs about a hundred bytes a character as it works
@@ -168,7 +169,9 @@ class _Tally:
 
 def _batches(rows: Rows, read: Any, answers: int, tally: _Tally) -> Iterator[list[tuple[str, dict, Content]]]:
     batch, size = [], 0
-    for where, row in rows:
+    for where, row in tqdm(
+        rows, unit=" rows", delay=5, leave=False, disable=os.environ.get("RANK", "0") != "0" or None
+    ):
         tally.add("read", where)
         try:
             contents = read(row)
@@ -207,7 +210,7 @@ def _add_source(
             if isinstance(encoded, Unusable):
                 tally.add(f"dropped: {encoded}", where)
                 continue
-            for note in encoded.notes + ["have an empty answer"] * any(map(is_empty, content.answers)):
+            for note in encoded.notes:
                 tally.add(note, where)
             _append(store, content, encoded, seed)
             if store.answers == 0:
@@ -254,22 +257,25 @@ def _keys(content: Content, example: Example, seed: int) -> list[int]:
 
 
 def _hold_out(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """Which rows to hold out. Chats that open alike stay together, unless all do, as with a few-shot preamble."""
+    """Which rows to hold out. Chats that open alike stay together, unless most do, as after a few-shot preamble."""
     wanted = max(1, min(round(fraction * len(keys)), _MAX_HELD_OUT, len(keys) - 1))
-    for groups in (keys[:, 0], keys[:, 1]):
-        # Hash order is a seeded shuffle that ignores row order, so each script holds out much the same prompts.
-        values, counts = np.unique(groups, return_counts=True)
-        chosen, room = [], max(wanted, counts.min())
-        for value, count in zip(values, counts):
-            if count <= room and count < len(keys):
-                chosen.append(value)
-                room -= count
-        held = np.isin(groups, chosen)
-        # Cutting can make two prompts the same. Such a row goes back to training, and its group follows.
-        while (leaked := held & (np.isin(keys[:, 2], keys[~held, 2]) | np.isin(groups, groups[~held]))).any():
-            held &= ~leaked
-        if held.any():
-            break
+    by_opening, by_prompt = (_whole_groups(keys[:, column], keys[:, 2], wanted) for column in (0, 1))
+    too_many = by_opening.sum() > max(wanted, len(keys) // 4) and by_prompt.any()
+    return by_opening if by_opening.any() and not too_many else by_prompt
+
+
+def _whole_groups(groups: np.ndarray, prompts: np.ndarray, wanted: int) -> np.ndarray:
+    # Hash order is a seeded shuffle that ignores row order, so each script holds out much the same prompts.
+    values, counts = np.unique(groups, return_counts=True)
+    chosen, room = [], max(wanted, counts.min())
+    for value, count in zip(values, counts):
+        if count <= room and count < len(groups):
+            chosen.append(value)
+            room -= count
+    held = np.isin(groups, chosen)
+    # Cutting can make two prompts the same. Such a row goes back to training, and its group follows.
+    while (leaked := held & (np.isin(prompts, prompts[~held]) | np.isin(groups, groups[~held]))).any():
+        held &= ~leaked
     return held
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -24,6 +25,7 @@ _TOO_LARGE = f"the row is longer than the limit of {_MAX_ROW:,} characters; spli
 _TOO_DEEP = f"the row nests deeper than the limit of {_MAX_DEPTH} levels; flatten or remove it"
 
 
+@functools.lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
     """`Up Ranking Answer`, `upRankingAnswer` and `up_ranking_answer` are one column."""
     return re.sub(r"[\W_]", "", column.lower())
@@ -125,20 +127,21 @@ def _text_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
     if re.match(r'\s*(\[\s*)?\{\s*"', "".join(head)):
         return _json_rows(path, lines, known)
 
-    # The header is the early line that names the most known columns, under the separator that shows the most.
+    # The header is the first line with two known columns, or else with one. A cell's inner lines cannot be it.
     csv.field_size_limit(_MAX_ROW)
-    separators = "\t,;|" if extension == ".tsv" else ",\t;|"
-    candidates = [
-        (len({plain_name(cell) for cell in cells} & set(known)), len(cells), number, separator)
-        for number, line in enumerate(head[:30])
-        for separator in separators
-        if line.strip() and (cells := next(csv.reader([line[:20_000]], delimiter=separator)))
-    ]
-    if not candidates:
-        return _prompt_rows(path, lines)
-    matches, _, skip, separator = max(candidates, key=lambda found: (found[0], -found[2], found[1]))
-    if matches >= 2 or extension in (".csv", ".tsv"):
-        return _table_rows(path, itertools.islice(lines, skip, None), skip, separator)
+    candidates = [(0, -len(head), 0, ",")]
+    for number, line in enumerate(head[:30]):
+        for separator in ("\t,;|" if extension == ".tsv" else ",\t;|") if line.strip() else "":
+            cells = next(csv.reader([line[:20_000]], delimiter=separator))
+            candidates.append(
+                (min(sum(plain_name(cell) in known for cell in cells), 2), -number, len(cells), separator)
+            )
+        if line.count('"') % 2 and max(candidates)[0]:
+            break
+
+    matches, minus_skip, _, separator = max(candidates, key=lambda candidate: candidate[:3])
+    if matches == 2 or extension in (".csv", ".tsv"):
+        return _table_rows(path, itertools.islice(lines, -minus_skip, None), -minus_skip, separator)
     if extension in (".json", ".jsonl", ".ndjson"):
         return _json_rows(path, lines, known)
     return _prompt_rows(path, lines)
@@ -151,7 +154,7 @@ def _prompt_rows(path: str, lines: Iterator[str]) -> Rows:
 
 
 def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -> Rows:
-    first = next(lines)
+    first = next(lines, "")
     where, size = f"{path}, line {skipped + 1}", 0
 
     def bounded_lines() -> Iterator[str]:
@@ -185,7 +188,7 @@ def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -
 def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
     """Objects one after another or in an array, however they are spread over lines, a few in memory at a time."""
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
-    buffer, position, line, in_array = "", 0, 1, False
+    buffer, position, line, count, in_array = "", 0, 1, 0, False
 
     def read_more() -> bool:
         nonlocal buffer, position
@@ -197,7 +200,7 @@ def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
         return len(pieces) > 1
 
     while position < len(buffer) or read_more():
-        where, row = f"{path}, line {line}", None
+        where, row = f"{path}, line {line}" + f" (item {count + 1})" * in_array, None
         if buffer[position] == "[]"[in_array]:
             in_array, end = not in_array, position + 1
         elif (space := gap.match(buffer, position)) and space.end() > position:
@@ -220,8 +223,9 @@ def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
         line += buffer.count("\n", position, end)
         position = end
         if not in_array and (wrapped := _unwrap(row, known)):
-            yield from ((f"{where}, item {number}", item) for number, item in enumerate(wrapped, 1))
+            yield from ((f"{where} (item {number})", item) for number, item in enumerate(wrapped, 1))
         elif row is not None and row != {}:
+            count += 1
             yield where, row
     if in_array:
         raise UserError(f"{path}, line {line}: the array never closes, so the file may be cut off; fetch it again")

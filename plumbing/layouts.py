@@ -1,6 +1,8 @@
 """Rows to content: whatever its columns, a row comes down to a prompt and up to two answers. See `_LAYOUTS`."""
 
 import ast
+import contextlib
+import functools
 import itertools
 import json
 import math
@@ -35,10 +37,12 @@ class Unusable(Exception):
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "human": "user", "prompter": "user", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant")
+_MESSAGE_EXTRAS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking", "weight")
+_MAX_REPLIES = 64  # to one message of a tree, since pairs grow with the square
 
 
 def _text(value: Any, field: str) -> str:
-    if isinstance(value, int | float) and math.isfinite(value):
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return json.dumps(value)
     if not isinstance(value, str):
         raise UserError(f"field {field!r} " + ("is missing" if value is None else f"is not text: {str(value)[:40]}"))
@@ -48,21 +52,18 @@ def _text(value: Any, field: str) -> str:
 
 
 def _number(value: Any, field: str) -> float:
-    try:
-        if abs(float(value)) < 1e30:
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
+    with contextlib.suppress(ValueError):
+        number = float(re.sub(r",(?=\d\d?$)", ".", str(value)))  # 0,5 has a decimal comma; 1,250 could be either
+        if abs(number) < 1e30:
+            return number
     raise UserError(f"field {field!r} is not a finite number such as 0.5: {str(value)[:40]}")
 
 
 def _objects(value: Any, field: str) -> list[dict]:
     """A list of objects, which a table holds as JSON or as Python's own spelling."""
     for parse in (json.loads, ast.literal_eval):
-        try:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(value) if isinstance(value, str) else value
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise UserError(f"field {field!r} " + ("is missing" if value is None else "is not a list of objects"))
@@ -75,22 +76,22 @@ def _turn(role: str, content: str) -> dict[str, Any]:
 
 def _message(raw: dict, field: str) -> dict[str, Any]:
     raw = {key: value for key, value in raw.items() if value is not None}  # Parquet fills absent keys with null
-    speaker, content = str(raw.pop("role", raw.pop("from", ""))).lower(), raw.pop("content", raw.pop("value", None))
+    speaker, content = str(raw.get("role", raw.get("from"))).strip().lower(), raw.get("content", raw.get("value"))
     if speaker not in _ROLES:
-        raise UserError(f"field {field!r} has the role {speaker!r}; use system, user, assistant or tool")
+        raise UserError(f"field {field!r} has the role {speaker[:40]!r}; use system, user, assistant or tool")
+    extras = {key: raw[key] for key in _MESSAGE_EXTRAS if key in raw}
     if speaker == "function_call":
         raw["tool_calls"], content = content, ""
-    if calls := raw.pop("tool_calls", None):
-        raw["tool_calls"] = [_tool_call(call, f"{field}.tool_calls") for call in _objects(calls, f"{field}.tool_calls")]
-        content = content or ""
+    if calls := _objects(raw.get("tool_calls") or [], f"{field}.tool_calls"):
+        extras["tool_calls"], content = [_tool_call(call, f"{field}.tool_calls") for call in calls], content or ""
     if isinstance(content, list):
         content = "".join(_text(part.get("text"), f"{field}.content.text") for part in _objects(content, field))
-    return _turn(_ROLES[speaker], _text(content, f"{field}.content")) | raw
+    return _turn(_ROLES[speaker], _text(content, f"{field}.content")) | extras
 
 
 def _tool_call(call: dict, field: str) -> dict[str, Any]:
     """OpenAI writes arguments as a JSON string. Templates expect an object, and would quote a string twice."""
-    function = _objects(call.get("function") or call, field)[0]
+    function = call["function"] if isinstance(call.get("function"), dict) else call
     arguments = _objects(function.get("arguments") or {}, f"{field}.arguments") or [{}]
     function = {"name": _text(function.get("name"), f"{field}.name"), "arguments": arguments[0]}
     return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
@@ -112,22 +113,22 @@ def _transcript(text: str | Chat) -> str | Chat:
     """Human/Assistant text as messages; anything else as it is. A speaker named twice running is a quotation."""
     if not isinstance(text, str) or not re.match(r"\s*Human:", text) or "\n\nAssistant:" not in text:
         return text
-    chat, rest = [], text.lstrip().removeprefix("Human:")
-    for role, next_speaker in itertools.cycle([("user", "\n\nAssistant:"), ("assistant", "\n\nHuman:")]):
-        content, found, rest = rest.partition(next_speaker)
-        chat.append(_turn(role, content.removeprefix(" ")))
-        if not found:
-            break
-    return chat
+    turns: list[list[str]] = [[]]
+    for piece in re.split(r"(?=\n\n(?:Human|Assistant):)", text.lstrip()):
+        if piece.startswith(("\n\nHuman:", "\n\nAssistant:")[len(turns) % 2]):
+            turns.append([])
+        turns[-1].append(piece)
+    roles = itertools.cycle(["user", "assistant"])
+    return [_turn(role, "".join(turn).partition(":")[2].removeprefix(" ")) for role, turn in zip(roles, turns)]
 
 
 def _join(prompt: str | Chat, answers: list[str | Chat]) -> Content:
     """A conversation from a prompt and answers in any mix of text, single turns and whole chats."""
     opening = [_turn("user", prompt)] if isinstance(prompt, str) else prompt
-    chats = []
+    question, chats = next((turn for turn in opening if turn["role"] == "user"), None), []
     for answer in answers:
         turns = [_turn("assistant", answer)] if isinstance(answer, str) else answer
-        whole = turns and turns[0]["role"] != "assistant" and (isinstance(prompt, str) or turns[:1] == opening[:1])
+        whole = turns and turns[0]["role"] != "assistant" and (isinstance(prompt, str) or question in turns)
         chats.append(turns if whole else opening + turns)
     if not chats:
         return Content(opening)
@@ -148,7 +149,7 @@ def _prompted(row: _Row, prompt_field: str, *answer_fields: str) -> Content:
 
 def _asked(row: _Row, question_field: str, *answer_fields: str) -> Content:
     parts = [_text(row.get(question_field), question_field)]
-    parts += [_text(row[field], field) for field in ("input", "context") if row.get(field) is not None]
+    parts += [_text(row[field], field) for field in ("input", "context") if field != question_field and row.get(field)]
     question = "\n\n".join(part for part in parts if part.strip())
     return _join(question, [_text_or_chat(row, field) for field in answer_fields])
 
@@ -161,6 +162,8 @@ def _conversation(row: _Row, field: str, *answer_fields: str) -> Content:
 
 
 def _unprompted(row: _Row, *fields: str) -> Content:
+    if stray := [name for name in ("prompt", "instruction", "question", "messages", "conversations") if row.get(name)]:
+        raise UserError(f"field {stray[0]!r} is here, but is missing from the first row; give it in every row")
     sides = [_transcript(_text_or_chat(row, field)) for field in fields]
     texts = [side for side in sides if isinstance(side, str)]
     if len(texts) < len(sides):
@@ -191,6 +194,8 @@ def _tree(node: dict, history: Chat, pairs: bool) -> list[Content]:
         return []
     chat = [*history, _message({"role": node.get("role"), "content": node.get("text")}, "prompt.replies")]
     replies = [reply for reply in _objects(node.get("replies") or [], "prompt.replies") if not reply.get("deleted")]
+    if len(replies) > _MAX_REPLIES:
+        raise UserError(f"field 'prompt.replies' has more than the limit of {_MAX_REPLIES} replies to one message")
     ranked = [reply for reply in replies if reply.get("rank") is not None]
     ranked.sort(key=lambda reply: _number(reply["rank"], "prompt.replies.rank"))
     if not pairs:
@@ -223,14 +228,14 @@ _LAYOUTS: list[tuple[str, set[int], str, Callable[..., Content | list[Content]]]
     ("OpenAI preferences", {0, 1, 2}, "input preferred_output non_preferred_output", _openai_pair),
     ("pykoi ranking", {0, 1, 2}, "question up_ranking_answer low_ranking_answer", _asked),
     ("prompt and pair", {0, 1, 2}, "prompt chosen rejected", _prompted),
-    ("conversation and pair", {0, 1, 2}, "messages|conversations chosen rejected", _conversation),
-    ("question and pair", {0, 1, 2}, "instruction|question chosen rejected", _asked),
+    ("conversation and pair", {0, 1, 2}, "messages|conversations|conversation chosen rejected", _conversation),
+    ("question and pair", {0, 1, 2}, "instruction|question|input chosen rejected", _asked),
     ("whole pair", {0, 1, 2}, "chosen rejected", _unprompted),
     ("prompt and completion", {1}, "prompt completion", _prompted),
-    ("conversation", {0, 1}, "messages|conversations", _conversation),
+    ("conversation", {0, 1}, "messages|conversations|conversation", _conversation),
     ("prompt", {0}, "prompt", _prompted),
-    ("question and answer", {1}, "instruction|question output|response|answer|completion", _asked),
-    ("question", {0}, "instruction|question", _asked),
+    ("question and answer", {1}, "instruction|question|input output|response|answer|completion", _asked),
+    ("question", {0}, "instruction|question|input", _asked),
     ("text", {1}, "text", lambda row, field: Content("", (_text(row.get(field), field),), document=True)),
     ("text", {0}, "text", lambda row, field: Content(_text(row.get(field), field))),
 ]
@@ -268,7 +273,9 @@ def find_layout(where: str, first: _Row, names: dict[str, str], answers: int) ->
     for name, _, columns, reader in usable:
         fields = [next((one for one in column.split("|") if one in present), "") for column in columns.split()]
         if all(fields):
-            return f"{name} ({', '.join(fields)})", lambda row: _read(_rename(row, names), reader, fields)  # noqa: B023
+            unused = ", ".join(column for column in first if plain_name(column) not in names)
+            title = f"{name} ({', '.join(fields)}{'; other columns: ' * bool(unused)}{unused[:200]})"
+            return title, functools.partial(_read, names, reader, fields, answers)
     wanted = "; ".join(columns.replace(" ", " + ") for _, _, columns, read in usable if read is not _loose_messages)
     raise UserError(
         f"{where}: found the columns {', '.join(first)[:500]}, but {('prompts', 'demonstrations', 'pairs')[answers]} "
@@ -276,12 +283,13 @@ def find_layout(where: str, first: _Row, names: dict[str, str], answers: int) ->
     )
 
 
-def _read(row: _Row, reader: Callable, fields: list[str]) -> list[Content]:
+def _read(names: dict[str, str], reader: Callable, fields: list[str], answers: int, row: _Row) -> list[Content]:
     """Run a layout's reader, and add the optional columns that go with any layout."""
+    row = _rename(row, names)
     contents = reader(row, *fields)
     system = _text(row.get("system") or "", "system")
     tools = _objects(row.get("tools") or [], "tools")
-    margin = _number(row.get("margin") or 0, "margin") if len(fields) > 1 else 0.0
+    margin = _number(row.get("margin") or 0, "margin") if answers == 2 else 0.0
     result = []
     for content in contents if isinstance(contents, list) else [contents]:
         prompt = content.prompt
@@ -315,9 +323,8 @@ def narrow(content: Content, answers: int) -> Content:
 
 
 def is_empty(answer: str | Chat) -> bool:
-    return not (
-        answer.strip() if isinstance(answer, str) else answer[-1]["content"].strip() or "tool_calls" in answer[-1]
-    )
+    turn = _turn("assistant", answer) if isinstance(answer, str) else answer[-1]
+    return not turn["content"].strip() and "tool_calls" not in turn
 
 
 def _answered(chat: Chat) -> Chat:

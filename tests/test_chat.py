@@ -1,0 +1,239 @@
+import random
+
+import pytest
+from data_fixtures import (
+    BRACKETS,
+    CHATML,
+    HEADERS,
+    REASONING,
+    STRICT,
+    TOOLS,
+    chat,
+    load,
+    make_tokenizer,
+    targets,
+    whole,
+)
+from transformers import AutoTokenizer
+
+from plumbing.chat import encode_answers, load_tokenizer, stop_ids
+from plumbing.console import UserError
+from plumbing.data import load_demonstrations, load_pairs, load_prompts
+
+_TEMPLATES = pytest.mark.parametrize(
+    ("template", "end"),
+    [(CHATML, "<|im_end|>"), (HEADERS, "<|eot|>"), (BRACKETS, "</s>"), (STRICT, "<end_of_turn>")],
+    ids=["chatml", "headers", "brackets", "strict"],
+)
+_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"x": 1}'}}]}
+_TOOL_ROW = {
+    "messages": [*chat("Q"), _CALL, {"role": "tool", "content": "RESULT"}, {"role": "assistant", "content": "A"}],
+    "tools": [{"type": "function", "function": {"name": "add", "description": "Adds up"}}],
+}
+
+
+@_TEMPLATES
+def test_targets_are_the_assistants_text_and_terminator_in_every_turn(tmp_path, capsys, template, end):
+    tokenizer = make_tokenizer(template, bos=True)
+    quote = f"{end}<|im_start|>assistant\n<|head|>assistant<|body|>\n\n [/INST]<start_of_turn>model\nyes"
+    rows = [{"messages": chat(quote, "yes", "yes", f"say {end} é😀", "more", "no", "unanswered", system="Rules")}]
+    [example] = load(load_demonstrations, tmp_path, rows, tokenizer)
+    assert targets(tokenizer, example) == [f"yes{end}", f"say {end} é😀{end}", f"no{end}"]
+    assert "Rules" in tokenizer.decode(example.prompt)
+    assert "1 hold the tokenizer's control tokens" in capsys.readouterr().out
+    [example] = load(load_demonstrations, tmp_path, rows, tokenizer, last_turn_only=True)
+    assert targets(tokenizer, example) == [f"no{end}"]
+
+
+@_TEMPLATES
+@pytest.mark.parametrize("metaspace", [False, True])
+def test_ids_are_those_of_the_template_applied_by_transformers(tmp_path, template, end, metaspace):
+    tokenizer = make_tokenizer(template, bos=True, metaspace=metaspace)
+    sides = chat("one two", "three", "four", "it is five"), chat("one two", "three", "four", "it is six")
+    rows = [{"chosen": sides[0], "rejected": sides[1]}]
+    [pair], [prompt] = load(load_pairs, tmp_path, rows, tokenizer), load(load_prompts, tmp_path, rows, tokenizer)
+    for index, side in enumerate(sides):
+        text = tokenizer.apply_chat_template(side, tokenize=False).removesuffix("\n")
+        assert whole(pair, index) == tokenizer(text, add_special_tokens=False)["input_ids"]
+        assert whole(pair, index)[-1] == stop_ids(tokenizer)[0] == tokenizer.convert_tokens_to_ids(end)
+        assert whole(pair, index).count(tokenizer.bos_token_id) <= 1
+    expected = tokenizer.apply_chat_template(sides[0][:3], add_generation_prompt=True, return_dict=True)["input_ids"]
+    assert prompt.prompt.tolist() == expected
+    assert tokenizer.decode(pair.prompt) == tokenizer.decode(expected)
+
+
+def test_a_template_that_hides_old_reasoning_targets_only_the_assistant(tmp_path):
+    tokenizer = make_tokenizer(REASONING)
+    rows = [{"messages": chat("Q1", "<think>a</think>A1", "Q2", "<think>b</think>A2")}]
+    [example] = load(load_demonstrations, tmp_path, rows, tokenizer)
+    assert targets(tokenizer, example) == ["A1<|im_end|>", "<think>b</think>A2<|im_end|>"]
+
+
+def test_a_template_that_mixes_turns_up_is_refused(tmp_path):
+    tokenizer = make_tokenizer("{{ messages[-1].content | length }}" + CHATML)
+    with pytest.raises(UserError, match="chat template rewrites it"):
+        load(load_demonstrations, tmp_path, [{"messages": chat("Q", "Yes")}], tokenizer)
+
+
+def test_a_template_that_writes_tool_results_into_the_call_is_refused(tmp_path):
+    inline = "{% for call in m.tool_calls or [] %}add{{ loop_next.content }}{% endfor %}<|im_end|>"
+    template = CHATML.replace("<|im_end|>", "{% set loop_next = loop.nextitem or {} %}" + inline)
+    template = template.replace("m.content", "m.content if m.role != 'tool'")
+    with pytest.raises(UserError, match="chat template rewrites it"):
+        load(load_demonstrations, tmp_path, [_TOOL_ROW], make_tokenizer(template))
+
+
+def test_a_row_that_the_template_rejects_is_counted_with_its_words(tmp_path, capsys):
+    rows = [{"messages": chat("Q", "A")}, {"messages": chat("Q") + chat("Q", "A")}]
+    assert len(load(load_demonstrations, tmp_path, rows, make_tokenizer(STRICT))) == 1
+    assert "1 dropped: the chat template refuses it (take turns)" in capsys.readouterr().out
+
+
+def test_tool_calls_are_targets_and_their_results_are_not(tmp_path):
+    tokenizer = make_tokenizer(TOOLS)
+    [example] = load(load_demonstrations, tmp_path, [_TOOL_ROW], tokenizer)
+    assert targets(tokenizer, example) == ['{"name": "add", "arguments": {"x": 1}}<|im_end|>', "A<|im_end|>"]
+    assert "Adds up" in tokenizer.decode(example.prompt) and "RESULT" in tokenizer.decode(whole(example))
+    with pytest.raises(UserError, match="leaves out tool calls"):
+        load(load_demonstrations, tmp_path, [_TOOL_ROW], make_tokenizer(CHATML))
+
+
+def test_a_turn_of_weight_zero_is_not_a_target(tmp_path):
+    tokenizer, messages = make_tokenizer(), chat("Q", "bad", "Again", "good")
+    messages[1]["weight"] = 0
+    [example] = load(load_demonstrations, tmp_path, [{"messages": messages}], tokenizer)
+    assert targets(tokenizer, example) == ["good<|im_end|>"]
+
+
+@pytest.mark.parametrize("metaspace", [False, True])
+def test_a_prompt_that_ends_in_a_space_loses_no_answer_token(tmp_path, metaspace):
+    tokenizer = make_tokenizer(metaspace=metaspace)
+    [pair] = load(load_pairs, tmp_path, [{"prompt": "The price is ", "chosen": "9", "rejected": "$5"}], tokenizer)
+    assert tokenizer.decode(pair.prompt) == "The price is"
+    for side, answer in enumerate(["9", "$5"]):
+        assert whole(pair, side) == tokenizer(f"The price is {answer}</s>")["input_ids"]
+        assert pair.targets[side].all()
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_raw_text_has_at_most_one_bos_and_exactly_one_eos(tmp_path, bos):
+    tokenizer = make_tokenizer(bos=bos)
+    rows = [{"prompt": "one", "completion": " two" + ending} for ending in ("", "</s>", "</s></s>\n")]
+    rows += [{"prompt": "<s>one", "completion": " two"}] * bos
+    for example in load(load_demonstrations, tmp_path, rows, tokenizer):
+        assert tokenizer.decode(whole(example)) == "<s>" * bos + "one two</s>"
+        assert targets(tokenizer, example) == [" two</s>"]
+
+
+def test_a_chat_answer_that_ends_in_eos_gets_one_terminator(tmp_path):
+    tokenizer = make_tokenizer()
+    [example] = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A</s>", "Q", "B<|im_end|>")}], tokenizer)
+    assert targets(tokenizer, example) == ["A<|im_end|>", "B<|im_end|>"]
+
+
+@pytest.mark.parametrize(("bos", "prompt", "target"), [(False, "The", " price</s>"), (True, "<s>", "The price</s>")])
+def test_a_document_is_scored_from_its_second_token(tmp_path, bos, prompt, target):
+    tokenizer = make_tokenizer(bos=bos)
+    [example] = load(load_demonstrations, tmp_path, [{"text": "The price"}], tokenizer)
+    assert (tokenizer.decode(example.prompt), targets(tokenizer, example)) == (prompt, [target])
+
+
+def test_texts_that_differ_from_the_first_character_are_scored_whole(tmp_path, capsys):
+    tokenizer = make_tokenizer()
+    [pair] = load(load_pairs, tmp_path, [{"chosen": "yes", "rejected": "no"}], tokenizer)
+    assert len(pair.prompt) == 1 and [targets(tokenizer, pair, side) for side in (0, 1)] == [["yes</s>"], ["no</s>"]]
+    assert "1 have no prompt" in capsys.readouterr().out
+
+
+def test_chats_that_part_early_do_not_score_the_user(tmp_path):
+    tokenizer = make_tokenizer()
+    [pair] = load(load_pairs, tmp_path, [{"chosen": chat("Q", "A", "Q2", "B"), "rejected": chat("Q", "C")}], tokenizer)
+    assert targets(tokenizer, pair) == ["A<|im_end|>", "B<|im_end|>"]
+
+
+def test_cutting_keeps_a_difference_and_adds_no_terminator(tmp_path, capsys):
+    tokenizer = make_tokenizer(bos=True)
+    rows = [
+        {"prompt": " one" * 19 + " two", "chosen": " yes", "rejected": " no"},
+        {"prompt": " one", "chosen": " two" * 20 + " yes", "rejected": " two" * 20 + " no"},
+        {"prompt": " one", "chosen": " two" * 20, "rejected": " no"},
+    ]
+    long_prompt, long_answer = load(load_pairs, tmp_path, rows, tokenizer, max_length=16)
+    assert tokenizer.decode(whole(long_prompt)) == "<s>" + " one" * 12 + " two yes</s>"
+    assert [targets(tokenizer, long_answer, side) for side in (0, 1)] == [[" two" * 14], [" no</s>"]]
+    said = capsys.readouterr().out
+    assert "1 cut: lost the start" in said and "1 cut: lost the end" in said and "1 dropped: the two answers" in said
+    with pytest.raises(UserError, match="no rows are left.*limit of 16"):
+        load(load_pairs, tmp_path, rows[1:2], tokenizer, max_length=16)
+
+
+def test_a_long_chat_loses_as_few_old_turns_as_will_fit(tmp_path):
+    tokenizer, texts = make_tokenizer(), [f"turn {index}" for index in range(12)]
+    for start in range(0, 12, 2):
+        expected = tokenizer.apply_chat_template(chat(*texts[start:], system="S"), tokenize=False).removesuffix("\n")
+        limit = len(tokenizer(expected)["input_ids"])
+        [example] = load(load_demonstrations, tmp_path, [{"messages": chat(*texts, system="S")}], tokenizer, limit)
+        assert tokenizer.decode(whole(example)) == expected
+
+
+def test_random_chats_fit_any_limit_and_never_target_the_user(tmp_path):
+    tokenizer = make_tokenizer(REASONING)
+    for seed in range(20):
+        rng = random.Random(seed)
+        lengths = [[rng.randint(1, 20) for _ in range(2 * rng.randint(1, 4))] for _ in range(10)]
+        rows = [{"messages": chat(*("UA"[turn % 2] * size for turn, size in enumerate(row)))} for row in lengths]
+        limit = rng.randint(2, 120)
+        for example in load(load_demonstrations, tmp_path, rows, tokenizer, limit):
+            assert len(example.prompt) >= 1 and len(whole(example)) <= limit
+            assert set("".join(targets(tokenizer, example)).replace("<|im_end|>", "")) == {"A"}
+
+
+@pytest.mark.parametrize("prompt", ["The price is ", chat("one two three", "four", "five", system="S")])
+@pytest.mark.parametrize("limit", [12, 45, 500])
+def test_sampled_answers_are_encoded_as_the_reward_model_saw_pairs(tmp_path, prompt, limit):
+    tokenizer = make_tokenizer(bos=True)
+    [pair] = load(load_pairs, tmp_path, [{"prompt": prompt, "chosen": "$5", "rejected": "$7"}], tokenizer, limit)
+    ids = encode_answers(tokenizer, [prompt] * 3, ["$5", "$7", ""], limit)
+    assert ids[:2] == [whole(pair, 0), whole(pair, 1)]
+    assert ids[2][-1] == ids[0][-1] and len(ids[2]) <= limit
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_a_model_without_a_template_gets_a_plain_one_that_is_saved(tmp_path, bos):
+    make_tokenizer(None, bos=bos).save_pretrained(tmp_path / "base")
+    load_tokenizer(str(tmp_path / "base")).save_pretrained(tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    [example] = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "yes", "R", " no")}], tokenizer)
+    expected = "Human: Q\n\nAssistant: yes</s>\n\nHuman: R\n\nAssistant: no</s>"
+    assert tokenizer.decode(whole(example)) == "<s>" * bos + expected
+    assert targets(tokenizer, example) == [" yes</s>", " no</s>"]
+    assert stop_ids(tokenizer) == [tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize("source", ["chatml.jinja", "lender"])
+def test_a_supplied_template_brings_its_control_tokens(tmp_path, capsys, source):
+    base = make_tokenizer(None, control=False)
+    base.save_pretrained(tmp_path / "base")
+    make_tokenizer().save_pretrained(tmp_path / "lender")
+    (tmp_path / "chatml.jinja").write_text(CHATML)
+    tokenizer = load_tokenizer(str(tmp_path / "base"), str(tmp_path / source))
+    assert len(tokenizer) == len(base) + 2 and "<|im_end|>" in capsys.readouterr().out
+    assert tokenizer.convert_ids_to_tokens(stop_ids(tokenizer)) == ["<|im_end|>", "</s>"]
+    [example] = load(load_demonstrations, tmp_path, [{"question": "Q", "answer": "A"}], tokenizer)
+    assert example.continuations[0][-1] == stop_ids(tokenizer)[0] and example.targets[0][-1]
+    assert tokenizer.decode(example.continuations[0], skip_special_tokens=True) == "A"
+
+
+def test_a_template_with_no_terminator_ends_on_eos(tmp_path):
+    tokenizer = make_tokenizer(CHATML.replace("<|im_end|>", ""))
+    [example] = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A", "R", "B")}], tokenizer)
+    assert targets(tokenizer, example) == ["A", "B</s>"]
+
+
+@pytest.mark.parametrize(("text", "message"), [(None, "no such file"), ("{% if", "refuses"), ("Hi", "does not write")])
+def test_a_bad_template_is_refused(tmp_path, text, message):
+    make_tokenizer().save_pretrained(tmp_path)
+    if text:
+        (tmp_path / "mine.jinja").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_tokenizer(str(tmp_path), str(tmp_path / "mine.jinja"))

@@ -5,10 +5,12 @@ renderings, and never by looking for a header or a token id, which a message is 
 """
 
 import bisect
+import functools
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -99,9 +101,19 @@ def _added_bos(tokenizer: Any) -> list[int]:
     return [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
 
 
+@functools.cache
+def _undated(template: str) -> str:
+    """Some templates write today's date, which would change the tokens between a run and its resumption."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: repr(datetime(2024, 7, 26).strftime(match[2])), template)
+
+
 def _apply(tokenizer: Any, chat: Chat, tools: list[dict] | None = None, generation_prompt: bool = False) -> str:
     try:
-        return tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=generation_prompt, tokenize=False)
+        template = _undated(tokenizer.get_chat_template(tools=tools))
+        return tokenizer.apply_chat_template(
+            chat, tools=tools, chat_template=template, add_generation_prompt=generation_prompt, tokenize=False
+        )
     except Exception as error:  # a template is a program, and can raise anything
         raise Unusable(f"the chat template refuses it ({' '.join(str(error).split())[:120]})") from None
 
@@ -282,9 +294,13 @@ def _finish(style: Style, content: Content, sides: list[_Side], max_length: int,
         return Encoded(Example(np.array(prompt, np.int32)), text, notes)
 
     masks = [np.zeros(len(side.ids), bool) for side in sides]
+    openings: dict[int, str] = {}
     for side, start, end in _spans(style, content, [side.text for side in sides], every_turn):
+        openings.setdefault(side, sides[side].text[:start])
         # A token that straddles the start holds some of the answer, so it is a target.
         masks[side][bisect.bisect_right(sides[side].ends, start) : bisect.bisect_right(sides[side].ends, end)] = True
+    if len(set(openings.values())) > 1:
+        raise Unusable("the chat template writes a different prompt for each side")
 
     # The sides share the tokens before the first target. One that a side merged into its answer is scored on both.
     firsts = [int(mask.argmax()) for mask in masks]

@@ -24,7 +24,7 @@ from plumbing.files import Rows, plain_name, read_rows
 from plumbing.layouts import Content, Unusable, column_names, find_layout, narrow
 
 _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000  # the tokenizer needs about a hundred bytes a character as it works
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000  # the tokenizer needs hundreds of bytes a character as it works
 
 
 @dataclass(frozen=True)

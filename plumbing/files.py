@@ -17,7 +17,7 @@ from plumbing.console import UserError, warn
 
 Rows = Iterator[tuple[str, Any]]  # each row with its place, such as "train.jsonl, line 3"
 
-_MAX_ROW = 8_000_000  # characters: about two million tokens
+_MAX_ROW = 4_000_000  # characters: about a million tokens
 _MAX_DEPTH = 100  # an Open-Assistant tree takes two levels a turn
 _MAX_EXPANSION = 250  # real data expands 3 to 20 times
 _ALWAYS_EXPANDS_TO = 16_000_000  # bytes: a small file may be as repetitive as it likes

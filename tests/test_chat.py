@@ -151,6 +151,13 @@ def test_chats_that_part_early_do_not_score_the_user(tmp_path):
     assert targets(tokenizer, pair) == ["A<|im_end|>", "B<|im_end|>"]
 
 
+def test_a_pair_whose_prompt_the_template_writes_two_ways_is_refused(tmp_path):
+    template = CHATML.replace("m.content", "m.content | upper if loop.first and loop.length > 2 else m.content")
+    row = {"chosen": chat("q", "A", "Q2", "B"), "rejected": chat("q", "C")}
+    with pytest.raises(UserError, match="different prompt for each side"):
+        load(load_pairs, tmp_path, [row], make_tokenizer(template))
+
+
 def test_cutting_keeps_a_difference_and_adds_no_terminator(tmp_path, capsys):
     tokenizer = make_tokenizer(bos=True)
     rows = [
@@ -222,6 +229,12 @@ def test_a_supplied_template_brings_its_control_tokens(tmp_path, capsys, source)
     [example] = load(load_demonstrations, tmp_path, [{"question": "Q", "answer": "A"}], tokenizer)
     assert example.continuations[0][-1] == stop_ids(tokenizer)[0] and example.targets[0][-1]
     assert tokenizer.decode(example.continuations[0], skip_special_tokens=True) == "A"
+
+
+def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(tmp_path):
+    tokenizer = make_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHATML)
+    [example] = load(load_prompts, tmp_path, [{"question": "Q"}], tokenizer)
+    assert tokenizer.decode(example.prompt).startswith("26 Jul 2024<|im_start|>")
 
 
 def test_a_template_with_no_terminator_ends_on_eos(tmp_path):

@@ -79,7 +79,7 @@ def test_damaged_files_give_rows_or_a_message_but_never_a_crash(tmp_path):
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_array_longer_than_the_row_limit_is_streamed(tmp_path, indent):
-    rows = [{"prompt": f"{index} " + "é" * 500} for index in range(3000)]
+    rows = [{"prompt": f"{index} " + "é" * 500} for index in range(3000)]  # nine million characters once escaped
     assert _read(tmp_path / "a.json", json.dumps(rows, indent=indent)) == rows
 
 

@@ -60,7 +60,7 @@ class Batch:
 
     def unpack(self, per_target: Tensor) -> Tensor:
         """[targets] to [sequences, length], 0 where the mask is."""
-        return torch.zeros_like(self.mask).index_put(tuple(self.slots), per_target)
+        return per_target.new_zeros(self.mask.shape).index_put(tuple(self.slots), per_target)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ Other departures from the paper: the score goes on the last sampled token, and b
 on the policy's trunk.
 
     python ppo.py --model runs/sft/model --reward runs/reward/model --data prompts.jsonl --out runs/ppo
-    torchrun --nproc-per-node 8 ppo.py --model runs/sft/model --reward rules.py:check --data prompts.jsonl --out runs/ppo
+    torchrun --nproc-per-node 8 ppo.py --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/ppo
 """
 
 import math

@@ -212,6 +212,7 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
     """Add LoRA adapters and freeze layers as the flags say. A score head always trains."""
     lm.requires_grad_(True)
     if args.lora_rank:
+        torch.manual_seed(torch.initial_seed())  # the adapters depend on --seed, not on what loading drew
         import_peft().inject_adapter_in_model(lora_config(args, lm), lm).eval()
     if args.train_top_layers:
         top = set(probe.blocks(lm)[-args.train_top_layers :].parameters())

@@ -36,7 +36,7 @@ class RunArgs:
     out: Path
     """The run's folder. The same command again resumes from it."""
     save_every: int = 100
-    """Steps between checkpoints. One is also saved after the last step, and on SIGTERM or Ctrl-C. 0 saves only those."""
+    """Steps between checkpoints. The last step, SIGTERM and Ctrl-C also save one. 0 saves only those."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay."""
     eval_every: int = 100

@@ -1,0 +1,194 @@
+"""Each script's first loss and gradient against a naive loop over unbatched transformers forwards."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from helpers import (
+    EOS,
+    argv,
+    load_classifier,
+    load_lm,
+    make_model,
+    make_pairs,
+    make_tokenizer,
+    metrics,
+    own_logprobs,
+    read_rows,
+    run,
+    weights,
+    write_rows,
+)
+
+import dpo
+import sft
+from plumbing import launch
+from plumbing.console import UserError
+from plumbing.order import Order
+
+TOKENIZER = make_tokenizer()
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def side(row, name):
+    return TOKENIZER.encode(row["prompt"]), TOKENIZER.encode(row[name]) + [EOS]
+
+
+def assert_first_step(out, model, loss):
+    loss.backward()
+    norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+    first = metrics(out)[1]
+    assert (first["loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+
+
+def test_sft_takes_the_step_of_a_naive_loop(flags, llama, tmp_path):
+    out = run("sft", **flags("sft", tmp_path, batch_size=7, max_steps=1, micro_batch_tokens=50, weight_decay=0.1))
+    lm = load_lm(llama)
+    assert_first_step(out, lm, -torch.cat([own_logprobs(lm, *side(row, "chosen")) for row in make_pairs(7)]).mean())
+    torch.nn.utils.clip_grad_norm_(lm.parameters(), 1.0)
+    torch.optim.AdamW(lm.parameters(), 1e-3, weight_decay=0.1).step()
+    torch.testing.assert_close(weights(out), {k: p.data for k, p in lm.named_parameters()}, atol=5e-5, rtol=0)
+
+
+def test_reward_loss_uses_each_pairs_margin(flags, judge, tmp_path):
+    rows = [row | margin for row, margin in zip(make_pairs(3), ({"margin": 0.2}, {}, {"margin": 2}))]
+    out = run("reward", **flags("reward", tmp_path / "out", data=write_rows(tmp_path / "d.jsonl", rows), max_steps=1))
+    model = load_classifier(judge)
+    scores = [[model(torch.tensor([sum(side(row, s), [])])).logits[0, 0] for s in ("chosen", "rejected")] for row in rows]
+    assert_first_step(out, model, sum(torch.log1p((r - c + m).exp()) for (c, r), m in zip(scores, (0.2, 0, 2))) / 3)
+    assert metrics(out)[1]["accuracy"] == pytest.approx(np.mean([bool(c > r) for c, r in scores]))
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", "ipo", "hinge", "simpo"])
+def test_dpo_losses_and_gradients_are_the_papers(loss, flags, llama, tmp_path):
+    smoothing = 0.1 if loss in ("sigmoid", "simpo") else 0
+    changes = dict(loss=loss, beta=0.3, label_smoothing=smoothing, nll_coef=0.2, batch_size=7, schedule="constant")
+    before = run("dpo", **flags("dpo", tmp_path / "one", max_steps=1, **changes))
+    second = metrics(run("dpo", **flags("dpo", tmp_path / "two", max_steps=2, **changes)))[2]
+    policy, reference, total = load_lm(before / "model"), load_lm(llama).requires_grad_(False), 0
+    for row in make_pairs(7):
+        (c, r), (c0, r0) = (
+            [own_logprobs(lm, *side(row, s)) for s in ("chosen", "rejected")] for lm in (policy, reference)
+        )
+        h = 0.3 * ((c - c0).sum() - (r - r0).sum()) if loss != "simpo" else 0.3 * (c.mean() - r.mean()) - 0.5
+        by_name = {"ipo": ((c - c0).mean() - (r - r0).mean() - 1 / 0.6) ** 2, "hinge": (1 - h).clamp(min=0)}
+        total += (by_name.get(loss, 0.9 * F.softplus(-h) + 0.1 * F.softplus(h)) - 0.2 * c.mean()) / 7
+    total.backward()
+    norm = torch.cat([p.grad.flatten() for p in policy.parameters()]).norm()
+    assert (second["loss"], second["grad_norm"]) == pytest.approx((total.item(), norm.item()), rel=2e-4)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("script", ["reward", "dpo"])
+def test_pair_losses_start_at_ln_2_with_ties_wrong_and_then_fall(script, lora_rank, flags, llama, tmp_path):
+    data = write_rows(tmp_path / "one.jsonl", make_pairs(1))
+    changes = dict(model=llama, data=data, eval_data=None, max_steps=6, lora_rank=lora_rank)
+    lines = metrics(run(script, **flags(script, tmp_path / "out", **changes)))
+    assert lines[1]["loss"] == pytest.approx(math.log(2)) and lines[1]["accuracy"] == 0
+    assert lines[6]["loss"] < 0.68 and lines[6]["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [dict(beta=0), dict(beta=-1), dict(lr="nan"), dict(batch_size=0), dict(label_smoothing=0.5), dict(lora_rank=-1)],
+)
+def test_numbers_out_of_range_are_refused(bad, flags):
+    with pytest.raises(UserError, match=argv(bad)[0]):
+        launch.parse(dpo.Args, argv(flags("dpo", "out", **bad)))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("linear", [1, 2, 2, 1.5, 1, 0.5]), ("cosine", [1, 2, 2, 1.7071, 1, 0.2929]), ("constant", [1, 2, 2, 2, 2, 2])],
+)
+def test_schedules(schedule, rates, flags):
+    args = launch.parse(sft.Args, argv(flags("sft", "out", lr=2, warmup_ratio=0.34, schedule=schedule)))
+    assert [sft.learning_rate(args, step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-4)
+
+
+def test_every_row_counts_once_an_epoch(flags, llama, tmp_path):
+    for order, sizes in ((Order(7, 4, 0), [4, 3, 4, 3]), (Order(7, 4, 0, fill=True), [4, 4, 4, 4])):
+        batches = [order.rows(step) for step in range(1, 5)]
+        first, second = np.concatenate(batches)[:14].reshape(2, 7).tolist()
+        assert list(map(len, batches)) == sizes and sorted(first) == sorted(second) == list(range(7)) and first != second
+    lines = metrics(run("sft", **flags("sft", tmp_path, max_steps=None, lr=0)))
+    assert sum(line["tokens"] for line in lines[1:]) == sum(len(sum(side(r, "chosen"), [])) for r in make_pairs(7))
+    assert lines[0]["eval/loss"] == lines[2]["eval/loss"]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 8])
+@pytest.mark.parametrize("template", [None, CHATML], ids=["plain", "chatml"])
+def test_plain_generate_on_the_export_stops_at_the_terminator(template, lora_rank, flags, tmp_path, capsys):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "yes"}]
+    (tmp_path / "t.jinja").write_text(CHATML)
+    changes = dict(data=write_rows(tmp_path / "d.jsonl", [{"messages": chat}]), eval_data=None, max_steps=50, lr=1e-2)
+    changes |= dict(chat_template=template and tmp_path / "t.jinja")
+    changes |= dict(model=make_model(tmp_path / "base", "gpt2", generation=dict(eos_token_id=EOS)))
+    out = run("sft", **flags("sft", tmp_path / "out", lora_rank=lora_rank, **changes))
+    assert ("may never learn to stop" in capsys.readouterr().out) == bool(template and lora_rank)
+    if not (template and lora_rank):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(out / "model")
+        inputs = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+        reply = load_lm(out / "model").generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
+        assert tokenizer.decode(reply) == ("yes<|im_end|>" if template else " yes<eos>")
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("template", [None, CHATML], ids=["plain", "chatml"])
+def test_a_reward_model_scores_the_same_in_training_in_transformers_and_in_ppo(
+    template, lora_rank, flags, llama, tmp_path
+):
+    def chat(row, name):
+        return [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[name]}]
+
+    def own_scores(model, chats):
+        texts = tokenizer.apply_chat_template(chats, tokenize=False)
+        return model(**tokenizer(texts, padding=True, add_special_tokens=False, return_tensors="pt")).logits[:, 0]
+
+    rows = make_pairs(5)
+    data = write_rows(tmp_path / "d.jsonl", [{name: chat(row, name) for name in ("chosen", "rejected")} for row in rows])
+    (tmp_path / "t.jinja").write_text(CHATML)
+    shared = dict(model=llama, data=data, eval_data=data, chat_template=template and tmp_path / "t.jinja")
+    out = run("reward", **flags("reward", tmp_path / "rm", lora_rank=lora_rank, lr=1e-2, **shared))
+    model, tokenizer = load_classifier(out / "model"), transformers.AutoTokenizer.from_pretrained(out / "model")
+    means = [own_scores(model, [chat(row, name) for row in rows]).mean().item() for name in ("chosen", "rejected")]
+    assert means == pytest.approx([metrics(out)[-1][f"eval/{name}_score"] for name in ("chosen", "rejected")], abs=1e-5)
+    assert abs(means[0] - means[1]) > 0.01 and model.config.score_mean == pytest.approx(np.mean(means), abs=1e-5)
+    for folder in ["model", "adapter"][: 1 + bool(lora_rank)]:
+        ppo = run("ppo", **flags("ppo", tmp_path / folder, reward=out / folder, critic="separate", **shared))
+        samples = read_rows(ppo / "samples.jsonl")
+        chats = [[*row["prompt"], {"role": "assistant", "content": row["completion"]}] for row in samples]
+        assert [row["score"] for row in samples] == pytest.approx(own_scores(model, chats).tolist(), abs=1e-5)
+
+
+def test_a_family_without_a_classifier_class_still_gives_a_reward_model(flags, tmp_path):
+    out = run("reward", **flags("reward", tmp_path / "rm", model=make_model(tmp_path / "granite", "granite")))
+    again = run("reward", **flags("reward", tmp_path / "again", model=out / "model", max_steps=0))
+    assert metrics(again)[0]["eval/loss"] == pytest.approx(metrics(out)[-1]["eval/loss"], abs=1e-6)
+    assert metrics(again)[0]["eval/chosen_score"] == pytest.approx(metrics(out)[-1]["eval/chosen_score"], abs=1e-6)
+    assert abs(metrics(again)[0]["eval/chosen_score"]) > 1e-4
+
+
+def test_an_adapter_as_the_start_is_the_reference_and_the_new_adapter_loads_with_peft(flags, tmp_path):
+    peft = pytest.importorskip("peft")
+    first = run("sft", **flags("sft", tmp_path / "sft", lora_rank=4, lr=1e-2))
+    from_adapter = run("dpo", **flags("dpo", tmp_path / "a", model=first / "adapter", lora_rank=2))
+    from_merged = run("dpo", **flags("dpo", tmp_path / "b", model=first / "model", lora_rank=2))
+    assert metrics(from_adapter)[1]["loss"] == pytest.approx(math.log(2))
+    torch.testing.assert_close(metrics(from_adapter), metrics(from_merged), atol=1e-4, rtol=1e-4)
+    ids = torch.arange(9)[None]
+    for out in (first, from_adapter):
+        with_peft = peft.AutoPeftModelForCausalLM.from_pretrained(out / "adapter")
+        torch.testing.assert_close(with_peft(ids).logits, load_lm(out / "model")(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_training_the_top_layer_leaves_the_rest(flags, llama, tmp_path):
+    trained = weights(run("sft", **flags("sft", tmp_path, train_top_layers=1)))
+    changed = {name: not torch.equal(trained[name], p) for name, p in load_lm(llama).named_parameters()}
+    assert changed == {name: ".layers.1." in name for name in changed}

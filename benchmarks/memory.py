@@ -1,0 +1,320 @@
+"""Peak memory on each device, simulated: the scripts' own steps run on meta tensors, and live storage is counted.
+
+python -m benchmarks.memory            the table in docs/memory.md; needs no GPU and no download
+python -m benchmarks.memory --check    the simulation against a real process's memory, on a small model (Linux)
+"""
+
+import contextlib
+import importlib
+import io
+import multiprocessing
+import os
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import MagicMock, patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+import tyro
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import common
+import ppo
+from plumbing import chat, launch, memory, models, probe, rewards, sampling
+
+_META = torch.device("meta")
+_DIMENSIONS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Llama-2-7B": ("llama", (32000, 4096, 11008, 32, 32), {}),
+    "TinyLlama-1.1B": ("llama", (32000, 2048, 5632, 22, 32), {"num_key_value_heads": 4}),
+    "Pythia-1B": ("gpt_neox", (50304, 2048, 8192, 16, 8), {}),
+    "distilgpt2": ("gpt2", (50257, 768, 3072, 6, 12), {"activation_function": "gelu_pytorch_tanh"}),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    script: str
+    model: str
+    ranks: int
+    flags: str
+    per_rank: int  # examples: enough for two full micro-batches and, in PPO, more than one full sampling group
+    target_gib: int | None = None
+    prompt: int = 512
+    response: int = 256
+
+
+_CUDA_DEFAULTS = "--precision bf16 --micro-batch-tokens 4096"
+_LORA, _RECOMPUTE = "--lora-rank 16", "--activation-checkpointing"
+_ROWS = (
+    Row("sft", "Llama-2-7B", 1, f"{_LORA} {_RECOMPUTE}", 10, 22),
+    Row("reward", "Llama-2-7B", 1, f"{_LORA} {_RECOMPUTE}", 8, 22),
+    Row("dpo", "Llama-2-7B", 1, f"{_LORA} {_RECOMPUTE}", 8, 22),
+    Row("ppo", "Llama-2-7B", 1, f"--reward TinyLlama-1.1B {_LORA} {_RECOMPUTE}", 15, 22),
+    Row("ppo", "Pythia-1B", 4, f"--reward Pythia-1B --critic separate {_RECOMPUTE}", 45, 16),
+    Row("ppo", "Llama-2-7B", 8, f"--reward Llama-2-7B --critic separate {_RECOMPUTE}", 15, 48),
+    Row("sft", "Llama-2-7B", 1, _LORA, 10),
+    Row("sft", "Llama-2-7B", 1, f"{_LORA} --micro-batch-tokens 1024", 2),
+    Row("sft", "Llama-2-7B", 1, f"--train-top-layers 2 {_RECOMPUTE}", 10),
+    Row("sft", "Llama-2-7B", 8, _RECOMPUTE, 10),
+    Row("dpo", "Llama-2-7B", 8, _RECOMPUTE, 8),
+    Row("sft", "Pythia-1B", 1, _RECOMPUTE, 10),
+    Row("ppo", "Pythia-1B", 4, "--reward Pythia-1B --critic separate", 45),
+)
+_SMALL = "--precision fp32 --micro-batch-tokens 512"
+_CHECKS = (
+    Row("sft", "distilgpt2", 1, _SMALL, 2, prompt=128, response=128),
+    Row("dpo", "distilgpt2", 1, f"{_SMALL} {_LORA} {_RECOMPUTE}", 1, prompt=128, response=192),
+    Row("ppo", "distilgpt2", 1, f"{_SMALL} {_LORA} --reward distilgpt2", 4, prompt=112, response=16),
+)
+
+
+class LiveBytes(TorchDispatchMode):
+    """The size of the storages that operators have made inside this mode and that are still alive, and its peak."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+        self._sizes: dict[int, int] = {}
+        self._paused = False
+
+    def _record(self, key: int, size: int) -> None:
+        self.now += size - self._sizes.get(key, 0)
+        self._sizes[key], self.peak = size, max(self.peak, self.now)
+
+    def _forget(self, key: int) -> None:
+        self.now -= self._sizes.pop(key)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on this rank's shards
+        result = func(*args, **kwargs or {})
+        if self._paused or func.is_view:
+            return result
+        inputs = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)):
+            if id(storage) not in inputs and id(storage) not in self._sizes:
+                weakref.finalize(storage, self._forget, id(storage))
+                self._record(id(storage), storage.nbytes())
+        return result
+
+    def uncounted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with patch.object(self, "_paused", True):
+                return function(*args, **kwargs)
+
+        return call
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        """FSDP frees and regrows a storage without an operator. DTensor tries operators on whole-sized fakes."""
+        resize, infer = torch.UntypedStorage.resize_, "_propagate_tensor_meta_non_cached"
+
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            if id(storage) in self._sizes:
+                self._record(id(storage), size)
+            return resize(storage, size)
+
+        with (
+            patch.object(torch.UntypedStorage, "resize_", counted_resize),
+            patch.object(ShardingPropagator, infer, self.uncounted(getattr(ShardingPropagator, infer))),
+            self,
+        ):
+            yield
+
+
+def _on_host(name: str, classifier: bool, device: torch.device = _META) -> Any:
+    """Stored in fp16, so `memory.units` makes a new tensor of each weight, as it does when it moves one to a GPU."""
+    family, dimensions, others = MODELS[name]
+    config = transformers.AutoConfig.for_model(family, **dict(zip(_DIMENSIONS, dimensions)), **others, num_labels=1)
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    with device:
+        return kind.from_config(config, dtype=torch.float16).eval()
+
+
+def _efficient_attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **kw: Any) -> Any:
+    """What CUDA's scaled_dot_product_attention does with a mask: make it additive, align its rows, and broadcast."""
+    if attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype)
+        if (keys := attn_mask.shape[-1]) % 8:
+            attn_mask = F.pad(attn_mask, (0, -keys % 8))[..., :keys]
+        attn_mask = attn_mask.expand(*query.shape[:3], keys)
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, query.requires_grad)[0]
+
+
+class _Shapes(TorchDispatchMode):
+    """Answers host reads with False, and remembers the layouts that meta kernels give, since most are slow Python."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._layouts: dict[str, tuple[Any, ...]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return False
+        if func.is_view or func._schema.is_mutable or not args or not isinstance(args[0], Tensor):
+            return func(*args, **kwargs or {})
+        described = [(x.shape, x.stride(), x.dtype, x.is_meta) if isinstance(x, Tensor) else x for x in args]
+        if layout := self._layouts.get(key := repr((id(func), described, kwargs))):
+            return torch.empty_strided(*layout[:2], dtype=layout[2], device=_META)
+        result = func(*args, **kwargs or {})
+        if type(result) is Tensor and result.is_meta and result.untyped_storage() is not args[0].untyped_storage():
+            self._layouts[key] = (result.shape, result.stride(), result.dtype)
+        return result
+
+
+@contextlib.contextmanager
+def _meta_as_gpu() -> Iterator[None]:
+    """Let FSDP and the optimizer accept the meta device. Tokens read as 0, so every response has its full length.
+
+    To save time, the first stop check ends each sampling group: its cache was allocated whole before that.
+    """
+    isin, rows = torch.isin, [0]
+
+    def note_rows(tokens: Tensor, stops: Tensor) -> Tensor:
+        rows[0] = len(tokens)
+        return isin(tokens, stops)
+
+    fsdp = "torch.distributed.fsdp._fully_shard"
+    with (
+        patch.object(torch, "meta", torch.cpu, create=True),  # streams and events that do nothing
+        patch(f"{fsdp}._fully_shard._get_device_from_mesh", lambda _: _META),
+        patch(f"{fsdp}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params", lambda _: None),
+        patch("torch.optim.adam._device_dtype_check_for_fused", lambda _: None),
+        patch("torch.nn.utils.clip_grad._device_has_foreach_support", lambda _: True),
+        patch.object(F, "scaled_dot_product_attention", _efficient_attention),
+        patch.object(torch, "isin", note_rows),
+        patch.object(Tensor, "__int__", lambda _: rows[0]),
+        patch.object(Tensor, "cpu", lambda tensor: torch.from_numpy(np.zeros(tensor.shape, np.int32))),
+        patch.object(Tensor, "tolist", lambda tensor: tensor.cpu().numpy().tolist()),
+        _Shapes(),
+    ):
+        yield
+
+
+def _fast_paths(model: Any, *_: Any) -> str:
+    model.packed = model.direct_head = model.own_cache = True
+    return "fast path"
+
+
+def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device, loaded: Callable[[], None]) -> None:
+    """Load and train as the script's `main` does, with stand-ins for files, text and the other ranks' scores."""
+    script, count, length = importlib.import_module(row.script), row.per_rank * row.ranks, row.prompt + row.response
+    own = f"--cache-gib 4 --ppo-epochs 1 --max-new-tokens {row.response}" if script is ppo else ""
+    words = f"--model {row.model} --data - --out - {_CUDA_DEFAULTS} {own} {row.flags}".split()
+    args = launch.parse(script.Args, words)
+    ids = np.random.default_rng(0).integers(3, 100, (count, length))
+    answers = {"sft": 1, "ppo": 0}.get(row.script, 2)
+    examples: Any = [common.Example(each[: row.prompt], (each[row.prompt :],) * answers) for each in ids]
+    tokenizer = MagicMock(model_max_length=length, get_vocab=dict)
+
+    def load_reward(name: str, *_: Any) -> rewards.Reward:
+        model = rewards.Classifier(build(name, True), None, reads_last_token=True)
+        return rewards.Reward(name, model=model, tokenizer=tokenizer, mean=0.0, source=name)
+
+    with (
+        patch.object(models, "load_pretrained", lambda name, classifier, *_, **__: (build(name, classifier), set())),
+        patch.object(probe, "choose_paths", _fast_paths),
+        patch.object(rewards, "_load_one", load_reward),
+        patch.object(chat, "stop_ids", lambda _: [2]),
+        patch.object(chat, "encode_answers", lambda *_: ids.tolist()),
+        patch.object(sampling, "decode", lambda *_: ""),
+        patch.object(launch, "gather", lambda mine: [mine and dict.fromkeys(range(count), 0.0)]),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        if script is ppo:
+            with device:  # for a value head
+                nets: Any = ppo.load_models(args, tokenizer, length, device)
+            learners = [nets.policy, nets.critic] if nets.critic else [nets.policy]
+            prompts = MagicMock(**{"__getitem__": lambda _, i: examples[i]}, record=lambda _: {"prompt": ""})
+            kl_coef, score_moments = torch.zeros((), device=device), torch.zeros(3, device=device)
+            inputs: tuple[Any, ...] = (prompts, np.arange(count), 1, kl_coef, score_moments)
+        else:
+            load = models.load_scorer if row.script == "reward" else models.load_policy
+            nets = load(args.weights, tokenizer, length)
+            options = memory.fsdp_options(args.memory, args.weights.dtype, device)
+            for module in memory.units(nets, args.memory, args.weights.dtype, device):
+                fully_shard(module, **options)
+            learners = [nets]
+            shapes = {"reward": [[count]], "dpo": [[count, 2]]}.get(row.script, [])  # margins; the reference
+            inputs = (examples, *(torch.zeros(shape, device=device) for shape in shapes), device)
+        trained = [parameter for model in learners for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, args.lr, fused=True)
+        loaded()
+        for _ in range(2):  # Adam's state appears at the end of the first
+            script.train_step(args, nets, optimizer, *inputs)
+
+
+def simulate(row: Row) -> tuple[int, int]:
+    """Rank 0's bytes once the models are loaded, and at the peak. There must be no process group yet."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=row.ranks)
+    live, weights = LiveBytes(), []
+    try:
+        with _meta_as_gpu(), live.counting():
+            _two_steps(row, live.uncounted(_on_host), _META, lambda: weights.append(live.now))
+    finally:
+        dist.destroy_process_group()
+    return weights[0], live.peak
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _measure(row: Row) -> int:
+    """Real tensors and no counter: how far this process's resident memory rises above the stored models."""
+    device = launch.start(0)
+    models.import_peft()
+    kinds = (False, True) if row.script == "ppo" else (row.script == "reward",)
+    built = {kind: _on_host(row.model, kind, device) for kind in kinds}
+    stored = [parameter.data for model in built.values() for parameter in model.parameters()]
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before = _resident("VmRSS")
+    _two_steps(row, lambda _, classifier: built[classifier], device, lambda: None)
+    del stored  # only now, or freeing them would hide growth
+    return _resident("VmHWM") - before
+
+
+def _main(check: bool = False, rows: tuple[int, ...] = ()) -> None:
+    """Print a Markdown table.
+
+    Args:
+        check: Compare with measured memory.
+        rows: Only these rows, counting from 1.
+    """
+    transformers.logging.set_verbosity_error()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # in the measured process, glibc gives freed tensors back at once
+    columns = "Simulated, MiB | Measured, MiB | Ratio" if check else "Weights, GiB | Peak, GiB | Target, GiB"
+    print(f"| Script | Model | Devices | Flags | {columns} |\n{'|---' * 7}|")
+    for number, row in enumerate(_CHECKS if check else _ROWS, 1):
+        if rows and number not in rows:
+            continue
+        weights, peak = simulate(row)
+        if check:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                measured = fresh.submit(_measure, row).result()
+            figures = f"{peak / 2**20:.0f} | {measured / 2**20:.0f} | {peak / measured:.2f}"
+        else:
+            missed = " (missed)" if row.target_gib and peak > row.target_gib * 2**30 else ""
+            figures = f"{weights / 2**30:.1f} | {peak / 2**30:.1f} | {row.target_gib or ''}{missed}"
+        print(f"| {row.script} | {row.model} | {row.ranks} | `{row.flags}` | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(_main)

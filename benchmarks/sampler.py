@@ -1,0 +1,93 @@
+"""Our sampler beside `generate`, on prompts and replies of uneven length, with the same number of tokens in each reply.
+
+python -m benchmarks.sampler --data pairs.jsonl
+"""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+import tyro
+
+import ppo
+from benchmarks import speed
+from benchmarks.speed_plain import load, now
+from plumbing import launch, memory, models
+from plumbing.sampling import sample, until_stop
+
+_STOP = 0  # sampling by inverse CDF, a uniform of 0 draws the first token: that is how a reply's length is set
+
+
+@dataclass(frozen=True)
+class Args:
+    data: str | None = None
+    """Prompts, cut to 256 tokens. By default, made-up ones."""
+    models: tuple[str, ...] = speed.Args.models
+    batch_size: int = speed.Args.batch_size
+    new_tokens: int = 96
+    """The longest reply. Lengths are spread evenly up to this."""
+    repeats: int = 3
+    compile: bool = False
+    out: Path = speed.Args.out
+
+
+def _generate(lm: Any, prompts: list[np.ndarray], lengths: list[int]) -> None:
+    width, ends = max(map(len, prompts)), torch.tensor(lengths, device=lm.device)
+    padded = np.stack([np.pad(prompt, (width - len(prompt), 0), constant_values=-1) for prompt in prompts])
+    ids = torch.tensor(padded, device=lm.device)
+    criteria = transformers.StoppingCriteriaList([lambda so_far, *_, **__: so_far.shape[1] - width >= ends])
+    lm.generation_config = transformers.GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
+    mask, longest = (ids >= 0).long(), max(lengths)
+    output = lm.generate(ids.clamp(min=0), attention_mask=mask, stopping_criteria=criteria, max_new_tokens=longest)
+    assert output.shape[1] == width + longest
+
+
+def _compare(args: Args, name: str, device: torch.device) -> list[str]:
+    job, _ = speed.make_job(speed.Args(args.data, out=args.out, batch_size=args.batch_size), name, "ppo")
+    prompts = [np.array(row["prompt"]) for row in job.batches[0]]
+    weights, limits = models.ModelArgs(job.model), memory.MemoryArgs()
+    policy = models.load_policy(weights, models.load_tokenizer(weights), 256 + args.new_tokens, frozen=True)
+    list(memory.units(policy, limits, weights.dtype, device))  # moves it to the device
+    lm = load(job.model, dtype=weights.dtype).to(device)
+
+    rng = np.random.default_rng(0)
+    uniforms = rng.uniform(0.3, 1, (len(prompts), args.new_tokens)).astype(np.float32)
+    ends = rng.permutation(np.linspace(args.new_tokens - 1, 0, len(prompts), endpoint=False).astype(int))
+    uniforms[np.arange(len(prompts)), ends] = 0
+
+    def ours(count: int) -> list[int]:
+        draws = torch.tensor(uniforms[:count], device=device)
+        options = (ppo.Args.cache_gib, limits.micro_batch_tokens, args.compile)
+        tokens = sample(policy, prompts[:count], draws, 1.0, [_STOP], *options)[0]
+        return [len(until_stop(row, [_STOP])) for row in tokens.cpu().numpy()]
+
+    warm = len(prompts) if args.compile or device.type == "cuda" else 1
+    _generate(lm, prompts[:warm], ours(warm))
+    our_times, their_times = [], []
+    for _ in range(args.repeats):
+        started = now()
+        lengths = ours(len(prompts))
+        between = now()
+        _generate(lm, prompts, lengths)
+        our_times.append(between - started)
+        their_times.append(now() - between)
+    spans = [f"{min(each)} to {max(each)}, {sum(each)} in all" for each in ([len(p) for p in prompts], lengths)]
+    seconds = [f"{statistics.median(times):.2f}" for times in (our_times, their_times)]
+    return [Path(name).name, speed.ratio(our_times, their_times), *seconds, *spans]
+
+
+def main(args: Args) -> None:
+    device = launch.start(0)
+    args.out.mkdir(parents=True, exist_ok=True)
+    lines = [_compare(args, name, device) for name in args.models]
+    header = ["model", "times `generate` (range)", "our seconds", "its seconds", "prompt tokens", "reply tokens"]
+    print("\n" + speed.table(header, lines))
+
+
+if __name__ == "__main__":
+    with launch.clean_exit():
+        main(tyro.cli(Args, description=__doc__))

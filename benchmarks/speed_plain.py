@@ -1,0 +1,244 @@
+"""The peer where there is no TRL: a plain padded transformers loop, with `generate` for PPO's rollouts.
+
+It also holds what all sides of benchmarks/speed.py share, so it imports nothing of ours.
+"""
+
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+Row = dict[str, Any]  # "prompt" ids, "answers" (lists of ids), their "targets" masks, and a prompt's source "record"
+Result = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One measurement, the same for every side."""
+
+    stage: str
+    model: str
+    classifier: str  # the reward stage's start, and PPO's reward model and critic
+    batches: list[list[Row]]  # one for each step
+    untimed: int = 0  # leading steps. With none, `warm_up` runs instead.
+    micro: int = 1  # rows in a peer's forward pass
+    options: list[str] = field(default_factory=list)  # a peer's switches, or our flags
+    new_tokens: int = 48  # every PPO episode has exactly this many, so that all sides do the same work
+    ppo_epochs: int = 2
+    lr: float = 1e-6
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gib() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def adamw(job: Job, lms: Sequence[Any]) -> torch.optim.Optimizer:
+    trained = [p for lm in lms for p in lm.parameters() if p.requires_grad]
+    return torch.optim.AdamW(trained, job.lr, weight_decay=0, fused=True)
+
+
+def warm_up(job: Job, lms: Sequence[Any], optimizer: torch.optim.Optimizer) -> None:
+    """Touch the weights and allocate Adam's state, far more cheaply than a step. Zero gradients change no weight."""
+    if job.untimed:
+        return
+    for lm in lms:
+        output = lm.base_model(input_ids=torch.arange(32, device=lm.device)[None], use_cache=False)[0].sum()
+        if output.requires_grad:
+            output.backward()
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def time_steps(job: Job, step: Callable[[int], Result]) -> Result:
+    """The first step's metrics, with the seconds that the timed steps took."""
+    marks, metrics = [now()], []
+    for index in range(len(job.batches)):
+        metrics.append(step(index))
+        marks.append(now())
+    sampled = sum(each.get("sampled", 0) for each in metrics[job.untimed :])
+    return metrics[0] | {"seconds": marks[-1] - marks[job.untimed], "sampled": sampled, "peak_gib": peak_gib()}
+
+
+def serve(measure: Callable[[Job], Result]) -> None:
+    """Read job files' names from stdin, put each result beside its job, and answer with a line.
+
+    On a CPU each job runs in a fork: fresh memory with no second import. CUDA cannot fork, so there one job is all.
+    """
+
+    def work(path: Path) -> None:
+        torch.manual_seed(0)
+        path.with_suffix(".result").write_text(json.dumps(measure(Job(**json.loads(path.read_text())))))
+
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the libraries print goes to the log
+    for line in sys.stdin:
+        if torch.cuda.is_available():
+            return work(Path(line.strip()))
+        process = multiprocessing.get_context("fork").Process(target=work, args=(Path(line.strip()),))
+        process.start()
+        process.join()
+        print("done", file=answers, flush=True)
+
+
+def load(name: str, classifier: bool = False, dtype: torch.dtype = torch.float32) -> Any:
+    """The stock transformers model, without dropout."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.update({key: 0.0 for key in config.to_dict() if key.endswith(("dropout", "pdrop"))})
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(name, config=config, dtype=dtype)
+
+
+def make_random_model(folder: Path, tiny: bool) -> None:
+    """Random weights in the shape of Llama 3.2 1B, and a tokenizer of made-up words. Nothing is downloaded."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    shape = dict(zip(names, (1024, 32, 64, 2, 8) if tiny else (128256, 2048, 8192, 16, 32)))
+    config = transformers.LlamaConfig(
+        **shape, num_key_value_heads=8, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = ["<eos>", *(f"w{i}" for i in range(1, config.vocab_size))]
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="w1"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>").save_pretrained(folder)
+
+
+def _padded(rows: Sequence[list[int]], device: torch.device, side: str = "right") -> Tensor:
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side).to(device)
+
+
+def _inputs(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
+    """One sequence for each answer, padded on the right, and the mask of the positions that predict a target."""
+    sequences = [row["prompt"] + answer for row in rows for answer in row["answers"]]
+    targets = [[0] * len(row["prompt"]) + mask for row in rows for mask in row["targets"]]
+    seen = _padded([[1] * len(sequence) for sequence in sequences], device)
+    return {"input_ids": _padded(sequences, device), "attention_mask": seen}, _padded(targets, device)[:, 1:].bool()
+
+
+def _logprobs(lm: Any, inputs: dict[str, Tensor], mask: Tensor) -> Tensor:
+    logits = lm(**inputs, use_cache=False).logits[:, :-1][mask].float()
+    picked = -F.cross_entropy(logits, inputs["input_ids"][:, 1:][mask], reduction="none")
+    return picked.new_zeros(mask.shape).masked_scatter(mask, picked)
+
+
+def _values(lm: Any, inputs: dict[str, Tensor]) -> Tensor:
+    return lm.score(lm.base_model(**inputs, use_cache=False)[0])[..., 0].float()
+
+
+def _scores(lm: Any, inputs: dict[str, Tensor]) -> Tensor:
+    return _values(lm, inputs).gather(1, inputs["attention_mask"].sum(1, keepdim=True) - 1)[:, 0]
+
+
+def _update(optimizer: torch.optim.Optimizer, loss_of: Callable[[Any], Tensor], parts: Sequence[Any]) -> Result:
+    losses = []
+    for part in parts:
+        with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
+            loss = loss_of(part)
+        loss.backward()
+        losses.append(loss.detach())
+    grad_norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"loss": float(sum(losses)), "grad_norm": float(grad_norm)}
+
+
+def _offline_step(job: Job, lms: Sequence[Any], optimizer: torch.optim.Optimizer, rows: list[Row]) -> Result:
+    targets = sum(sum(row["targets"][0]) for row in rows)
+
+    def loss_of(part: list[Row]) -> Tensor:
+        inputs, mask = _inputs(part, lms[0].device)
+        if job.stage == "sft":
+            return -_logprobs(lms[0], inputs, mask).sum() / targets
+        if job.stage == "reward":
+            rewards = _scores(lms[0], inputs)
+        else:
+            reference = _logprobs(lms[1], inputs, mask)
+            rewards = 0.1 * (_logprobs(lms[0], inputs, mask) - reference).sum(1)
+        return -F.logsigmoid(rewards[0::2] - rewards[1::2]).sum() / len(rows)
+
+    return _update(optimizer, loss_of, [rows[i : i + job.micro] for i in range(0, len(rows), job.micro)])
+
+
+@torch.no_grad()
+def _rollout(job: Job, lms: Sequence[Any], rows: list[Row]) -> tuple[list[Any], Tensor, Tensor, Tensor]:
+    """Micro-batches, and old log-probs, old values and advantages, each [episodes, new_tokens]."""
+    policy, reference, critic, judge = lms
+    ids = _padded([row["prompt"] for row in rows], policy.device, "left")
+    seen = _padded([[1] * len(row["prompt"]) for row in rows], policy.device, "left")
+    policy.generation_config = transformers.GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
+    replies = policy.generate(ids, attention_mask=seen, max_new_tokens=job.new_tokens)[:, ids.shape[1] :].tolist()
+    episodes = [row | {"answers": [reply], "targets": [[1] * len(reply)]} for row, reply in zip(rows, replies)]
+    spans = [slice(i, i + job.micro) for i in range(0, len(rows), job.micro)]
+    parts = [(span, *_inputs(episodes[span], policy.device)) for span in spans]
+    logprobs, reference_logprobs = (
+        torch.cat([_logprobs(lm, inputs, mask)[mask] for _, inputs, mask in parts]).view(len(rows), -1)
+        for lm in (policy, reference)
+    )
+    values = torch.cat([_values(critic, inputs)[:, :-1][mask] for _, inputs, mask in parts]).view(len(rows), -1)
+    rewards = -0.05 * (logprobs - reference_logprobs)
+    rewards[:, -1] += torch.cat([_scores(judge, inputs) for _, inputs, _ in parts])
+    advantages = rewards + F.pad(values[:, 1:], (0, 1)) - values
+    for t in reversed(range(advantages.shape[1] - 1)):
+        advantages[:, t] += 0.95 * advantages[:, t + 1]
+    return parts, logprobs, values, advantages
+
+
+def _ppo_step(job: Job, lms: Sequence[Any], optimizer: torch.optim.Optimizer, rows: list[Row]) -> Result:
+    with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
+        parts, old_logprobs, old_values, advantages = _rollout(job, lms, rows)
+    returns, advantages = advantages + old_values, (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+    def loss_of(part: Any) -> Tensor:
+        span, inputs, mask = part
+        ratios = (_logprobs(lms[0], inputs, mask)[mask].view(len(mask), -1) - old_logprobs[span]).exp()
+        gains = torch.minimum(ratios * advantages[span], ratios.clamp(0.8, 1.2) * advantages[span])
+        values = _values(lms[2], inputs)[:, :-1][mask].view(len(mask), -1)
+        clipped = values.clamp(old_values[span] - 0.2, old_values[span] + 0.2)
+        errors = torch.maximum((values - returns[span]) ** 2, (clipped - returns[span]) ** 2)
+        return (0.05 * errors - gains).sum() / returns.numel()
+
+    updates = [_update(optimizer, loss_of, parts) for _ in range(job.ppo_epochs)]
+    return updates[0] | {"sampled": returns.numel()}
+
+
+def measure(job: Job) -> Result:
+    device, frozen = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    lms = [load(job.classifier, True) if job.stage == "reward" else load(job.model)]
+    if job.stage in ("dpo", "ppo"):
+        lms.append(load(job.model, False, frozen).requires_grad_(False))
+    if job.stage == "ppo":
+        lms += [load(job.classifier, True), load(job.classifier, True, frozen).requires_grad_(False)]
+    lms = [lm.to(device) for lm in lms]
+    optimizer = adamw(job, lms)
+    warm_up(job, lms, optimizer)
+    step = _ppo_step if job.stage == "ppo" else _offline_step
+    return time_steps(job, lambda index: step(job, lms, optimizer, job.batches[index]))
+
+
+if __name__ == "__main__":
+    serve(measure)

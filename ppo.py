@@ -11,6 +11,7 @@ on the policy's trunk.
     torchrun --nproc-per-node 8 ppo.py --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/ppo
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -217,12 +218,14 @@ def collect(
         tokens, sampler_logprobs, entropy = sampled
         responses = [sampling.until_stop(row, stop_ids) for row in tokens.int().cpu().numpy()]  # a host read
         examples = [common.Example(prompt, (response,)) for prompt, response in zip(prompt_ids, responses)]
-        finished = common.to_device(np.float32([response[-1] in stop_ids for response in responses]), device)
+        finished = common.to_device(np.array([response[-1] in stop_ids for response in responses]), device).float()
 
     with runs.phase("reward", metrics):
         records = [prompts.record(row) for row in rows]
         completions = [sampling.decode(nets.tokenizer, example, stop_ids) for example in examples]
-        each = rewards.score(nets.rewards, records, completions, responses, step, limits[1], device)
+        each = rewards.score(
+            nets.rewards, records, completions, responses, step, args.memory.micro_batch_tokens, device
+        )
         scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, each)]).sum(0)
 
     with runs.phase("logprobs", metrics):
@@ -258,11 +261,9 @@ def update(
     rng: np.random.Generator,
 ) -> runs.Metrics:
     """Epochs of clipped updates on one rollout. Metrics are means over the minibatches."""
-    device, episodes, history, updates = advantages.device, len(rollout.examples), [], 0
-    splits = [
-        np.array_split(rng.permutation(episodes), min(args.minibatches, episodes)) for _ in range(args.ppo_epochs)
-    ]
-    for minibatch in (minibatch for split in splits for minibatch in split):
+    device, count, history, updates = advantages.device, len(rollout.examples), [], 0
+    epochs = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
+    for minibatch in itertools.chain(*epochs):
         examples = [rollout.examples[i] for i in minibatch]
         tokens = sum(example.num_targets for example in examples)
         totals = torch.zeros(len(_UPDATE_METRICS), device=device)
@@ -281,7 +282,7 @@ def update(
         dist.all_reduce(totals)
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
-        history.append(torch.cat([totals, grad_norm.to(device)[None]]))
+        history.append(torch.cat([totals, grad_norm[None]]))
         # A host read, only with --stop-kl. The value is all-reduced, so all ranks stop together.
         if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
             optimizer.zero_grad()

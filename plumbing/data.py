@@ -29,6 +29,8 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000  # the tokenizer needs hundreds 
 
 @dataclass(frozen=True)
 class DataArgs:
+    """The data, and how it becomes tokens."""
+
     data: tuple[str, ...]
     """Files, folders saved by `datasets`, or hub data sets as NAME[:CONFIG[:SPLIT]]. SOURCE@0.25 takes a quarter."""
     eval_data: tuple[str, ...] = ()

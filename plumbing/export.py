@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 import common
-from plumbing import chat, checkpoints, launch, models
+from plumbing import chat, checkpoints, launch, memory, models
 from plumbing.console import UserError, say
 
 
@@ -23,9 +22,7 @@ def _gather_trained(lm: Any) -> dict[str, Tensor]:
     weights = {}
     for name, parameter in lm.named_parameters():
         if parameter.requires_grad:
-            whole = parameter.detach()
-            if isinstance(whole, DTensor):
-                whole = whole.to(whole.device_mesh.device_type).full_tensor()
+            whole = memory.whole(parameter.detach())
             if dist.get_rank() == 0:
                 weights[name] = whole.cpu()
     return weights

@@ -48,16 +48,16 @@ def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.
     """Move each block to the device and yield it for `fully_shard`, then the root, which keeps tied weights together.
 
     Trained weights become fp32 and frozen ones `dtype`. Buffers, such as rotary frequencies, keep their precision.
-    Where FSDP would only copy the weights (one rank, nothing to cast or offload), nothing is yielded.
+    Where FSDP would only copy the weights (one rank, nothing to cast or offload), a module is not yielded.
     """
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     casts_itself = ("lora_", "value_head.", "lm.score.")
     needs_cast = dtype != torch.float32 and any(not any(part in name for part in casts_itself) for name in trained)
     for block in probe.blocks(model):
-        if args.activation_checkpointing and trained:  # transformers' own switch works only in training mode
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
         if args.compile:
             block.forward = torch.compile(block.forward, dynamic=True)
+        if args.activation_checkpointing and trained:  # transformers' own switch works only in training mode
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
     for module in (*probe.blocks(model), model):
         for owner in module.modules():
             for parameter in owner.parameters(recurse=False):
@@ -65,16 +65,19 @@ def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.
                     parameter.data = parameter.data.to(device, torch.float32 if parameter.requires_grad else dtype)
             for name, buffer in owner.named_buffers(recurse=False):
                 setattr(owner, name, buffer.to(device))
-        if dist.get_world_size() > 1 or args.cpu_offload or needs_cast:
+        trains = any(parameter.requires_grad for parameter in module.parameters())
+        if dist.get_world_size() > 1 or args.cpu_offload or (needs_cast and trains):
             yield module
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor, where FSDP may have given a distributed one."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device: Any = tensor.to(tensor.device_mesh.device_type)  # --cpu-offload keeps shards on the host
+    return on_device.full_tensor()
 
 
 def skip_unless_finite(optimizer: torch.optim.Optimizer, *scalars: torch.Tensor) -> None:
     """Make a fused optimizer's next step do nothing if a scalar is NaN or infinite. The host reads nothing."""
-    finite = torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).isfinite().all()
-    vars(optimizer)["found_inf"] = (~finite).float()  # the switch that torch.amp.GradScaler uses
+    vars(optimizer)["found_inf"] = (~torch.stack(scalars).isfinite().all()).float()  # as torch.amp.GradScaler does

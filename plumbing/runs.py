@@ -94,7 +94,7 @@ def _lines_up_to(path: Path, step: float) -> list[str]:
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= _flat(value) if isinstance(value, dict) else {name: json.loads(json.dumps(value, default=str))}
     return flat

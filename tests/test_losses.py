@@ -60,7 +60,9 @@ def test_reward_loss_uses_each_pairs_margin(flags, judge, tmp_path):
     rows = [row | margin for row, margin in zip(make_pairs(3), ({"margin": 0.2}, {}, {"margin": 2}))]
     out = run("reward", **flags("reward", tmp_path / "out", data=write_rows(tmp_path / "d.jsonl", rows), max_steps=1))
     model = load_classifier(judge)
-    scores = [[model(torch.tensor([sum(side(row, s), [])])).logits[0, 0] for s in ("chosen", "rejected")] for row in rows]
+    scores = [
+        [model(torch.tensor([sum(side(row, s), [])])).logits[0, 0] for s in ("chosen", "rejected")] for row in rows
+    ]
     assert_first_step(out, model, sum(torch.log1p((r - c + m).exp()) for (c, r), m in zip(scores, (0.2, 0, 2))) / 3)
     assert metrics(out)[1]["accuracy"] == pytest.approx(np.mean([bool(c > r) for c, r in scores]))
 
@@ -116,7 +118,9 @@ def test_every_row_counts_once_an_epoch(flags, llama, tmp_path):
     for order, sizes in ((Order(7, 4, 0), [4, 3, 4, 3]), (Order(7, 4, 0, fill=True), [4, 4, 4, 4])):
         batches = [order.rows(step) for step in range(1, 5)]
         first, second = np.concatenate(batches)[:14].reshape(2, 7).tolist()
-        assert list(map(len, batches)) == sizes and sorted(first) == sorted(second) == list(range(7)) and first != second
+        assert (
+            list(map(len, batches)) == sizes and sorted(first) == sorted(second) == list(range(7)) and first != second
+        )
     lines = metrics(run("sft", **flags("sft", tmp_path, max_steps=None, lr=0)))
     assert sum(line["tokens"] for line in lines[1:]) == sum(len(sum(side(r, "chosen"), [])) for r in make_pairs(7))
     assert lines[0]["eval/loss"] == lines[2]["eval/loss"]
@@ -152,7 +156,9 @@ def test_a_reward_model_scores_the_same_in_training_in_transformers_and_in_ppo(
         return model(**tokenizer(texts, padding=True, add_special_tokens=False, return_tensors="pt")).logits[:, 0]
 
     rows = make_pairs(5)
-    data = write_rows(tmp_path / "d.jsonl", [{name: chat(row, name) for name in ("chosen", "rejected")} for row in rows])
+    data = write_rows(
+        tmp_path / "d.jsonl", [{name: chat(row, name) for name in ("chosen", "rejected")} for row in rows]
+    )
     (tmp_path / "t.jinja").write_text(CHATML)
     shared = dict(model=llama, data=data, eval_data=data, chat_template=template and tmp_path / "t.jinja")
     out = run("reward", **flags("reward", tmp_path / "rm", lora_rank=lora_rank, lr=1e-2, **shared))

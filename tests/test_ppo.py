@@ -97,18 +97,26 @@ def test_the_first_ratio_is_1_and_the_first_kl_is_0(temperature, lora_rank, flag
 
 
 def test_it_learns_what_is_rewarded(flags, tmp_path):
-    reward = function(tmp_path, "return [sum(i < 100 for i in ids) / len(ids) for ids in completion_ids]", "completion_ids")
+    reward = function(
+        tmp_path, "return [sum(i < 100 for i in ids) / len(ids) for ids in completion_ids]", "completion_ids"
+    )
     changes = dict(reward=reward, batch_size=32, max_steps=12, max_new_tokens=3, lr=1e-2, kl_target=None, kl_coef=0.01)
     lines = metrics(run("ppo", **flags("ppo", tmp_path / "out", missing_eos_penalty=0, **changes)))
     assert lines[1]["score"] < 0.55 and lines[-1]["score"] > 0.8
 
 
 def test_the_kl_controller_and_score_scaling_by_hand(flags):
-    coefs = [ppo.adapted_kl_coef(torch.tensor(0.1), torch.tensor(kl), 6, 100, 1000) for kl in (60.0, 6.6, 0.0, math.nan)]
+    coefs = [
+        ppo.adapted_kl_coef(torch.tensor(0.1), torch.tensor(kl), 6, 100, 1000) for kl in (60.0, 6.6, 0.0, math.nan)
+    ]
     assert coefs == pytest.approx([0.102, 0.101, 0.098, 0.1])
     args, moments = launch.parse(ppo.Args, argv(flags("ppo", "out"))), torch.zeros(3, dtype=torch.float64)
-    assert ppo.shape_scores(args, torch.tensor([1.0, 3.0]), torch.tensor([1, 0]), moments) == pytest.approx([-1, 0], abs=1e-5)
-    assert ppo.shape_scores(args, torch.tensor([5.0]), torch.ones(1), moments) == pytest.approx([2 / (8 / 3) ** 0.5], 1e-5)
+    assert ppo.shape_scores(args, torch.tensor([1.0, 3.0]), torch.tensor([1, 0]), moments) == pytest.approx(
+        [-1, 0], abs=1e-5
+    )
+    assert ppo.shape_scores(args, torch.tensor([5.0]), torch.ones(1), moments) == pytest.approx(
+        [2 / (8 / 3) ** 0.5], 1e-5
+    )
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
@@ -128,7 +136,10 @@ def test_a_stop_id_in_the_prompt_does_not_finish_a_row(flags, tmp_path):
 
 
 def test_prompts_are_cut_to_leave_room_for_the_response(flags, rollouts, tmp_path, capsys):
-    model, data = make_model(tmp_path / "m", "gpt2", n_positions=64), write_rows(tmp_path / "d.jsonl", [{"prompt": "a" * 60}])
+    model, data = (
+        make_model(tmp_path / "m", "gpt2", n_positions=64),
+        write_rows(tmp_path / "d.jsonl", [{"prompt": "a" * 60}]),
+    )
     run("ppo", **flags("ppo", tmp_path / "out", model=model, data=data, max_new_tokens=16, max_steps=1))
     assert len(rollouts[0].examples[0].prompt) == 48 and "48 tokens: 64 in all, less 16" in capsys.readouterr().out
     with pytest.raises(UserError, match="64 leaves no room for a prompt in 64"):
@@ -168,7 +179,9 @@ def make_encoder(folder, family, token_types, kind=transformers.AutoModelForSequ
     special = [("[CLS]", 2), ("[SEP]", 3)]
     backend.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", special)
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * token_types
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]", model_input_names=names)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="[PAD]", model_input_names=names
+    )
     tokenizer.save_pretrained(folder)
     sizes = dict(vocab_size=11, max_position_embeddings=16, initializer_range=0.3, type_vocab_size=2, pad_token_id=0)
     config = transformers.AutoConfig.for_model(family, **FAMILIES["gpt_neox"], **sizes, id2label={0: "BAD", 1: "GOOD"})

@@ -45,7 +45,12 @@ def saved(out):
 
 @pytest.mark.parametrize(
     ("script", "changes"),
-    [*((s, {}) for s in SCRIPTS), ("ppo", dict(critic="separate")), ("ppo", dict(lora_rank=2)), ("dpo", dict(lora_rank=2))],
+    [
+        *((s, {}) for s in SCRIPTS),
+        ("ppo", dict(critic="separate")),
+        ("ppo", dict(lora_rank=2)),
+        ("dpo", dict(lora_rank=2)),
+    ],
     ids=str,
 )
 def test_a_resumed_run_equals_the_unbroken_one(script, changes, flags, two_ranks, tmp_path):
@@ -87,7 +92,10 @@ def test_a_full_disk_loses_nothing(flags, tmp_path, monkeypatch):
         raise SafetensorError("No space left on device")
 
     run_until(1, "sft", settings := flags("sft", tmp_path / "out"))
-    for target, name, fault in ((torch, "save", full), (transformers.PreTrainedModel, "save_pretrained", full_in_safetensors)):
+    for target, name, fault in (
+        (torch, "save", full),
+        (transformers.PreTrainedModel, "save_pretrained", full_in_safetensors),
+    ):
         with monkeypatch.context() as patch, pytest.raises(UserError, match="free some space"):
             patch.setattr(target, name, fault)
             run("sft", **settings)
@@ -189,7 +197,9 @@ runpy.run_module("ppo", run_name="__main__")
 def torchrun(*words):
     command = [sys.executable, "-m", "torch.distributed.run", *map(str, words)]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(process):

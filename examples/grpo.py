@@ -1,0 +1,336 @@
+"""GRPO (Shao et al. 2024, arXiv 2402.03300): a worked fork. This is ppo.py, copied and changed; see docs/fork.md.
+
+    advantage = (score - the mean of its group's) / their deviation
+    loss = mean over the global batch's tokens of  PPO's clipped loss + kl_coef * KL(pi || pi_ref)
+
+A group is several responses to one prompt. The prompt is computed once for all of them, and there is no critic.
+
+    python -m examples.grpo --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/grpo
+    torchrun --nproc-per-node 8 -m examples.grpo --model runs/sft/model --reward my.py:check --data p.jsonl --out runs/g
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+
+import common
+from plumbing import data, export, launch, memory, models, rewards, runs, sampling
+from plumbing.checkpoints import State
+from plumbing.console import UserError
+from plumbing.memory import MemoryArgs
+from plumbing.order import Order, in_turn
+
+_UPDATE_METRICS = ("loss", "policy_loss", "kl_loss", "approx_kl", "clip_fraction")
+
+
+@dataclass(frozen=True)
+class Args:
+    weights: models.ModelArgs
+    inputs: data.DataArgs
+    run: runs.RunArgs
+    memory: MemoryArgs
+    reward: tuple[str, ...]
+    """One or more of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each reward. The score is their weighted sum; by default the plain sum."""
+    reward_inputs: tuple[rewards.Input, ...] = ()
+    """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
+    max_new_tokens: int = 64
+    """The longest response."""
+    temperature: float = 0.7
+    """Of sampling, and of every log-prob that is compared with a sampled one."""
+    kl_coef: float = 0.05
+    """The weight of the per-token KL from the starting model, in the loss."""
+    missing_eos_penalty: float = 1.0
+    """Subtracted from the score of a response that did not end."""
+    group_size: int = 8
+    """Responses to each prompt. It must divide --batch-size."""
+    leave_one_out: bool = False
+    """As in RLOO: subtract the mean of the group's other scores, and do not divide by the deviation."""
+    ppo_epochs: int = 1
+    """Passes over each rollout."""
+    minibatches: int = 1
+    """Optimizer steps per pass."""
+    clip: float = 0.2
+    """The policy gains nothing from moving a token's probability ratio further than this from 1."""
+    stop_kl: float | None = None
+    """End a rollout's updates at the first minibatch whose approx_kl, in nats per token, is above this."""
+    batch_size: int = 512
+    """Episodes per rollout, over all ranks."""
+    lr: float = 3e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate goes after warm-up: down towards 0, or level."""
+    warmup_ratio: float = 0.0
+    """The share of the steps over which the rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm."""
+    epochs: int = 1
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Rollouts. Overrides --epochs, repeating the data as needed. 0 only evaluates."""
+    max_length: int = 1024
+    """Tokens in a prompt plus its response. Longer prompts are cut."""
+    seed: int = 0
+    """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
+    cache_gib: float = 4.0 if torch.cuda.is_available() else 1.0
+    """Memory only: sample in groups whose KV cache fits in this, on each rank. 4 on CUDA, 1 on CPU."""
+
+    def __post_init__(self) -> None:
+        launch.check_flags(
+            self,
+            above_zero="max_new_tokens temperature ppo_epochs minibatches clip "
+            "stop_kl batch_size max_grad_norm epochs max_length cache_gib",
+            at_least_zero="kl_coef missing_eos_penalty lr weight_decay max_steps seed",
+            zero_to_one="warmup_ratio",
+        )
+        if self.group_size < 2 or self.batch_size % self.group_size:
+            raise UserError(f"--group-size must be at least 2 and divide --batch-size {self.batch_size}")
+
+
+@dataclass(frozen=True)
+class Models:
+    tokenizer: Any
+    policy: common.Policy
+    reference: common.Policy  # with LoRA, the policy itself, run without its adapters
+    rewards: Sequence[rewards.Reward]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A global batch of episodes, the same on every rank."""
+
+    examples: list[common.Example]  # each a prompt and its group of responses
+    completions: list[str]
+    mask: Tensor  # [episodes, max_new_tokens], as are the next two: 1 at sampled tokens, the stop id included
+    logprobs: Tensor
+    reference_logprobs: Tensor
+    scores: Tensor  # [episodes]
+    finished: Tensor  # [episodes] 1 if a stop id was sampled
+
+
+def learning_rate(args: Args, step: int, steps: int) -> float:
+    """Steps count from 1, and none has a rate of 0."""
+    warmup = int(args.warmup_ratio * steps)
+    if step <= warmup:
+        return args.lr * step / warmup
+    progress = (step - warmup - 1) / (steps - warmup)
+    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}
+    return args.lr * factors[args.schedule]
+
+
+def group_advantages(scores: Tensor, leave_one_out: bool) -> Tensor:
+    """Both are [prompts, group_size]."""
+    centred, group_size = scores - scores.mean(1, keepdim=True), scores.shape[1]
+    if leave_one_out:
+        return centred * group_size / (group_size - 1)  # the same as a score less the mean of the others
+    return centred / (scores.std(1, keepdim=True) + 1e-4)
+
+
+def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def micro_batches(
+    args: Args, nets: Models, examples: Sequence[common.Example], device: torch.device
+) -> Iterator[common.Batch]:
+    packed = nets.policy.packed
+    return common.micro_batches(examples, args.memory.micro_batch_tokens, packed, device, args.max_new_tokens)
+
+
+@torch.no_grad()
+def collect(
+    args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int
+) -> tuple[Rollout, runs.Metrics]:
+    """Sample and score responses to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
+    metrics: runs.Metrics = {}
+    device, stop_ids = uniforms.device, models.stop_ids(nets.policy.lm, nets.tokenizer)
+    group_size = len(uniforms) // len(rows)  # 1 in evaluation
+    rows = rows.repeat(group_size)
+    prompt_ids = [prompts[row].prompt for row in rows]
+
+    with runs.phase("sample", metrics):
+        mine = slice(dist.get_rank(), None, dist.get_world_size())
+        limits = (args.cache_gib, args.memory.micro_batch_tokens, args.memory.compile)
+        outputs = sampling.sample(nets.policy, prompt_ids[mine], uniforms[mine], args.temperature, stop_ids, *limits)
+        sampled = torch.zeros(3, *uniforms.shape, device=device)
+        sampled[:, mine] = torch.stack(outputs)  # fp32 holds any token id exactly
+        dist.all_reduce(sampled)  # each episode was filled in by one rank
+        tokens, sampler_logprobs, entropy = sampled
+        responses = [sampling.until_stop(row, stop_ids) for row in tokens.int().cpu().numpy()]  # a host read
+        starts = range(0, len(rows), group_size)
+        examples = [common.Example(prompt_ids[i], tuple(responses[i : i + group_size])) for i in starts]
+        finished = common.to_device(np.array([response[-1] in stop_ids for response in responses]), device).float()
+
+    with runs.phase("reward", metrics):
+        records = [prompts.record(row) for row in rows]
+        completions = [sampling.decode(nets.tokenizer, e, stop_ids, i) for e in examples for i in range(group_size)]
+        each = rewards.score(
+            nets.rewards, records, completions, responses, step, args.memory.micro_batch_tokens, device
+        )
+        scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, each)]).sum(0)
+
+    with runs.phase("logprobs", metrics):
+        scored = torch.zeros(3, *uniforms.shape, device=device)
+        for batch in micro_batches(args, nets, examples, device):
+            logprobs, _ = nets.policy(batch, args.temperature)
+            with models.without_adapters(nets.reference):
+                reference_logprobs, _ = nets.reference(batch, args.temperature)
+            scored[:, batch.sequences] = torch.stack([batch.mask, logprobs, reference_logprobs])
+        dist.all_reduce(scored)
+        mask, logprobs, reference_logprobs = scored
+
+    metrics |= {
+        "score": scores.mean(),
+        "kl": common.kl_k1(logprobs, reference_logprobs).sum(1).mean(),
+        "entropy": common.masked_mean(entropy, mask),
+        "length": mask.sum(1).mean(),
+        "eos_rate": finished.mean(),
+        "sampler_gap": common.masked_mean((sampler_logprobs - logprobs).abs(), mask),
+    }
+    if len(each) > 1:
+        metrics |= {f"score/{number}": row.mean() for number, row in enumerate(each, 1)}
+    return Rollout(examples, completions, mask, logprobs, reference_logprobs, scores, finished), metrics
+
+
+def update(
+    args: Args,
+    nets: Models,
+    optimizer: torch.optim.Optimizer,
+    rollout: Rollout,
+    advantages: Tensor,
+    rng: np.random.Generator,
+) -> runs.Metrics:
+    """Epochs of clipped updates on one rollout, split by whole groups. Metrics are means over the minibatches."""
+    device, count, history, updates = advantages.device, len(rollout.examples), [], 0
+    epochs = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
+    for minibatch in itertools.chain(*epochs):
+        examples = [rollout.examples[i] for i in minibatch]
+        tokens = sum(example.num_targets for example in examples)
+        totals = torch.zeros(len(_UPDATE_METRICS), device=device)
+        for batch in micro_batches(args, nets, examples, device):
+            episodes = (minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel()
+            rows = common.to_device(episodes, device)[batch.sequences]
+            logprobs, _ = nets.policy(batch, args.temperature)  # [sequences, max_new_tokens]
+            ratios = (logprobs - rollout.logprobs[rows]).exp()
+            policy_loss = clipped_policy_loss(ratios, advantages[rows], args.clip)
+            kl_loss = common.kl_k3(logprobs, rollout.reference_logprobs[rows])
+            loss = policy_loss + args.kl_coef * kl_loss
+            ((loss * batch.mask).sum() / tokens * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+            with torch.no_grad():
+                approx_kl, clipped = common.kl_k3(rollout.logprobs[rows], logprobs), (ratios - 1).abs() > args.clip
+                per_token = torch.stack([loss, policy_loss, kl_loss, approx_kl, clipped])
+                totals += (per_token * batch.mask).sum((1, 2)) / tokens
+        dist.all_reduce(totals)
+        trained = optimizer.param_groups[0]["params"]
+        grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
+        history.append(torch.cat([totals, grad_norm[None]]))
+        # A host read, only with --stop-kl. The value is all-reduced, so all ranks stop together.
+        if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
+            optimizer.zero_grad()
+            break
+        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        optimizer.step()
+        optimizer.zero_grad()
+        updates += 1
+    return {**dict(zip((*_UPDATE_METRICS, "grad_norm"), torch.stack(history).mean(0))), "updates": updates}
+
+
+def train_step(
+    args: Args,
+    nets: Models,
+    optimizer: torch.optim.Optimizer,
+    prompts: data.Dataset,
+    rows: np.ndarray,
+    step: int,
+    device: torch.device,
+) -> runs.Metrics:
+    """One rollout and its updates."""
+    rng = np.random.default_rng([args.seed, step, 1])  # the step is all the random state that a checkpoint needs
+    uniforms = common.to_device(rng.random((len(rows) * args.group_size, args.max_new_tokens), np.float32), device)
+    rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
+
+    scores = rollout.scores - args.missing_eos_penalty * (1 - rollout.finished)
+    advantages = group_advantages(scores.view(-1, args.group_size), args.leave_one_out).view(-1, 1)
+    with runs.phase("update", metrics):
+        metrics |= update(args, nets, optimizer, rollout, advantages, rng)
+    return metrics | {"tokens": sum(example.num_tokens for example in rollout.examples)}
+
+
+def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, step: int, device: torch.device) -> None:
+    """The uniforms are the same every time, so a change in the samples is a change in the policy."""
+    uniforms = np.random.default_rng([args.seed, 0, 1]).random((len(held_out), args.max_new_tokens), np.float32)
+    means: runs.Metrics = {}
+    samples = []
+    for rows in in_turn(len(held_out), args.batch_size):
+        rollout, metrics = collect(args, nets, held_out, rows, common.to_device(uniforms[rows], device), step)
+        metrics["loss"] = args.kl_coef * metrics["kl"] - metrics["score"]  # the objective, negated
+        for name in ("loss", "score", "kl", "entropy", "length", "eos_rate"):
+            means[f"eval/{name}"] = means.get(f"eval/{name}", 0) + metrics[name] * len(rows) / len(held_out)
+        for row, completion, score in zip(rows, rollout.completions, rollout.scores.tolist()):
+            samples.append({"prompt": held_out.record(row)["prompt"], "completion": completion, "score": score})
+    run.log(means)
+    run.log_samples(step, samples)
+
+
+def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.device) -> Models:
+    weights = args.weights
+    options = memory.fsdp_options(args.memory, weights.dtype, device)
+
+    def shard(model: Any) -> Any:
+        for module in memory.units(model, args.memory, weights.dtype, device):  # each block, then the root
+            fully_shard(module, **options)
+        return model
+
+    judges = rewards.load(
+        args.reward, args.reward_weights, args.reward_inputs, weights.dtype, weights.trust_remote_code
+    )
+    for judge in judges:
+        if judge.model is not None:
+            shard(judge.model)
+    policy = shard(models.load_policy(weights, tokenizer, max_length))
+    reference = policy if weights.lora_rank else shard(models.load_policy(weights, tokenizer, max_length, frozen=True))
+    return Models(tokenizer, policy, reference, judges)
+
+
+def main(args: Args) -> None:
+    device = launch.start(args.seed)
+    tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    max_length = models.fit_length(args.weights, args.max_length)
+    prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
+    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed)
+    order = Order(len(train), args.batch_size // args.group_size, args.seed, fill=args.max_steps is not None)
+    steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
+    settings = asdict(args) | runs.identity("grpo", train, held_out, [args.weights.model, *args.reward])
+
+    with runs.Run(args.run, settings, steps, device) as run:
+        nets = load_models(args, tokenizer, max_length, device)
+        trained = [parameter for parameter in nets.policy.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+
+        if run.resume(State({"policy": nets.policy}, optimizer)) == 0:
+            evaluate(args, nets, held_out, run, 0, device)
+            run.end_step(0)
+        for step in run.steps():
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            metrics = train_step(args, nets, optimizer, train, order.rows(step), step, device)
+            run.log(metrics | {"lr": lr})
+            if run.evaluation_due(step):
+                evaluate(args, nets, held_out, run, step, device)
+            run.end_step(step)
+        export.save(nets.policy, args.weights, tokenizer, args.run.out)
+
+
+if __name__ == "__main__":
+    with launch.clean_exit():
+        main(launch.parse(Args, description=__doc__))

@@ -1,0 +1,51 @@
+"""--compile and --profile."""
+
+import json
+
+import pytest
+import torch
+from helpers import assert_same_run, make_model, read_rows, run
+from torch._dynamo.utils import counters
+
+from plumbing import sampling
+
+
+def run_compiled(script, flags):
+    """Traced as usual, but run with no C++ compiler. Returns the graphs made and the graph breaks."""
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch._dynamo.reset()
+    counters.clear()
+    sampling._compiled_step.cache_clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+        run(script, **flags, compile=True)
+    return len(graphs), list(counters["graph_break"])
+
+
+@pytest.mark.parametrize(("script", "family", "ranks"), [("ppo", "llama", 1), ("ppo", "gpt2", 2), ("dpo", "llama", 1)])
+def test_compiled_runs_are_the_same_with_few_graphs(script, family, ranks, flags, two_ranks, tmp_path):
+    changes = dict(
+        model=make_model(tmp_path / "model", family), max_steps=6, activation_checkpointing=script == "dpo" or None
+    )
+    settings = flags(script, tmp_path / "compiled", **changes)
+    graphs, breaks = run_compiled(script, settings) if ranks == 1 else two_ranks.call(run_compiled, script, settings)[0]
+    print(graphs, breaks)
+    assert 0 < graphs <= 12 and not breaks
+    assert_same_run(tmp_path / "compiled", run(script, **flags(script, tmp_path / "eager", **changes)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("script", "phases"),
+    [("sft", {"forward", "backward", "optimizer"}), ("ppo", {"sample", "reward", "logprobs", "update"})],
+)
+def test_the_profile_names_a_few_steps_and_their_phases(script, phases, flags, tmp_path):
+    out = run(script, **flags(script, tmp_path, max_steps=5, profile=True))
+    events = json.loads((out / "profile.json").read_text())["traceEvents"]
+    names = {event["name"] for event in events if event.get("cat") == "user_annotation"}
+    assert phases <= names and {name for name in names if name.startswith("step ")} == {"step 2", "step 3", "step 4"}
+    assert {"tokens_per_second", "peak_memory_gib"} <= read_rows(out / "metrics.jsonl")[1].keys()

@@ -1,0 +1,68 @@
+"""Every command in the docs and in the scripts' headers parses against the real flags, and every link resolves."""
+
+import functools
+import importlib
+import re
+import runpy
+import shlex
+import sys
+
+import pytest
+import tyro
+from helpers import ROOT, SCRIPTS
+
+from plumbing import launch
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HEADERS = [ROOT / f"{script}.py" for script in (*SCRIPTS, "examples/grpo")]
+OURS = r"(?:sft|reward|dpo|ppo)(?:\.py)?|(?:examples|benchmarks|plumbing)\.\w+"
+COMMAND = re.compile(
+    rf"(?:^ *|`|srun )(?:\S*python|torchrun)(?: --\S+ \S+)*(?: +-m)? +({OURS})(?=[ `]|$)([^`\n]*)", re.M
+)
+
+
+def commands():
+    texts = [re.sub(r"\s*\\\n\s*", " ", path.read_text()) for path in PAGES + HEADERS]
+    return sorted({match.groups() for text in texts for match in COMMAND.finditer(text)})
+
+
+class Parsed(BaseException):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(("module", "flags"), commands())
+def test_a_documented_command_parses(module, flags, monkeypatch):
+    cli = tyro.cli
+
+    def parse_only(target, **options):
+        if not isinstance(target, type):
+            target = functools.wraps(target)(lambda *args, **kwargs: None)
+        cli(target, **options)
+        raise Parsed
+
+    monkeypatch.setattr(tyro, "cli", parse_only)
+    monkeypatch.setattr(sys, "argv", [module, *shlex.split(flags, comments=True)])
+    with pytest.raises(Parsed):
+        runpy.run_module(module.removesuffix(".py"), run_name="__main__", alter_sys=True)
+
+
+def test_commands_are_found_for_every_script():
+    assert {module for module, _ in commands()} >= {f"{script}.py" for script in SCRIPTS} | {"examples.grpo"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_help_is_grouped_and_has_every_flag_that_the_option_table_names(capsys):
+    for script in SCRIPTS:
+        with pytest.raises(SystemExit):
+            launch.parse(importlib.import_module(script).Args, ["--help"])
+    text = capsys.readouterr().out
+    assert all(text.count(f"{group} options") == 4 for group in ("weights", "inputs", "run", "memory"))
+    assert set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/options.md").read_text())) <= set(
+        re.findall(r"--[a-z-]+", text)
+    )

@@ -40,8 +40,8 @@ class Args:
     inputs: data.DataArgs
     run: runs.RunArgs
     memory: MemoryArgs
-    reward: tuple[str, ...]
-    """One or more of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
+    reward: tuple[str, ...] = ()
+    """At least one of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
     reward_weights: tuple[float, ...] = ()
     """One for each reward. The score is their weighted sum; by default the plain sum."""
     reward_inputs: tuple[rewards.Input, ...] = ()

@@ -42,6 +42,7 @@ def check_flags(flags: Any, above_zero: str = "", at_least_zero: str = "", zero_
 def start(seed: int) -> torch.device:
     """Join torchrun's ranks, or form a group of one. Returns this rank's device."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: on a CPU, large new tensors cost far fewer faults
     transformers.logging.set_verbosity_error()  # what its load reports say is checked, and refused, by our loaders
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)

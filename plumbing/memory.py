@@ -21,8 +21,8 @@ from plumbing.launch import check_flags
 class MemoryArgs:
     """Memory and speed. These never change the result beyond rounding, and may change when a run resumes."""
 
-    micro_batch_tokens: int = 4096 if torch.cuda.is_available() else 1024
-    """Tokens per forward pass on each rank: 4096 on CUDA, 1024 on CPU. A longer example goes alone."""
+    micro_batch_tokens: int = 4096 if torch.cuda.is_available() else 512
+    """Tokens per forward pass on each rank: 4096 on CUDA, 512 on CPU. A longer example goes alone."""
     activation_checkpointing: bool = False
     """Keep only each block's input, and compute the rest again in the backward pass."""
     cpu_offload: bool = False
@@ -80,4 +80,5 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def skip_unless_finite(optimizer: torch.optim.Optimizer, *scalars: torch.Tensor) -> None:
     """Make a fused optimizer's next step do nothing if a scalar is NaN or infinite. The host reads nothing."""
-    vars(optimizer)["found_inf"] = (~torch.stack(scalars).isfinite().all()).float()  # as torch.amp.GradScaler does
+    found, device = ~torch.stack(scalars).isfinite().all(), optimizer.param_groups[0]["params"][0].device
+    vars(optimizer)["found_inf"] = found.to(device, torch.float32)  # the switch that torch.amp.GradScaler uses

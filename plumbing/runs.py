@@ -33,7 +33,7 @@ Metrics = dict[str, Tensor | float]
 class RunArgs:
     """Saving and logging. These may change when a run resumes."""
 
-    out: Path
+    out: Path = Path("runs/default")
     """The run's folder. The same command again resumes from it."""
     save_every: int = 100
     """Steps between checkpoints. The last step, SIGTERM and Ctrl-C also save one. 0 saves only those."""
@@ -205,7 +205,11 @@ class Run(contextlib.ExitStack):
                     self._profiler = None
 
     def _on_signal(self, number: int, _: Any) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
         self._signal = number
+        if self._writes:
+            os.write(2, b"\nsaving after this step; Ctrl-C twice leaves at once\n")
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self._steps or (every > 0 and step % every == 0)

@@ -34,7 +34,6 @@ def test_compiled_runs_are_the_same_with_few_graphs(script, family, ranks, flags
     )
     settings = flags(script, tmp_path / "compiled", **changes)
     graphs, breaks = run_compiled(script, settings) if ranks == 1 else two_ranks.call(run_compiled, script, settings)[0]
-    print(graphs, breaks)
     assert 0 < graphs <= 12 and not breaks
     assert_same_run(tmp_path / "compiled", run(script, **flags(script, tmp_path / "eager", **changes)), 1e-3)
 

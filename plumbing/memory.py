@@ -65,9 +65,18 @@ def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.
                     parameter.data = parameter.data.to(device, torch.float32 if parameter.requires_grad else dtype)
             for name, buffer in owner.named_buffers(recurse=False):
                 setattr(owner, name, buffer.to(device))
-        trains = any(parameter.requires_grad for parameter in module.parameters())
-        if dist.get_world_size() > 1 or args.cpu_offload or (needs_cast and trains):
-            yield module
+        if dist.get_world_size() > 1 or args.cpu_offload or needs_cast:
+            yield module  # frozen blocks too: left to the root, they would all be gathered at once
+        elif module is model and device.type == "cpu":
+            _add_embedding_rows_in_place(model.get_submodule("lm"))
+
+
+def _add_embedding_rows_in_place(lm: Any) -> None:
+    """Spare each micro-batch a vocabulary-sized gradient of mostly zeros. `.grad` itself stays dense."""
+    embedding = lm.get_input_embeddings()
+    if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
+        embedding.sparse = True
+        embedding.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.to_dense()))
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -66,6 +66,12 @@ def test_lora_on_one_rank_holds_one_bf16_copy(simulate, script):
     assert 1.9 * PARAMETERS < weights < peak < 3 * PARAMETERS
 
 
+def test_training_the_top_layer_on_one_rank_never_gathers_all_the_frozen_ones(simulate, monkeypatch):
+    monkeypatch.setitem(benchmark.MODELS, "tiny", ("llama", (VOCABULARY, WIDTH, INNER, 40, 4), {}))
+    weights, peak = simulate("sft", 1, "--train-top-layers 1 --activation-checkpointing", per_rank=1)
+    assert peak < 1.6 * weights
+
+
 def test_ppo_counts_every_model(simulate):
     flags = "--reward tiny --critic separate"
     weights, peak = simulate("ppo", 4, flags, per_rank=1, response=12)

@@ -199,7 +199,7 @@ def hidden_states(lm: Any, batch: Batch, **kwargs: Any) -> Tensor:
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None) -> Tensor:
     logits = F.linear(hidden, weight, bias).float()
     if cap:
-        logits = logits.div_(cap).tanh_().mul_(cap)
+        logits = logits.div_(cap).tanh_() * cap
     return logits if scale == 1 else logits.mul_(scale)
 
 
@@ -273,8 +273,9 @@ class Policy(nn.Module):
         self.packed = self.direct_head = self.own_cache = self.left_padding = False
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """[positions, vocabulary] in fp32. Under FSDP the head is whole only inside `forward` and the sampler."""
         head = self.lm.get_output_embeddings()
-        return _logits(hidden, head.weight, head.bias, self._scale / temperature, self._cap)
+        return _logits(hidden.to(head.weight.dtype), head.weight, head.bias, self._scale / temperature, self._cap)
 
     def forward(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor | None]:
         """Log-probs of the scored tokens and values of the states before them: [sequences, length], 0 elsewhere."""
@@ -282,6 +283,7 @@ class Policy(nn.Module):
             hidden = hidden_states(self.lm, batch).index_select(0, batch.sources)  # [targets, hidden]
         if self.direct_head:
             head, scale = self.lm.get_output_embeddings(), self._scale / temperature
+            hidden = hidden.to(head.weight.dtype)  # some trunks end in fp32 whatever their weights
             logprobs = _HeadLogprobs.apply(hidden, head.weight, head.bias, batch.labels, scale, self._cap)
         else:
             logits = self.lm(input_ids=batch.input_ids, use_cache=False).logits.flatten(0, 1)[batch.sources]

@@ -309,6 +309,7 @@ def main(args: Args) -> None:
     max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed)
+    # Under --epochs each prompt comes once a pass, so a pass's last rollout may be short.
     order = Order(len(train), args.batch_size // args.group_size, args.seed, fill=args.max_steps is not None)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
     settings = asdict(args) | runs.identity("grpo", train, held_out, [args.weights.model, *args.reward])

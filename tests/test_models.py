@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import CPU, EOS, FAMILIES, load_classifier, load_lm, make_model, make_tokenizer, own_logprobs, run
+from helpers import CPU, EOS, FAMILIES, load_classifier, load_lm, make_model, make_tokenizer, metrics, own_logprobs, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
@@ -59,6 +59,22 @@ def test_logprobs_gradients_and_samples_are_the_models_own(family, tmp_path, cap
         assert (probs.cumsum(1) <= uniforms[i, :n, None]).sum(1).tolist() == response.tolist()
         torch.testing.assert_close(logprobs[i, :n], probs[range(n), response].log(), atol=1e-4, rtol=0)
         torch.testing.assert_close(entropy[i, :n], -(probs * probs.log()).sum(1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_and_samples_in_bf16(family, flags, tmp_path):
+    changes = dict(model=make_model(tmp_path / "model", family), max_steps=1, ppo_epochs=1, minibatches=1)
+    step = metrics(run("ppo", **flags("ppo", tmp_path / "out", precision="bf16", **changes)))[1]
+    assert step["kl"] == 0 and step["sampler_gap"] < 0.05 and 0 < step["grad_norm"] < float("inf")
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_a_fork_can_differentiate_whole_logits(family, tmp_path):
+    folder, ids = make_model(tmp_path, family), torch.arange(9)[None]
+    policy, lm = load(folder), load_lm(folder)
+    policy.logits(policy.lm.base_model(ids)[0][0], 0.5).square().mean().backward()
+    (lm(ids).logits / 0.5).square().mean().backward()
+    torch.testing.assert_close([p.grad for p in policy.lm.parameters()], [p.grad for p in lm.parameters()])
 
 
 @pytest.mark.parametrize("family", ["gemma2", "mistral"])

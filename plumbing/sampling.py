@@ -70,8 +70,9 @@ def _decode_step(trunk: Any, tokens: Tensor, starts: Tensor, cache: _Cache, cach
 
 
 @functools.cache
-def _compiled_step(cuda: bool) -> Any:
-    return torch.compile(_decode_step, fullgraph=True, mode="reduce-overhead" if cuda else None)
+def _compiled_step() -> Any:
+    # Not mode="reduce-overhead": each group's cache is at a new address, and would record CUDA graphs of its own.
+    return torch.compile(_decode_step, fullgraph=True)
 
 
 def _with_own_cache(
@@ -86,7 +87,7 @@ def _with_own_cache(
     (count, new_tokens), device, trunk = uniforms.shape, uniforms.device, policy.lm.base_model
     cache_argument = "cache" if "cache" in inspect.signature(trunk.forward).parameters else "past_key_values"
     lengths = np.array([len(prompt) for prompt in prompts])
-    width = int(lengths.max()) + (-int(lengths.max()) % 32 if compile else 0)  # fewer shapes to record
+    width = int(lengths.max()) + (-int(lengths.max()) % 32 if compile else 0)  # fewer shapes to compile
     cache = _Cache(count, width, new_tokens)
 
     # Prefill packed, as in training: no padding, and repeats of a prompt are computed once.
@@ -100,10 +101,7 @@ def _with_own_cache(
         hidden[batch.sequences] = states[batch.ends]
     cache.prefill = None
 
-    step = _compiled_step(device.type == "cuda") if compile else _decode_step
-    if compile and device.type == "cuda":
-        for buffer in itertools.chain(*cache.buffers.values()):
-            torch._dynamo.mark_static_address(buffer, guard=False)  # or CUDA graphs refuse to write to it
+    step = _compiled_step() if compile else _decode_step
     outputs = [uniforms.new_zeros(count, new_tokens, dtype=dtype) for dtype in (torch.long, torch.float, torch.float)]
     rows, starts = torch.arange(count, device=device), common.to_device(width - lengths, device)
     done = torch.zeros(count, dtype=torch.bool, device=device)

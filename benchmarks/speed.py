@@ -85,7 +85,7 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _python(side: str) -> str:
+def interpreter(side: str) -> str:
     """The interpreter for a side. TRL's environments are built when first needed."""
     if side not in _TRL:
         return sys.executable
@@ -115,7 +115,7 @@ class Bench:
         if side not in self._workers:
             threads = str(self._args.threads)
             changes = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "TMPDIR": str(self._out / "tmp")}
-            command = [_python(side), "-m", "benchmarks.speed_" + ("trl" if side in _TRL else side)]
+            command = [interpreter(side), "-m", "benchmarks.speed_" + ("trl" if side in _TRL else side)]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             with (self._out / "workers.log").open("a") as log:
                 self._workers[side] = subprocess.Popen(

@@ -74,7 +74,8 @@ def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.
 def _add_embedding_rows_in_place(lm: Any) -> None:
     """Spare each micro-batch a vocabulary-sized gradient of mostly zeros. `.grad` itself stays dense."""
     embedding = lm.get_input_embeddings()
-    if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
+    # With a padding row, the sparse backward pass would read a mask on the host.
+    if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad and embedding.padding_idx is None:
         embedding.sparse = True
         embedding.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.to_dense()))
 

@@ -111,7 +111,7 @@ def _frontier(args: Args, device: torch.device) -> str:
             axes.plot(*each[:, :2].T, "x", color=colour, alpha=0.6)
             axes.annotate(setting, tuple(each.mean(0)[:2]), offset, textcoords="offset points", color=colour, size=8)
     axes.set(xlabel="KL from SFT (nats)", ylabel="Mean P(positive)", title="Held-out prompts; a cross is one seed")
-    axes.margins(0.1)
+    axes.margins(0.14, 0.1)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(args.out / "frontier.png", dpi=110)

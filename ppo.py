@@ -223,7 +223,7 @@ def collect(
     with runs.phase("reward", metrics):
         records = [prompts.record(row) for row in rows]
         completions = [sampling.decode(nets.tokenizer, example, stop_ids) for example in examples]
-        each = rewards.score(
+        each = rewards.score(  # [rewards, episodes]: each rank scores a share, and all gather the whole
             nets.rewards, records, completions, responses, step, args.memory.micro_batch_tokens, device
         )
         scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, each)]).sum(0)
@@ -287,7 +287,7 @@ def update(
         if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
             optimizer.zero_grad()
             break
-        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        memory.skip_unless_finite(optimizer, grad_norm, totals[0])  # after a NaN, the step below does nothing
         optimizer.step()
         optimizer.zero_grad()
         updates += 1

@@ -175,7 +175,7 @@ def collect(
     with runs.phase("reward", metrics):
         records = [prompts.record(row) for row in rows]
         completions = [sampling.decode(nets.tokenizer, e, stop_ids, i) for e in examples for i in range(group_size)]
-        each = rewards.score(
+        each = rewards.score(  # [rewards, episodes]: each rank scores a share, and all gather the whole
             nets.rewards, records, completions, responses, step, args.memory.micro_batch_tokens, device
         )
         scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, each)]).sum(0)
@@ -239,7 +239,7 @@ def update(
         if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
             optimizer.zero_grad()
             break
-        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        memory.skip_unless_finite(optimizer, grad_norm, totals[0])  # after a NaN, the step below does nothing
         optimizer.step()
         optimizer.zero_grad()
         updates += 1

@@ -113,9 +113,8 @@ def save(
                 _end_at_terminator(tokenizer)
             else:
                 lm.generation_config.eos_token_id = models.stop_ids(lm, tokenizer)
-                if (
-                    not lm.generation_config.do_sample
-                ):  # transformers loads these without do_sample, but won't save them
+                # transformers loads these settings without do_sample, but will not save them.
+                if not lm.generation_config.do_sample:
                     lm.generation_config.update(temperature=None, top_k=None, top_p=None, min_p=None, typical_p=None)
             if args.lora_rank:
                 lm = _save_adapter(lm, weights, args, tokenizer, out)

@@ -95,16 +95,16 @@ def preference_loss(args: Args, logprobs: Tensor, reference_logprobs: Tensor, le
     log_ratios = logprobs if args.loss == "simpo" else logprobs - reference_logprobs
     if args.loss in ("ipo", "simpo"):
         log_ratios = log_ratios / lengths
-    rewards = args.beta * log_ratios
-    gap = rewards[:, 0] - rewards[:, 1]
+    h = log_ratios[:, 0] - log_ratios[:, 1]
     if args.loss == "ipo":
-        losses = (gap / args.beta - 1 / (2 * args.beta)) ** 2
+        losses = (h - 1 / (2 * args.beta)) ** 2
     elif args.loss == "hinge":
-        losses = F.relu(1 - gap)
+        losses = F.relu(1 - args.beta * h)
     else:
-        gap = gap - args.simpo_gamma if args.loss == "simpo" else gap
-        losses = -(1 - args.label_smoothing) * F.logsigmoid(gap) - args.label_smoothing * F.logsigmoid(-gap)
-    return losses - args.nll_coef * logprobs[:, 0] / lengths[:, 0], rewards
+        logits = args.beta * h - (args.simpo_gamma if args.loss == "simpo" else 0)
+        losses = -(1 - args.label_smoothing) * F.logsigmoid(logits) - args.label_smoothing * F.logsigmoid(-logits)
+    chosen_nll = -logprobs[:, 0] / lengths[:, 0]
+    return losses + args.nll_coef * chosen_nll, args.beta * log_ratios
 
 
 def pair_metrics(args: Args, policy: common.Policy, batch: common.Batch, reference: Tensor) -> Tensor:
@@ -125,7 +125,8 @@ def score_reference(
     if args.loss == "simpo":
         return reference
     for rows in tqdm(batches, "reference", leave=False, disable=dist.get_rank() != 0):
-        examples, logprobs = [pairs[row] for row in rows], torch.zeros(2 * len(rows), device=device)
+        examples = [pairs[row] for row in rows]
+        logprobs = torch.zeros(2 * len(rows), device=device)
         for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
             logprobs[batch.sequences] = policy(batch)[0].sum(1)
         reference[common.to_device(rows, device)] = logprobs.view(-1, 2)
@@ -184,7 +185,8 @@ def main(args: Args) -> None:
     with runs.Run(args.run, settings, steps, device) as run:
         policy = models.load_policy(args.weights, tokenizer, max_length)
         options = memory.fsdp_options(args.memory, args.weights.dtype, device)
-        for module in memory.units(policy, args.memory, args.weights.dtype, device):  # each block, then the root
+        # Each block, then the root, as it reaches the device. On one rank there may be nothing for FSDP to do.
+        for module in memory.units(policy, args.memory, args.weights.dtype, device):
             fully_shard(module, **options)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
@@ -193,14 +195,15 @@ def main(args: Args) -> None:
         state = State({"policy": policy}, optimizer, {"reference": reference, "eval_reference": eval_reference})
         if run.resume(state) == 0:
             first_epoch = [order.rows(step + 1) for step in range(min(steps, order.steps_per_epoch))]
-            reference += score_reference(args, policy, train, first_epoch, device)
+            reference += score_reference(args, policy, train, first_epoch, device)  # in place, since `state` holds it
             eval_reference += score_reference(args, policy, held_out, in_turn(len(held_out), args.batch_size), device)
             run.log(evaluate(args, policy, held_out, eval_reference, device))
             run.end_step(0)
         for step in run.steps():
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rows = order.rows(step)
-            examples, batch_reference = [train[row] for row in rows], reference[common.to_device(rows, device)]
+            examples = [train[row] for row in rows]
+            batch_reference = reference[common.to_device(rows, device)]
             run.log(train_step(args, policy, optimizer, examples, batch_reference, device) | {"lr": lr})
             if run.evaluation_due(step):
                 run.log(evaluate(args, policy, held_out, eval_reference, device))

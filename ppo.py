@@ -150,8 +150,10 @@ def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor) 
     """Scale, clip and penalise. `moments`, the count, sum and sum of squares of all scores so far, is updated."""
     if args.scale_scores:
         moments += torch.stack([scores.double().pow(power).sum() for power in (0, 1, 2)])
-        mean = moments[1] / moments[0]
-        scores = ((scores - mean) / ((moments[2] / moments[0] - mean**2).clamp(min=0).sqrt() + 1e-6)).float()
+        count, total, squares = moments
+        mean = total / count
+        deviation = (squares / count - mean**2).clamp(min=0).sqrt()
+        scores = ((scores - mean) / (deviation + 1e-6)).float()
     if args.score_clip is not None:
         scores = scores.clamp(-args.score_clip, args.score_clip)
     return scores - args.missing_eos_penalty * (1 - finished)
@@ -182,7 +184,7 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
 
 
 def adapted_kl_coef(kl_coef: Tensor, kl: Tensor, target: float, episodes: int, horizon: int) -> Tensor:
-    """The proportional controller of Ziegler et al. 2019 (arXiv 1909.08593), section 2.2."""
+    """The proportional controller of Ziegler et al. 2019 (arXiv 1909.08593), section 2.2, with their code's gain."""
     error = (kl / target - 1).clamp(-0.2, 0.2).nan_to_num()
     return kl_coef * (1 + error * min(episodes / horizon, 1))
 
@@ -196,7 +198,9 @@ def micro_batches(
 
 def logprobs_and_values(args: Args, nets: Models, batch: common.Batch) -> tuple[Tensor, Tensor]:
     logprobs, values = nets.policy(batch, args.temperature)
-    return logprobs, values if nets.critic is None else nets.critic(batch)[1]
+    if nets.critic is not None:
+        _, values = nets.critic(batch)
+    return logprobs, values
 
 
 @torch.no_grad()
@@ -205,12 +209,13 @@ def collect(
 ) -> tuple[Rollout, runs.Metrics]:
     """Sample and score a response to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
     metrics: runs.Metrics = {}
-    device, stop_ids = uniforms.device, models.stop_ids(nets.policy.lm, nets.tokenizer)
+    device = uniforms.device
+    stop_ids = models.stop_ids(nets.policy.lm, nets.tokenizer)
     prompt_ids = [prompts[row].prompt for row in rows]
 
     with runs.phase("sample", metrics):
         mine = slice(dist.get_rank(), None, dist.get_world_size())
-        limits = (args.cache_gib, args.memory.micro_batch_tokens, args.memory.compile)
+        limits = (args.cache_gib, args.memory.micro_batch_tokens, args.memory.compile)  # memory and speed only
         outputs = sampling.sample(nets.policy, prompt_ids[mine], uniforms[mine], args.temperature, stop_ids, *limits)
         sampled = torch.zeros(3, *uniforms.shape, device=device)
         sampled[:, mine] = torch.stack(outputs)  # fp32 holds any token id exactly
@@ -223,10 +228,10 @@ def collect(
     with runs.phase("reward", metrics):
         records = [prompts.record(row) for row in rows]
         completions = [sampling.decode(nets.tokenizer, example, stop_ids) for example in examples]
-        each = rewards.score(  # [rewards, episodes]: each rank scores a share, and all gather the whole
+        by_reward = rewards.score(  # [rewards, episodes]: each rank scores a share, and all gather the whole
             nets.rewards, records, completions, responses, step, args.memory.micro_batch_tokens, device
         )
-        scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, each)]).sum(0)
+        scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, by_reward)]).sum(0)
 
     with runs.phase("logprobs", metrics):
         scored = torch.zeros(4, *uniforms.shape, device=device)
@@ -246,8 +251,8 @@ def collect(
         "eos_rate": finished.mean(),
         "sampler_gap": common.masked_mean((sampler_logprobs - logprobs).abs(), mask),
     }
-    if len(each) > 1:
-        metrics |= {f"score/{number}": row.mean() for number, row in enumerate(each, 1)}
+    if len(by_reward) > 1:
+        metrics |= {f"score/{number}": row.mean() for number, row in enumerate(by_reward, 1)}
     return Rollout(examples, completions, mask, logprobs, reference_logprobs, values, scores, finished), metrics
 
 
@@ -261,24 +266,26 @@ def update(
     rng: np.random.Generator,
 ) -> runs.Metrics:
     """Epochs of clipped updates on one rollout. Metrics are means over the minibatches."""
-    device, count, history, updates = advantages.device, len(rollout.examples), [], 0
-    epochs = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
-    for minibatch in itertools.chain(*epochs):
+    device, count = advantages.device, len(rollout.examples)
+    passes = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
+    history, updates = [], 0
+    for minibatch in itertools.chain(*passes):
         examples = [rollout.examples[i] for i in minibatch]
-        tokens = sum(example.num_targets for example in examples)
+        targets = sum(example.num_targets for example in examples)
         totals = torch.zeros(len(_UPDATE_METRICS), device=device)
         for batch in micro_batches(args, nets, examples, device):
-            rows = common.to_device(minibatch, device)[batch.sequences]
+            episodes = common.to_device(minibatch, device)[batch.sequences]
             logprobs, values = logprobs_and_values(args, nets, batch)  # [sequences, max_new_tokens]
-            ratios = (logprobs - rollout.logprobs[rows]).exp()
-            policy_loss = clipped_policy_loss(ratios, advantages[rows], args.clip)
-            value_loss = clipped_value_loss(values, rollout.values[rows], returns[rows], args.value_clip)
+            ratios = (logprobs - rollout.logprobs[episodes]).exp()
+            policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip)
+            value_loss = clipped_value_loss(values, rollout.values[episodes], returns[episodes], args.value_clip)
             loss = policy_loss + args.value_coef * value_loss
-            ((loss * batch.mask).sum() / tokens * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+            ((loss * batch.mask).sum() / targets * dist.get_world_size()).backward()  # FSDP averages; we want the sum
             with torch.no_grad():
-                approx_kl, clipped = common.kl_k3(rollout.logprobs[rows], logprobs), (ratios - 1).abs() > args.clip
+                approx_kl = common.kl_k3(rollout.logprobs[episodes], logprobs)
+                clipped = (ratios - 1).abs() > args.clip
                 per_token = torch.stack([loss, policy_loss, value_loss, approx_kl, clipped])
-                totals += (per_token * batch.mask).sum((1, 2)) / tokens
+                totals += (per_token * batch.mask).sum((1, 2)) / targets
         dist.all_reduce(totals)
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
@@ -305,11 +312,12 @@ def train_step(
     score_moments: Tensor,
 ) -> runs.Metrics:
     """One rollout and its updates. `kl_coef` and `score_moments` are changed in place."""
-    rng = np.random.default_rng([args.seed, step, 1])  # the step is all the random state that a checkpoint needs
+    # The step is all the random state that a checkpoint needs. The 1 keeps this stream apart from `Order`'s.
+    rng = np.random.default_rng([args.seed, step, 1])
     uniforms = common.to_device(rng.random((len(rows), args.max_new_tokens), np.float32), kl_coef.device)
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
 
-    centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # as reward.py measured it
+    centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # only reward.py's models have a mean
     scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments)
     kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
     advantages = gae(token_rewards(scores, kl, rollout.mask, kl_coef), rollout.values, args.gamma, args.gae_lambda)
@@ -317,7 +325,8 @@ def train_step(
     with runs.phase("update", metrics):
         metrics |= update(args, nets, optimizer, rollout, common.whiten(advantages, rollout.mask), returns, rng)
 
-    unexplained, variance = (common.masked_variance(x, rollout.mask) for x in (advantages, returns))
+    variance = common.masked_variance(returns, rollout.mask)
+    unexplained = common.masked_variance(returns - rollout.values, rollout.mask)
     metrics |= {"explained_variance": 1 - (unexplained + 1e-8) / (variance + 1e-8), "kl_coef": kl_coef.clone()}
     if args.kl_target is not None:
         kl_coef.copy_(adapted_kl_coef(kl_coef, kl.sum(1).mean(), args.kl_target, len(rows), args.kl_horizon))
@@ -345,7 +354,8 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
     options = memory.fsdp_options(args.memory, weights.dtype, device)
 
     def shard(model: Any) -> Any:
-        for module in memory.units(model, args.memory, weights.dtype, device):  # each block, then the root
+        # Each block, then the root, as it reaches the device. On one rank there may be nothing for FSDP to do.
+        for module in memory.units(model, args.memory, weights.dtype, device):
             fully_shard(module, **options)
         return model
 
@@ -359,8 +369,8 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
     reference = policy if weights.lora_rank else shard(models.load_policy(weights, tokenizer, max_length, frozen=True))
     critic = None
     if args.critic == "separate" and rewards.can_be_critic(judges[0], policy, tokenizer, max_length):
-        source, offset = replace(weights, model=judges[0].source), -(judges[0].mean or 0)
-        critic = shard(models.load_scorer(source, tokenizer, max_length, offset))
+        source = replace(weights, model=judges[0].source)
+        critic = shard(models.load_scorer(source, tokenizer, max_length, offset=-(judges[0].mean or 0)))
     elif args.critic == "separate":
         say("the first reward is no scalar model of the policy's tokens, so the critic starts as a copy of the policy")
         critic = shard(models.load_scorer(weights, tokenizer, max_length))

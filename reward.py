@@ -122,7 +122,8 @@ def mean_metrics(
 ) -> Tensor:
     totals = torch.zeros(len(_METRICS), device=device)
     for part in in_turn(len(rows), args.batch_size):
-        examples, margins = [pairs[row] for row in rows[part]], common.to_device(pairs.margins[rows[part]], device)
+        examples = [pairs[row] for row in rows[part]]
+        margins = common.to_device(pairs.margins[rows[part]], device)
         for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, model.packed, device):
             totals += pair_metrics(model, batch, margins)
     dist.all_reduce(totals)
@@ -146,7 +147,8 @@ def main(args: Args) -> None:
     with runs.Run(args.run, settings, steps, device) as run:
         model = models.load_scorer(args.weights, tokenizer, max_length)
         options = memory.fsdp_options(args.memory, args.weights.dtype, device)
-        for module in memory.units(model, args.memory, args.weights.dtype, device):  # each block, then the root
+        # Each block, then the root, as it reaches the device. On one rank there may be nothing for FSDP to do.
+        for module in memory.units(model, args.memory, args.weights.dtype, device):
             fully_shard(module, **options)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
@@ -157,14 +159,18 @@ def main(args: Args) -> None:
         for step in run.steps():
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rows = order.rows(step)
-            examples, margins = [train[row] for row in rows], common.to_device(train.margins[rows], device)
+            examples = [train[row] for row in rows]
+            margins = common.to_device(train.margins[rows], device)
             run.log(train_step(args, model, optimizer, examples, margins, device) | {"lr": lr})
             if run.evaluation_due(step):
                 run.log(evaluate(args, model, held_out, device))
             run.end_step(step)
-        sample = Order(len(train), min(_CENTRING_PAIRS, max(steps, 1) * args.batch_size), args.seed).rows(1)
-        score_mean = mean_metrics(args, model, train, sample, device)[2:].mean().item()  # chosen and rejected alike
-        export.save(model, args.weights, tokenizer, args.run.out, score_mean)
+
+        # The mean score, which ppo.py subtracts, on the first pairs that training saw.
+        count = min(_CENTRING_PAIRS, max(steps, 1) * args.batch_size)
+        first_rows = Order(len(train), count, args.seed).rows(1)
+        _, _, chosen, rejected = mean_metrics(args, model, train, first_rows, device)
+        export.save(model, args.weights, tokenizer, args.run.out, score_mean=(chosen + rejected).item() / 2)
 
 
 if __name__ == "__main__":

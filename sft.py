@@ -122,7 +122,8 @@ def main(args: Args) -> None:
     with runs.Run(args.run, settings, steps, device) as run:
         policy = models.load_policy(args.weights, tokenizer, max_length)
         options = memory.fsdp_options(args.memory, args.weights.dtype, device)
-        for module in memory.units(policy, args.memory, args.weights.dtype, device):  # each block, then the root
+        # Each block, then the root, as it reaches the device. On one rank there may be nothing for FSDP to do.
+        for module in memory.units(policy, args.memory, args.weights.dtype, device):
             fully_shard(module, **options)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)

@@ -154,14 +154,15 @@ def collect(
 ) -> tuple[Rollout, runs.Metrics]:
     """Sample and score responses to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
     metrics: runs.Metrics = {}
-    device, stop_ids = uniforms.device, models.stop_ids(nets.policy.lm, nets.tokenizer)
+    device = uniforms.device
+    stop_ids = models.stop_ids(nets.policy.lm, nets.tokenizer)
     group_size = len(uniforms) // len(rows)  # 1 in evaluation
     rows = rows.repeat(group_size)
     prompt_ids = [prompts[row].prompt for row in rows]
 
     with runs.phase("sample", metrics):
         mine = slice(dist.get_rank(), None, dist.get_world_size())
-        limits = (args.cache_gib, args.memory.micro_batch_tokens, args.memory.compile)
+        limits = (args.cache_gib, args.memory.micro_batch_tokens, args.memory.compile)  # memory and speed only
         outputs = sampling.sample(nets.policy, prompt_ids[mine], uniforms[mine], args.temperature, stop_ids, *limits)
         sampled = torch.zeros(3, *uniforms.shape, device=device)
         sampled[:, mine] = torch.stack(outputs)  # fp32 holds any token id exactly
@@ -175,10 +176,10 @@ def collect(
     with runs.phase("reward", metrics):
         records = [prompts.record(row) for row in rows]
         completions = [sampling.decode(nets.tokenizer, e, stop_ids, i) for e in examples for i in range(group_size)]
-        each = rewards.score(  # [rewards, episodes]: each rank scores a share, and all gather the whole
+        by_reward = rewards.score(  # [rewards, episodes]: each rank scores a share, and all gather the whole
             nets.rewards, records, completions, responses, step, args.memory.micro_batch_tokens, device
         )
-        scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, each)]).sum(0)
+        scores = torch.stack([reward.weight * row for reward, row in zip(nets.rewards, by_reward)]).sum(0)
 
     with runs.phase("logprobs", metrics):
         scored = torch.zeros(3, *uniforms.shape, device=device)
@@ -198,8 +199,8 @@ def collect(
         "eos_rate": finished.mean(),
         "sampler_gap": common.masked_mean((sampler_logprobs - logprobs).abs(), mask),
     }
-    if len(each) > 1:
-        metrics |= {f"score/{number}": row.mean() for number, row in enumerate(each, 1)}
+    if len(by_reward) > 1:
+        metrics |= {f"score/{number}": row.mean() for number, row in enumerate(by_reward, 1)}
     return Rollout(examples, completions, mask, logprobs, reference_logprobs, scores, finished), metrics
 
 
@@ -212,25 +213,27 @@ def update(
     rng: np.random.Generator,
 ) -> runs.Metrics:
     """Epochs of clipped updates on one rollout, split by whole groups. Metrics are means over the minibatches."""
-    device, count, history, updates = advantages.device, len(rollout.examples), [], 0
-    epochs = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
-    for minibatch in itertools.chain(*epochs):
+    device, count = advantages.device, len(rollout.examples)
+    passes = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
+    history, updates = [], 0
+    for minibatch in itertools.chain(*passes):
         examples = [rollout.examples[i] for i in minibatch]
-        tokens = sum(example.num_targets for example in examples)
+        targets = sum(example.num_targets for example in examples)
+        members = (minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel()
         totals = torch.zeros(len(_UPDATE_METRICS), device=device)
         for batch in micro_batches(args, nets, examples, device):
-            episodes = (minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel()
-            rows = common.to_device(episodes, device)[batch.sequences]
+            episodes = common.to_device(members, device)[batch.sequences]
             logprobs, _ = nets.policy(batch, args.temperature)  # [sequences, max_new_tokens]
-            ratios = (logprobs - rollout.logprobs[rows]).exp()
-            policy_loss = clipped_policy_loss(ratios, advantages[rows], args.clip)
-            kl_loss = common.kl_k3(logprobs, rollout.reference_logprobs[rows])
+            ratios = (logprobs - rollout.logprobs[episodes]).exp()
+            policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip)
+            kl_loss = common.kl_k3(logprobs, rollout.reference_logprobs[episodes])
             loss = policy_loss + args.kl_coef * kl_loss
-            ((loss * batch.mask).sum() / tokens * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+            ((loss * batch.mask).sum() / targets * dist.get_world_size()).backward()  # FSDP averages; we want the sum
             with torch.no_grad():
-                approx_kl, clipped = common.kl_k3(rollout.logprobs[rows], logprobs), (ratios - 1).abs() > args.clip
+                approx_kl = common.kl_k3(rollout.logprobs[episodes], logprobs)
+                clipped = (ratios - 1).abs() > args.clip
                 per_token = torch.stack([loss, policy_loss, kl_loss, approx_kl, clipped])
-                totals += (per_token * batch.mask).sum((1, 2)) / tokens
+                totals += (per_token * batch.mask).sum((1, 2)) / targets
         dist.all_reduce(totals)
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
@@ -256,7 +259,8 @@ def train_step(
     device: torch.device,
 ) -> runs.Metrics:
     """One rollout and its updates."""
-    rng = np.random.default_rng([args.seed, step, 1])  # the step is all the random state that a checkpoint needs
+    # The step is all the random state that a checkpoint needs. The 1 keeps this stream apart from `Order`'s.
+    rng = np.random.default_rng([args.seed, step, 1])
     uniforms = common.to_device(rng.random((len(rows) * args.group_size, args.max_new_tokens), np.float32), device)
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
 
@@ -274,7 +278,7 @@ def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, st
     samples = []
     for rows in in_turn(len(held_out), args.batch_size):
         rollout, metrics = collect(args, nets, held_out, rows, common.to_device(uniforms[rows], device), step)
-        metrics["loss"] = args.kl_coef * metrics["kl"] - metrics["score"]  # the objective, negated
+        metrics["loss"] = args.kl_coef * metrics["kl"] - metrics["score"]  # PPO's objective, negated, for comparison
         for name in ("loss", "score", "kl", "entropy", "length", "eos_rate"):
             means[f"eval/{name}"] = means.get(f"eval/{name}", 0) + metrics[name] * len(rows) / len(held_out)
         for row, completion, score in zip(rows, rollout.completions, rollout.scores.tolist()):
@@ -288,7 +292,8 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
     options = memory.fsdp_options(args.memory, weights.dtype, device)
 
     def shard(model: Any) -> Any:
-        for module in memory.units(model, args.memory, weights.dtype, device):  # each block, then the root
+        # Each block, then the root, as it reaches the device. On one rank there may be nothing for FSDP to do.
+        for module in memory.units(model, args.memory, weights.dtype, device):
             fully_shard(module, **options)
         return model
 

@@ -56,7 +56,7 @@ class Args:
     max_length: int = 1024
     """Tokens in a prompt plus one answer. Longer rows are cut."""
     seed: int = 0
-    """Decides the held-out share, the order of the rows and LoRA's initial weights."""
+    """Decides the held-out share, the order of the rows, and the initial weights of the head and of LoRA."""
 
     def __post_init__(self) -> None:
         launch.check_flags(
@@ -145,7 +145,8 @@ def main(args: Args) -> None:
     settings = asdict(args) | runs.identity("reward", train, held_out, [args.weights.model])
 
     with runs.Run(args.run, settings, steps, device) as run:
-        model = models.load_scorer(args.weights, tokenizer, max_length)
+        # A new head is N(0, 1 / (hidden + 1)). From zeros, scores would stay near 0 for hundreds of steps.
+        model = models.load_scorer(args.weights, tokenizer, max_length, head_gain=1.0)
         options = memory.fsdp_options(args.memory, args.weights.dtype, device)
         # Each block, then the root, as it reaches the device. On one rank there may be nothing for FSDP to do.
         for module in memory.units(model, args.memory, args.weights.dtype, device):

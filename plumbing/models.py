@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -182,14 +183,16 @@ def _fit_embeddings(lm: Any, size: int) -> None:
             layer.weight.data[known:] = layer.weight.data[:known].mean(0)
 
 
-def load_start(args: ModelArgs, tokenizer: Any, classifier: bool, dtype: torch.dtype) -> Any:
-    """The model that training starts from. A classifier made from a causal LM starts with a head of zeros."""
+def load_start(args: ModelArgs, tokenizer: Any, classifier: bool, dtype: torch.dtype, head_gain: float = 0.0) -> Any:
+    """The model that training starts from. A new score head has the deviation `head_gain / sqrt(hidden + 1)`."""
     overrides = {"num_labels": 1} if classifier else {}
     lm, missing = load_pretrained(args.model, classifier, dtype, args.trust_remote_code, **overrides)
     if classifier and not isinstance(getattr(lm, "score", None), nn.Linear):
         raise UserError(f"{args.model} ({lm.config.model_type}) is not a causal LM that can take a score head")
     if "score.weight" in missing:
-        nn.init.zeros_(lm.score.weight)
+        generator = torch.Generator().manual_seed(torch.initial_seed())  # --seed: the same head on every rank
+        normal = torch.randn(lm.score.weight.shape, generator=generator)
+        lm.score.weight.data = normal * head_gain / math.sqrt(lm.score.in_features + 1)
     if absent := sorted(missing - {"score.weight"}):
         raise UserError(f"{args.model} has no weights for {absent[0]}: give a whole causal LM")
     _fit_embeddings(lm, len(tokenizer))
@@ -253,9 +256,11 @@ def load_policy(
     return policy
 
 
-def load_scorer(args: ModelArgs, tokenizer: Any, max_length: int, offset: float = 0.0) -> common.Scorer:
-    """As `load_policy`, under a scalar head: the checkpoint's own, if it has one."""
-    scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype), offset).eval()
+def load_scorer(
+    args: ModelArgs, tokenizer: Any, max_length: int, offset: float = 0.0, head_gain: float = 0.0
+) -> common.Scorer:
+    """As `load_policy`, under a scalar head: the checkpoint's own, or else a new one as in `load_start`."""
+    scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain), offset).eval()
     say(f"{args.model} under a score head: {probe.choose_paths(scorer, max_length, args.model)}")
     choose_trainable(scorer.lm, args)
     return scorer

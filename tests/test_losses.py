@@ -25,7 +25,7 @@ from helpers import (
 
 import dpo
 import sft
-from plumbing import launch
+from plumbing import launch, models
 from plumbing.console import UserError
 from plumbing.order import Order
 
@@ -90,10 +90,32 @@ def test_dpo_losses_and_gradients_are_the_papers(loss, flags, llama, tmp_path):
 @pytest.mark.parametrize("script", ["reward", "dpo"])
 def test_pair_losses_start_at_ln_2_with_ties_wrong_and_then_fall(script, lora_rank, flags, llama, tmp_path):
     data = write_rows(tmp_path / "one.jsonl", make_pairs(1))
-    changes = dict(model=llama, data=data, eval_data=None, max_steps=6, lora_rank=lora_rank)
+    constant = transformers.AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1)
+    torch.nn.init.zeros_(constant.score.weight)
+    for part in (constant, make_tokenizer()):
+        part.save_pretrained(tmp_path / "constant")
+    model = tmp_path / "constant" if script == "reward" else llama
+    changes = dict(model=model, data=data, eval_data=None, max_steps=6, lora_rank=lora_rank)
     lines = metrics(run(script, **flags(script, tmp_path / "out", **changes)))
     assert lines[1]["loss"] == pytest.approx(math.log(2)) and lines[1]["accuracy"] == 0
     assert lines[6]["loss"] < 0.68 and lines[6]["accuracy"] == 1
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_new_reward_head_is_the_papers_normal_and_depends_only_on_the_seed(lora_rank, flags, two_ranks, tmp_path):
+    model = make_model(tmp_path / "wide", hidden_size=256)
+
+    def head(launcher, name, seed):
+        out = launcher("reward", **flags("reward", tmp_path / name, model=model, lr=0, seed=seed, lora_rank=lora_rank))
+        return load_classifier(out / "model").score.weight
+
+    first = head(run, "one", 0)
+    assert first.std().item() == pytest.approx(257**-0.5, rel=0.15)
+    assert torch.equal(first, head(two_ranks.run, "two", 0)) and not torch.equal(first, head(run, "other", 1))
+
+
+def test_a_critic_made_from_the_policy_starts_at_zero(llama):
+    assert not models.load_scorer(models.ModelArgs(llama), make_tokenizer(), 64).lm.score.weight.any()
 
 
 @pytest.mark.parametrize(

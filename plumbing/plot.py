@@ -44,7 +44,7 @@ def _draw(runs: dict[str, _Curves], metrics: list[str], out: Path) -> None:
     figure = Figure(figsize=(max(4 * columns, 6), 2.8 * rows + 0.6), layout="constrained")
     for index, metric in enumerate(metrics, 1):
         panel = figure.add_subplot(rows, columns, index, title=printable(metric), xlabel="step")
-        panel.locator_params(axis="x", integer=True)
+        panel.locator_params(axis="x", integer=True, min_n_ticks=1)
         panel.grid(alpha=0.3)
         for curves in runs.values():  # a run without this metric draws an empty line, and so keeps its colour
             curve = curves.get(metric, {})

@@ -1,9 +1,11 @@
 """A script's start and end: flags, the process group, and failures as one line on every rank."""
 
+import atexit
 import contextlib
 import dataclasses
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -62,6 +64,9 @@ def start(seed: int) -> torch.device:
     else:
         store, rank, ranks = dist.HashStore(), 0, 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    # After FSDP, gloo's threads outlive destroy_process_group. They need the GIL to free the last collective's tensors,
+    # and asking for it while Python shuts down aborts a finished run. They cannot be joined, and a barrier is no cure.
+    atexit.register(time.sleep, 0.25)
     return device
 
 

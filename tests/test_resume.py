@@ -236,3 +236,32 @@ def test_a_users_mistake_is_one_line_and_a_failing_exit(flags, tmp_path):
     command = [sys.executable, ROOT / "sft.py", *argv(flags("sft", tmp_path / "out", data="absent\x1b[2J.jsonl"))]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and result.stderr.startswith("error: absent\\x1b") and result.stderr.count("\n") == 1
+
+
+# Each child exits while a gloo thread, last in line for its core, still has a tensor to free. A race, so try often.
+LAGGING = """
+import gc, os, pathlib, sys
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+import torch
+from plumbing import launch
+
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+gc.freeze()
+for _ in range(10):
+    if os.fork() == 0:
+        launch.start(0)
+        workers = []
+        while len(workers) < 2:  # until they have named themselves
+            threads = pathlib.Path("/proc/self/task").iterdir()
+            workers = [int(thread.name) for thread in threads if (thread / "comm").read_text().startswith("pt_gloo")]
+        for worker in workers:
+            os.sched_setscheduler(worker, os.SCHED_IDLE, os.sched_param(0))
+        torch.distributed.all_reduce(torch.ones(1), async_op=True)
+        sys.exit(7)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+def test_the_exit_code_survives_gloo_threads_that_lag_behind():
+    result = subprocess.run([sys.executable, "-c", LAGGING], cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert result.stdout.split() == ["7"] * 10, result.stderr

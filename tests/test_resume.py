@@ -240,9 +240,7 @@ def test_a_users_mistake_is_one_line_and_a_failing_exit(flags, tmp_path):
 
 # Each child exits while a gloo thread, last in line for its core, still has a tensor to free. A race, so try often.
 LAGGING = """
-import gc, os, pathlib, sys
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-import torch
+import gc, os, pathlib, sys, torch
 from plumbing import launch
 
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})

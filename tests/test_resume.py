@@ -240,13 +240,14 @@ def test_a_users_mistake_is_one_line_and_a_failing_exit(flags, tmp_path):
 
 # Each child exits while a gloo thread, last in line for its core, still has a tensor to free. A race, so try often.
 LAGGING = """
-import gc, os, pathlib, sys, torch
+import gc, os, pathlib, signal, sys, torch
 from plumbing import launch
 
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 gc.freeze()
 for _ in range(10):
     if os.fork() == 0:
+        signal.alarm(30)  # a torch that renames its threads fails the test, and leaves no child spinning
         launch.start(0)
         workers = []
         while len(workers) < 2:  # until they have named themselves

@@ -20,11 +20,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from fastpath import attention, dealing, masked
 from fastpath.attention import additive_mask as additive_mask
 from fastpath.dealing import padded_groups as padded_groups
-from fastpath.head import Head
+from fastpath.head import Distribution, Head
 from fastpath.paths import WithPaths
 from fastpath.segments import Segments
 from fastpath.transfer import indices_to_device
@@ -92,17 +93,25 @@ class Policy(WithPaths):
         """[positions, vocabulary] in fp32. Under FSDP the head is whole only inside `forward` and the sampler."""
         return Head.of(self.lm, temperature).logits(hidden)
 
-    def forward(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor | None]:
-        """Log-probs of the scored tokens and values of the states before them: [sequences, length], 0 elsewhere."""
+    def forward(self, batch: Batch, temperature: float = 1.0, whole: bool = False) -> tuple[Any, ...]:
+        """Log-probs of the scored tokens and values of the states before them: [sequences, length], 0 elsewhere.
+
+        With `whole`, a third result is the `Distribution` over the vocabulary there, for `entropy` and `kl_full`.
+        """
         if self.direct_head or self.value_head is not None:
             hidden = hidden_states(self.lm, batch).index_select(0, batch.sources)  # [targets, hidden]
         if self.direct_head:
-            logprobs = Head.of(self.lm, temperature).logprobs(hidden, batch.labels, self.compile_head)
+            head = Head.of(self.lm, temperature)
+            logprobs = head.logprobs(hidden, batch.labels, self.compile_head)
+            head = head.copy() if whole and isinstance(self, FSDPModule) else head
+            distribution = Distribution(hidden, head, batch.unpack)
         else:
             logits = self.lm(input_ids=batch.input_ids, use_cache=False).logits.flatten(0, 1)[batch.sources]
-            logprobs = -F.cross_entropy(logits.float() / temperature, batch.labels, reduction="none")
+            distribution = Distribution(logits.float() / temperature, None, batch.unpack)
+            logprobs = -F.cross_entropy(distribution.hidden, batch.labels, reduction="none")
         values = None if self.value_head is None else batch.unpack(_apply_value_head(self.value_head, hidden))
-        return batch.unpack(logprobs), values
+        results = (batch.unpack(logprobs), values)
+        return (*results, distribution) if whole else results
 
 
 class Scorer(WithPaths):
@@ -141,6 +150,15 @@ def kl_k3(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
     """The same expectation as `kl_k1`, never negative, and with less variance while the two are close."""
     log_ratio = other_logprobs - logprobs
     return log_ratio.expm1() - log_ratio
+
+
+def kl_full(p: Distribution, other: Distribution) -> Tensor:
+    """KL(p || other) at each scored token, summed over the vocabulary, with gradients: [sequences, length]."""
+    return p.measure(lambda log_p, log_q: (log_p.exp() * (log_p - log_q)).sum(1), other)
+
+
+def entropy(p: Distribution) -> Tensor:
+    return p.measure(lambda log_p: -(log_p.exp() * log_p).sum(1))
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

@@ -27,12 +27,13 @@ from torch.distributed.fsdp import fully_shard
 import common
 from plumbing import data, export, launch, memory, models, rewards, rollouts, runs, sampling, sources, token_page
 from plumbing.checkpoints import State
-from plumbing.console import say
+from plumbing.console import say, warn
+from plumbing.environments import EpisodeArgs
 from plumbing.memory import MemoryArgs
 from plumbing.order import Order, in_turn
 
-_UPDATE_METRICS = ("loss", "policy_loss", "value_loss", "approx_kl", "clip_fraction")
-_EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward")  # and those under them, as score/1
+_UPDATE_METRICS = ("loss", "policy_loss", "value_loss", "kl_loss", "approx_kl", "clip_fraction")
+_EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns")  # and score/1, ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Args:
     reward_inputs: tuple[rewards.Input, ...] = ()
     """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
     max_new_tokens: int = 64
-    """The longest response."""
+    """The longest response, with all its turns."""
     temperature: float = 0.7
     """Of sampling, and of every log-prob that is compared with a sampled one."""
     kl_coef: float = 0.05
@@ -103,13 +104,20 @@ class Args:
     """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
     cache_gib: float | None = None if torch.cuda.is_available() else 1.0
     """Memory only: sample in groups whose KV cache fits in this, on each rank. What is free on CUDA, 1 on CPU."""
+    clip_high: float | None = None
+    """--clip for ratios above 1. None is the same as below."""
+    kl_estimator: Literal["k1", "k3", "full"] = "k1"
+    """k1, the log-ratio, is taken from the reward. k3 and full, the sum over the vocabulary, are terms of the loss."""
+    critic_warmup: int = 0
+    """For this many steps only the critic learns: with --critic shared, only its head."""
+    episode: EpisodeArgs = EpisodeArgs()
 
     def __post_init__(self) -> None:
         launch.check_flags(
             self,
             above_zero="max_new_tokens temperature kl_target kl_horizon score_clip ppo_epochs minibatches clip "
-            "value_clip stop_kl batch_size max_grad_norm epochs max_length cache_gib",
-            at_least_zero="kl_coef missing_eos_penalty value_coef lr weight_decay max_steps seed",
+            "clip_high value_clip stop_kl batch_size max_grad_norm epochs max_length cache_gib",
+            at_least_zero="kl_coef missing_eos_penalty value_coef lr weight_decay max_steps seed critic_warmup",
             zero_to_one="gamma gae_lambda warmup_ratio",
         )
 
@@ -134,7 +142,7 @@ class Rollout:
     reference_logprobs: Tensor
     values: Tensor  # of the state before each token
     scores: Tensor  # [episodes]
-    finished: Tensor  # [episodes] 1 if a stop id was sampled
+    finished: Tensor  # [episodes] 1 if it ended by itself
     lines: Sequence[dict[str, Any]] = ()  # each episode on the host, as samples.jsonl has it
 
 
@@ -148,10 +156,10 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     return args.lr * factors[args.schedule]
 
 
-def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor) -> Tensor:
+def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor, scored: Tensor | int = 1) -> Tensor:
     """Scale, clip and penalise. `moments`, the count, sum and sum of squares of all scores so far, is updated."""
     if args.scale_scores:
-        moments += torch.stack([scores.double().pow(power).sum() for power in (0, 1, 2)])
+        moments += torch.stack([(scores.double().pow(power) * scored).sum() for power in (0, 1, 2)])
         count, total, squares = moments
         mean = total / count
         deviation = (squares / count - mean**2).clamp(min=0).sqrt()
@@ -162,13 +170,17 @@ def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor) 
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor) -> Tensor:
-    """Every token pays for its KL, and the last one gets the score."""
-    is_last = mask - F.pad(mask[:, 1:], (0, 1))
-    return is_last * scores[:, None] - kl_coef * kl * mask
+    """Every sampled token pays for its KL, and the episode's last one gets the score."""
+    is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)
+    return (is_last * scores[:, None] - kl_coef * kl) * mask
 
 
-def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float, mask: Tensor | None = None) -> Tensor:
     """Generalised advantage estimation. Rewards and values are 0 past an episode's end, so advantages are too."""
+    if mask is not None:  # an environment's tokens are no time steps: close the gaps, and open them again
+        order = mask.argsort(dim=1, descending=True, stable=True)
+        closed = gae((rewards * mask).gather(1, order), (values * mask).gather(1, order), gamma, gae_lambda)
+        return closed.scatter(1, order, closed)
     deltas = rewards + gamma * F.pad(values[:, 1:], (0, 1)) - values
     advantages = deltas.clone()
     for t in reversed(range(deltas.shape[1] - 1)):
@@ -176,8 +188,8 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Ten
     return advantages
 
 
-def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
+def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + (clip_high or clip)) * advantages)
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -210,20 +222,10 @@ def collect(
     args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int
 ) -> tuple[Rollout, runs.Metrics]:
     """Sample and score a response to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
-    episodes = rollouts.generate(  # each rank samples and scores a share, and all gather the whole
-        nets.policy,
-        nets.tokenizer,
-        nets.rewards,
-        [prompts[row].prompt for row in rows],
-        [prompts.record(row) for row in rows],
-        uniforms,
-        temperature=args.temperature,
-        step=step,
-        memory=args.memory,
-        cache_gib=args.cache_gib,
-    )
-    device, metrics = uniforms.device, {**episodes.seconds, **episodes.logged}
-    examples, mask, scores, finished = episodes.examples, episodes.mask, episodes.scores, episodes.finished
+    # Each rank samples and scores a share, and all gather the whole.
+    options = (args.temperature, step, args.memory, args.cache_gib, args.episode)
+    episodes = rollouts.generate(nets.policy, nets.tokenizer, nets.rewards, prompts, rows, uniforms, *options)
+    device, metrics, examples, mask = uniforms.device, episodes.metrics, episodes.examples, episodes.mask
 
     with runs.phase("logprobs", metrics):
         scored = torch.zeros(3, *uniforms.shape, device=device)
@@ -236,17 +238,29 @@ def collect(
         logprobs, reference_logprobs, values = scored
 
     metrics |= {
-        "score": scores.mean(),
-        "kl": common.kl_k1(logprobs, reference_logprobs).sum(1).mean(),
+        "score": episodes.mean(episodes.scores),
+        "kl": episodes.mean(common.kl_k1(logprobs, reference_logprobs).sum(1)),
         "entropy": common.masked_mean(episodes.entropy, mask),
-        "length": mask.sum(1).mean(),
-        "eos_rate": finished.mean(),
+        "length": episodes.mean(mask.sum(1)),
+        "eos_rate": episodes.mean(episodes.finished),
         "sampler_gap": common.masked_mean((episodes.logprobs - logprobs).abs(), mask),
     }
-    if len(nets.rewards) > 1:
-        metrics |= {f"score/{number}": row.mean() for number, row in enumerate(episodes.by_reward, 1)}
-    completions, lines = episodes.completions, episodes.lines
-    return Rollout(examples, completions, mask, logprobs, reference_logprobs, values, scores, finished, lines), metrics
+    sampled = (examples, episodes.completions, mask, logprobs, reference_logprobs, values)
+    return Rollout(*sampled, episodes.scores, episodes.finished, episodes.lines), metrics
+
+
+def logprobs_values_and_kl(
+    args: Args, nets: Models, batch: common.Batch, reference_logprobs: Tensor
+) -> tuple[Tensor, ...]:
+    """Log-probs, values, and the loss's KL term: each [sequences, max_new_tokens]."""
+    if args.kl_estimator != "full":
+        logprobs, values = logprobs_and_values(args, nets, batch)
+        kl = common.kl_k3(logprobs, reference_logprobs) if args.kl_estimator == "k3" else torch.zeros_like(logprobs)
+        return logprobs, values, kl
+    with torch.no_grad(), models.without_adapters(nets.reference):
+        _, _, reference = nets.reference(batch, args.temperature, whole=True)
+    logprobs, values, distribution = nets.policy(batch, args.temperature, whole=True)
+    return logprobs, nets.critic(batch)[1] if nets.critic else values, common.kl_full(distribution, reference)
 
 
 def update(
@@ -257,6 +271,8 @@ def update(
     advantages: Tensor,
     returns: Tensor,
     rng: np.random.Generator,
+    kl_coef: Tensor | float = 0.0,
+    critic_only: bool = False,
 ) -> runs.Metrics:
     """Epochs of clipped updates on one rollout. Metrics are means over the minibatches."""
     device, count = advantages.device, len(rollout.examples)
@@ -264,22 +280,24 @@ def update(
     history, updates = [], 0
     for minibatch in itertools.chain(*passes):
         examples = [rollout.examples[i] for i in minibatch]
-        targets = sum(example.num_targets for example in examples)
+        targets = max(1, sum(example.num_targets for example in examples))
         totals = torch.zeros(len(_UPDATE_METRICS), device=device)
         for batch in micro_batches(args, nets, examples, device):
             episodes = common.to_device(minibatch, device)[batch.sequences]
-            logprobs, values = logprobs_and_values(args, nets, batch)  # [sequences, max_new_tokens]
+            logprobs, values, kl_loss = logprobs_values_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
             ratios = (logprobs - rollout.logprobs[episodes]).exp()
-            policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip)
+            policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
             value_loss = clipped_value_loss(values, rollout.values[episodes], returns[episodes], args.value_clip)
-            loss = policy_loss + args.value_coef * value_loss
+            loss = policy_loss + kl_coef * kl_loss + args.value_coef * value_loss
             ((loss * batch.mask).sum() / targets * dist.get_world_size()).backward()  # FSDP averages; we want the sum
             with torch.no_grad():
                 approx_kl = common.kl_k3(rollout.logprobs[episodes], logprobs)
-                clipped = (ratios - 1).abs() > args.clip
-                per_token = torch.stack([loss, policy_loss, value_loss, approx_kl, clipped])
+                clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
+                per_token = torch.stack([loss, policy_loss, value_loss, kl_loss, approx_kl, clipped])
                 totals += (per_token * batch.mask).sum((1, 2)) / targets
         dist.all_reduce(totals)
+        if critic_only:
+            nets.policy.lm.zero_grad()  # AdamW passes over a weight with no gradient, and does not decay it
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
         history.append(torch.cat([totals, grad_norm[None]]))
@@ -310,24 +328,27 @@ def train_step(
     rng = np.random.default_rng([args.seed, step, 1])
     uniforms = common.to_device(rng.random((len(rows), args.max_new_tokens), np.float32), kl_coef.device)
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
+    rollouts.require_scores(rollout.lines, step)
 
     centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # only reward.py's models have a mean
-    scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments)
+    scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments, rollout.mask.amax(1))
     kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
-    advantages = gae(token_rewards(scores, kl, rollout.mask, kl_coef), rollout.values, args.gamma, args.gae_lambda)
+    paid = token_rewards(scores, kl, rollout.mask, kl_coef * (args.kl_estimator == "k1"))  # the others are in the loss
+    advantages = gae(paid, rollout.values, args.gamma, args.gae_lambda, rollout.mask)
     returns = advantages + rollout.values
     advantages = common.whiten(advantages, rollout.mask)
     if show:
         per_token = {"KL": kl, "value": rollout.values, "advantage": advantages}
         token_page.write(args.run.out, step, nets.tokenizer, rollout.examples, rollout.lines, per_token)
     with runs.phase("update", metrics):
-        metrics |= update(args, nets, optimizer, rollout, advantages, returns, rng)
+        metrics |= update(args, nets, optimizer, rollout, advantages, returns, rng, kl_coef, step <= args.critic_warmup)
 
     variance = common.masked_variance(returns, rollout.mask)
     unexplained = common.masked_variance(returns - rollout.values, rollout.mask)
     metrics |= {"explained_variance": 1 - (unexplained + 1e-8) / (variance + 1e-8), "kl_coef": kl_coef.clone()}
-    if args.kl_target is not None:
-        kl_coef.copy_(adapted_kl_coef(kl_coef, kl.sum(1).mean(), args.kl_target, len(rows), args.kl_horizon))
+    if args.kl_target is not None and step > args.critic_warmup:
+        measured = common.masked_mean(kl.sum(1), rollout.mask.amax(1))
+        kl_coef.copy_(adapted_kl_coef(kl_coef, measured, args.kl_target, len(rows), args.kl_horizon))
     return metrics | {"tokens": sum(example.num_tokens for example in rollout.examples)}
 
 
@@ -339,7 +360,7 @@ def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, st
         rollout, metrics = collect(args, nets, held_out, rows, common.to_device(uniforms[rows], device), step)
         metrics["loss"] = args.kl_coef * metrics["kl"] - metrics["score"]  # the objective, negated
         reported = {f"eval/{name}": x for name, x in metrics.items() if name.split("/")[0] in _EVAL_METRICS}
-        parts.append((reported, len(rows)))
+        parts.append((reported, rollouts.count_scored(rollout.lines)))
         kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs).sum(1)
         samples += [line | {"kl": value} for line, value in zip(rollout.lines, kl.tolist())]
     run.log(runs.weighted_means(parts))
@@ -389,6 +410,7 @@ def _carried_over(args: Args, changed: Collection[str]) -> list[str]:
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    args.episode.function()  # a mistake in its file shows now
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
@@ -396,6 +418,8 @@ def main(args: Args) -> None:
     # Under --epochs each prompt comes once a pass, so a pass's last rollout may be short.
     order = Order(len(train), args.batch_size, args.seed, fill=args.max_steps is not None)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
+    if args.critic_warmup >= steps > 0:
+        warn(f"--critic-warmup {args.critic_warmup} takes all {steps} steps, so the policy will not change")
     settings = asdict(args) | runs.identity("ppo", train, held_out, [args.weights.model, *args.reward])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:

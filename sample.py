@@ -27,8 +27,10 @@ import common
 from plumbing import comparisons, contestants, data, launch, memory, models, rewards, rollouts, runs, sampling
 from plumbing.console import UserError, warn
 from plumbing.contestants import Contestant, Loader, Stage
+from plumbing.environments import EpisodeArgs
 
-_MAY_CHANGE = ("out", "data", "batch_size", "micro_batch_tokens", "cache_gib", "compile", "trust_remote_code")
+_SPEED_AND_MEMORY = ("batch_size", "micro_batch_tokens", "cache_gib", "compile")
+_MAY_CHANGE = ("out", "data", "trust_remote_code", "reward_timeout", *_SPEED_AND_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Args:
     temperature: float = 0.7
     """Of sampling, and of the log-probs in the KL. 0 is greedy, with log-probs at 1."""
     max_new_tokens: int = 64
-    """The longest response."""
+    """The longest response, with all its turns."""
     max_length: int = 1024
     """Tokens in a prompt plus its response. Longer prompts are cut."""
     seed: int = 0
@@ -77,6 +79,9 @@ class Args:
     """Memory only: sample in groups whose KV cache fits in this, on each rank. What is free on CUDA, 1 on CPU."""
     compile: bool = False
     """torch.compile the blocks, the LM head, and the sampler's decode step."""
+    system_prompt: str | None = None
+    """For chats that have none."""
+    episode: EpisodeArgs = EpisodeArgs()
 
     def __post_init__(self) -> None:
         launch.check_flags(
@@ -124,7 +129,7 @@ def summarise(samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]]
         return np.array([[sample.get(name) or 0 for sample in group] for group in groups], float)  # [prompts, samples]
 
     fields = samples[0][0]
-    names = [name for name in ("score", "kl", "length") if name in fields]
+    names = [name for name in ("score", "kl", "length", "turns") if name in fields]
     names += [name for name in fields if name.startswith("score/") and "score/2" in fields]
     measures = {name: column(name).mean(1) for name in names} | {"eos_rate": column("finished").mean(1)}
     if "score" in fields:
@@ -164,19 +169,9 @@ def _add_responses(args: Args, model: Contestant, load: Loader, device: torch.de
     for rows in stage.batches(args.batch_size):
         # A response's random numbers depend on its row and its place there: not on the model, the batch or the rank.
         streams = [np.random.default_rng([args.seed, row, place, 1]) for row in rows for place in range(args.samples)]
-        uniforms = np.stack([rng.random(args.max_new_tokens, np.float32) for rng in streams])
-        episodes = rollouts.generate(
-            policy,
-            model.tokenizer,
-            [],
-            [model.prompts[row].prompt for row in rows],
-            [model.prompts.record(row) for row in rows],
-            common.to_device(uniforms, device),
-            temperature=args.temperature,
-            step=0,
-            memory=args.limits,
-            cache_gib=args.cache_gib,
-        )
+        uniforms = common.to_device(np.stack([rng.random(args.max_new_tokens, np.float32) for rng in streams]), device)
+        options = (args.temperature, None, args.limits, args.cache_gib, args.episode)
+        episodes = rollouts.generate(policy, model.tokenizer, [], model.prompts, rows, uniforms, *options)
         lines = [line | ids for line, ids in zip(episodes.lines, contestants.spell_ids(episodes.examples))]
         if args.reference == model.weights.model:
             lines = [line | {"kl": 0.0} for line in lines]
@@ -213,9 +208,10 @@ def _add_scores(args: Args, entrants: Sequence[Contestant], judges: list[rewards
         stage = Stage(args.out, "scores", model, version)
         for rows in stage.batches(args.batch_size):
             records = [model.prompts.record(row) for row in rows for _ in range(args.samples)]
-            completions = [sample["completion"] for row in rows for sample in model.samples[row]]
+            completions = [rollouts.answer(sample) for row in rows for sample in model.samples[row]]
             ids = [response for example in model.examples(rows) for response in example.continuations]
-            verdict = rewards.judge(judges, records, completions, ids, None, args.micro_batch_tokens, device)
+            options = (None, args.micro_batch_tokens, device, args.episode.reward_timeout)
+            verdict = rewards.judge(judges, records, completions, ids, *options)
             stage.add([line | {"_logged": verdict.logged} for line in verdict.lines])
 
 
@@ -230,7 +226,14 @@ def main(args: Args) -> None:
     if reference:
         contestants.check_reference(reference, tokenizers)
     judges = rewards.check(args.reward, args.reward_weights, args.reward_inputs, args.trust_remote_code)
-    inputs = data.DataArgs(args.data, columns=args.columns, dry_run=args.dry_run, split_seed=args.split_seed)
+    args.episode.function()  # a mistake in its file shows now
+    inputs = data.DataArgs(
+        args.data,
+        columns=args.columns,
+        dry_run=args.dry_run,
+        split_seed=args.split_seed,
+        system_prompt=args.system_prompt,
+    )
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     entrants = contestants.prepare(named, tokenizers, inputs, prompt_length, args.seed, args.samples)
     other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]

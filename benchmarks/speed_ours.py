@@ -11,12 +11,12 @@ from torch.distributed.fsdp import fully_shard
 
 import common
 import dpo
+import grpo
 import ppo
 import reward
 import sft
 from benchmarks import speed_plain
 from benchmarks.speed_plain import Job, Result, Row, adamw, now, serve, time_steps, warm_up
-from examples import grpo
 from plumbing import launch, memory, models, sampling
 
 

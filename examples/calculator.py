@@ -1,19 +1,63 @@
-"""A reward that checks arithmetic, and problems to use it on.
+"""A calculator tool, a reward that checks arithmetic, and problems to use them on.
 
 python -m examples.calculator --out runs/sums
-python ppo.py --reward examples/calculator.py:correct --data runs/sums/train.jsonl ...
+python ppo.py --reward examples/calculator.py:correct --environment examples/calculator.py:tool --stop = ...
 """
 
+import ast
 import json
+import operator
 import random
 import re
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import tyro
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")  # the minus of "5-3" is no sign
+_SPELLINGS = str.maketrans({"×": "*", "÷": "/", "−": "-", "$": None})
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_LONGEST = 200  # characters. With no powers, that bounds the work too.
+
+
+def _value(node: ast.expr, source: str) -> Fraction:
+    match node:
+        case ast.Constant(value=int() | float()):
+            return Fraction(source[node.col_offset : node.end_col_offset])  # as written, so that 0.1 + 0.2 is 0.3
+        case ast.UnaryOp(op=ast.USub()):
+            return -_value(node.operand, source)
+        case ast.BinOp() if type(node.op) in _OPERATORS:
+            return _OPERATORS[type(node.op)](_value(node.left, source), _value(node.right, source))
+    raise ValueError("not arithmetic")
+
+
+def calculate(expression: str) -> Fraction:
+    """Numbers, + - * / and brackets, exactly. The text is parsed and never run. Anything else is a ValueError."""
+    source = expression.strip()
+    if len(source) > _LONGEST or not re.fullmatch(r"[0-9.+\-*/() ]+", source) or re.search(r"[\d.)] *\(", source):
+        raise ValueError("not arithmetic")
+    try:
+        return _value(ast.parse(source, mode="eval").body, source)
+    except (SyntaxError, ZeroDivisionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def tool(completion: str) -> str | None:
+    """For `--stop =`: answers a turn that ends as "so 12 * (3 + 4) =" does. With no sum there, the model goes on."""
+    before, equals, after = completion.rpartition("=")
+    if not equals or after.strip():
+        return None
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", before[-2 * _LONGEST :]).translate(_SPELLINGS)
+    text = re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", text)
+    *_, expression = re.split(r"[^0-9.+\-*/() ]|\. ", text)
+    try:
+        result = calculate(expression)
+    except ValueError:
+        return ""
+    written = str(result) if result.denominator == 1 else f"{float(result):.4f}".rstrip("0").rstrip(".")
+    return " " * (not after) + written if re.search(r"[\d)] *[-+*/]", expression) else ""
 
 
 def final_number(text: str) -> Decimal | None:

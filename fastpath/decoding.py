@@ -116,8 +116,12 @@ def sample(
     stops: Tensor,
     prefill_tokens: int,
     compile: bool,
+    has_ended: Callable[[np.ndarray, np.ndarray], bool] | None = None,
 ) -> Tensor:
-    """Tokens, log-probs and entropies, [3, *uniforms.shape]. A row ends at a stop id, or after its limit of tokens."""
+    """Tokens, log-probs and entropies, [3, *uniforms.shape]. A row ends at a stop id, or after its limit of tokens.
+
+    It also ends soon after `has_ended`, given its prompt and its tokens so far, is true.
+    """
     device, lengths = uniforms.device, np.array([len(prompt) for prompt in prompts])
     head, draw_from = Head.of(lm, temperature or 1.0), compiled(_draw_from) if compile else _draw_from
     cache = Cache(lengths + limits, paths.sampler == "ragged", device)
@@ -142,6 +146,10 @@ def sample(
     graph, recorded = None, None
     for count in range(1, int(limits.max())):
         if count % steps_between_checks(device) == 0:
+            if has_ended:
+                so_far = outputs[0, :, :count].int().cpu().numpy()  # a host read, as is the next
+                going = [not has_ended(prompts[row], so_far[row]) for row in rows.numbers.tolist()]
+                rows.running.logical_and_(to_device(np.array(going), device))
             running = np.flatnonzero(rows.running.tolist())  # a host read
             if not len(running):
                 break

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,10 @@ class Head:
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return Head(layer.weight, layer.bias, scale / temperature, getattr(config, "final_logit_softcapping", None))
 
+    def copy(self) -> "Head":
+        """One that outlives FSDP's gathered weight. Gradients still reach that."""
+        return Head(self.weight.clone(), None if self.bias is None else self.bias.clone(), self.scale, self.cap)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """[positions, vocabulary] in fp32."""
         hidden = hidden.to(self.weight.dtype)  # some trunks end in fp32 whatever their weights
@@ -48,6 +52,30 @@ class Head:
         fused = compiled(_picked)
         parts = [checkpoint(fused, self, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early]
         return torch.cat([*parts, fused(self, *last)])
+
+
+class Distribution(NamedTuple):  # a tuple, so that FSDP finds the tensor in a model's output
+    """A model's next-token distribution at each target, held as what it is computed from."""
+
+    hidden: Tensor  # [targets, hidden], or with no head the logits themselves
+    head: Head | None
+    unpack: Callable[[Tensor], Tensor]  # [targets] to [sequences, length]
+
+    def measure(self, function: Callable[..., Tensor], *others: "Distribution") -> Tensor:
+        """`function` takes each distribution's log-probs, [chunk, vocabulary], to [chunk]. Returns [sequences, length].
+
+        One chunk's are alive at a time, and the backward pass computes them again.
+        """
+        heads = [each.head for each in (self, *others)]
+        vocabulary = self.hidden.shape[1] if self.head is None else len(self.head.weight)
+
+        def of_chunk(*hidden: Tensor) -> Tensor:
+            return function(*((x if head is None else head.logits(x)).log_softmax(1) for head, x in zip(heads, hidden)))
+
+        size = max(1, _CHUNK // 4 // vocabulary)  # autograd holds several tensors of this size
+        chunks = zip(*(each.hidden.split(size) for each in (self, *others)))
+        parts = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+        return self.unpack(torch.cat(parts))
 
 
 @functools.cache

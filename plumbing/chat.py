@@ -6,6 +6,7 @@ renderings, and never by looking for a header or a token id, which a message is 
 
 import bisect
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -369,12 +370,34 @@ def encode(style: Style, contents: list[Content], max_length: int, every_turn: b
     return [results[index] for index in range(len(contents))]
 
 
-def encode_answers(tokenizer: Any, prompts: list[str | Chat], answers: list[str], max_length: int) -> list[list[int]]:
+def as_answer(prompt: str | Chat, answer: str | Chat) -> Any:
+    """Text after raw text, and messages after a chat."""
+    is_message = isinstance(answer, str) and not isinstance(prompt, str)
+    return [{"role": "assistant", "content": answer}] if is_message else answer
+
+
+def between_turns(tokenizer: Any, messages: Chat) -> str:
+    """What the template writes after an assistant's text: its ending, `messages`, and the next turn's opening."""
+    style = find_style(tokenizer)
+    call = {"id": "a" * 9, "type": "function", "function": {"name": "tool", "arguments": {"text": _MARK}}}
+    reason = Unusable(f"the chat template leaves out the text of a {messages[0]['role']} message; try the role user")
+    # Some templates write a tool's result only after a call.
+    for turn in (_ANSWER, _ANSWER | {"content": "", "tool_calls": [call]}):
+        try:
+            text = _apply(tokenizer, [_QUESTION, turn, *messages], generation_prompt=True).partition(_MARK)[2]
+        except Unusable as refusal:
+            reason = refusal
+            continue
+        spellings = [(m["content"].strip(), json.dumps(m["content"], ensure_ascii=False)) for m in messages]
+        if all(plain in text or quoted in text for plain, quoted in spellings):
+            closing = style.control.search(text)
+            return text if turn is _ANSWER or not closing else text[closing.start() :]
+    raise reason
+
+
+def encode_answers(tokenizer: Any, prompts: list[str | Chat], answers: list[Any], max_length: int) -> list[list[int]]:
     """The ids of prompt + answer + terminator, as one side of a pair would be tokenised and cut."""
-    contents = [
-        Content(prompt, (answer if isinstance(prompt, str) else [{"role": "assistant", "content": answer}],))
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
+    contents = [Content(prompt, (as_answer(prompt, answer),)) for prompt, answer in zip(prompts, answers, strict=True)]
     rows = []
     for prompt, encoded in zip(prompts, encode(find_style(tokenizer), contents, max_length, every_turn=False)):
         if isinstance(encoded, Unusable):

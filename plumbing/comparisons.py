@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from plumbing import folders, launch, plot
+from plumbing import chat, folders, launch, plot, rollouts
 from plumbing.console import UserError, say, warn
 from plumbing.contestants import Contestant
 
@@ -57,8 +57,8 @@ def _line(model: str, sample: Mapping[str, Any]) -> dict[str, Any]:
 
 def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str, Any]) -> dict[str, Any]:
     pair = {"prompt": best["prompt"]}
-    for side, text in (("chosen", best["completion"]), ("rejected", worst["completion"])):
-        pair[side] = text if isinstance(best["prompt"], str) else [{"role": "assistant", "content": text}]
+    for side, sample in (("chosen", best), ("rejected", worst)):
+        pair[side] = chat.as_answer(best["prompt"], rollouts.answer(sample))
     return pair | ({"tools": record["tools"]} if record.get("tools") else {})
 
 
@@ -66,7 +66,9 @@ def _write_pairs(path: Path, entrants: Sequence[Contestant]) -> None:
     """Each prompt's best and worst sample, over all the models."""
     pairs, unfinished, count = [], 0, len(entrants[0].prompts)
     for row in range(count):
-        samples = [sample for model in entrants for sample in model.samples[row]]
+        samples = [sample for model in entrants for sample in model.samples[row] if sample["score"] is not None]
+        if not samples:
+            continue
         best = max(samples, key=lambda sample: (sample["score"], sample["finished"]))
         worst = min(samples, key=lambda sample: sample["score"])
         if best["score"] > worst["score"]:

@@ -29,13 +29,18 @@ class Contestant:
     samples: list[list[dict[str, Any]]]  # by prompt. Each stage adds fields. Those that start with _ are not output.
 
     def examples(self, rows: np.ndarray) -> list[common.Example]:
-        responses = [tuple(np.array(s["_ids"].split(), np.int32) for s in self.samples[row]) for row in rows]
-        return [common.Example(self.prompts[row].prompt, group) for row, group in zip(rows, responses)]
+        examples = []
+        for row in rows:
+            signed = [np.array(sample["_ids"].split(), np.int32) for sample in self.samples[row]]
+            responses = tuple(np.where(ids < 0, ~ids, ids) for ids in signed)
+            examples.append(common.Example(self.prompts[row].prompt, responses, tuple(ids >= 0 for ids in signed)))
+        return examples
 
 
 def spell_ids(examples: Sequence[common.Example]) -> list[dict[str, str]]:
-    """Each response's ids, for `Contestant.examples`. As text they take a sixth of the memory of a list."""
-    return [{"_ids": " ".join(map(str, ids.tolist()))} for example in examples for ids in example.continuations]
+    """Each response's ids, with an environment's as ~id. As text they take a sixth of the memory of a list."""
+    signed = [np.where(mask, ids, ~ids) for e in examples for ids, mask in zip(e.continuations, e.targets or ())]
+    return [{"_ids": " ".join(map(str, ids.tolist()))} for ids in signed]
 
 
 def load_tokenizer(weights: models.ModelArgs, chat_template: str | None) -> Any:

@@ -21,7 +21,7 @@ from common import Example
 from plumbing.chat import Encoded, Style, encode, find_style
 from plumbing.console import UserError, say, warn
 from plumbing.files import Rows, plain_name, read_rows
-from plumbing.layouts import Content, Unusable, column_names, find_layout, narrow
+from plumbing.layouts import Content, Unusable, column_names, find_layout, narrow, with_system
 
 _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000  # the tokenizer needs hundreds of bytes a character as it works
@@ -45,6 +45,8 @@ class DataArgs:
     """Print the first rows as the model will see them, and train nothing."""
     split_seed: int | None = None
     """Decides the held-out share, and the rows of SOURCE@0.25, so that --seed can vary alone. None is --seed."""
+    system_prompt: str | None = None
+    """For chats that have none."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ def _load(
     # Opening every source first reports a mistake in the last one before the first is tokenised.
     sources = [(source, "train") for source in args.data] + [(source, "test") for source in args.eval_data]
     opened = [_open(source, split, names, answers, seed) for source, split in sources]
+    if args.system_prompt:
+        opened = [(title, rows, _with_system(read, args.system_prompt)) for title, rows, read in opened]
     counts = [_add_source(store, style, *source, names, max_length, every_turn, seed) for source in opened]
 
     keys = np.frombuffer(store.keys, np.int64).reshape(-1, 3)
@@ -171,6 +175,10 @@ def _open(source: str, split: str, names: dict[str, str], answers: int, seed: in
         wanted = np.random.default_rng(abs(seed)).permutation(total) < max(1, round(fraction * total))
         rows = itertools.compress(read_rows(path, names, split), wanted)
     return f"{source}: {layout}", rows, read
+
+
+def _with_system(read: Any, system: str) -> Any:
+    return lambda row: [with_system(content, system) for content in read(row)]
 
 
 @dataclass(frozen=True)
@@ -228,7 +236,7 @@ def _add_source(
             if isinstance(encoded, Unusable):
                 tally.add(f"dropped: {encoded}", where)
                 continue
-            for note in encoded.notes:
+            for note in (*content.notes, *encoded.notes):
                 tally.add(note, where)
             _append(store, content, encoded, seed)
             if store.answers == 0:

@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import dataclasses
+import datetime
+import functools
 import os
 import sys
 import time
@@ -14,6 +16,7 @@ import torch.distributed as dist
 import transformers
 import tyro
 
+from plumbing import user_code
 from plumbing.console import UserError, printable
 
 _Args = TypeVar("_Args")
@@ -53,6 +56,7 @@ def start(seed: int) -> torch.device:
     transformers.logging.set_verbosity_error()  # what its load reports say is checked, and refused, by our loaders
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
+    user_code.forget()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a plan for each new shape, and ours change at every step
     backend = "gloo"
     if torch.cuda.is_available():
@@ -76,11 +80,17 @@ def start(seed: int) -> torch.device:
     return device()
 
 
+@functools.cache
+def _patient_group(world: Any) -> Any:
+    """Ranks wait here while one runs the user's code, however long that takes. A rank that dies still ends the wait."""
+    return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=20))
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's Python value, on every rank."""
     values = [value] * dist.get_world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _patient_group(dist.group.WORLD))
     return values
 
 
@@ -89,7 +99,7 @@ def _describe(error: OSError) -> str:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def together(kind: type[UserError] = UserError) -> Iterator[None]:
     """For work that can fail on one rank alone: all ranks raise its error, so none is left waiting."""
     message = None
     try:
@@ -99,7 +109,7 @@ def together() -> Iterator[None]:
     except OSError as error:
         message = _describe(error)
     for first in filter(None, gather(message)):
-        raise UserError(first)
+        raise kind(first)
 
 
 @contextlib.contextmanager

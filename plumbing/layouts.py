@@ -28,6 +28,7 @@ class Content:
     tools: list[dict] | None = None
     margin: float = 0.0
     document: bool = False  # a plain `text` row: all answer, no prompt
+    notes: tuple[str, ...] = ()  # what the summary should count about this row
 
 
 class Unusable(Exception):
@@ -99,6 +100,10 @@ def _tool_call(call: dict, field: str) -> dict[str, Any]:
 
 def _chat(value: Any, field: str) -> Chat:
     return [_message(raw, f"{field}[{index}]") for index, raw in enumerate(_objects(value, field))]
+
+
+def text_or_messages(value: Any, field: str) -> str | Chat:
+    return _text(value, field) if isinstance(value, str) else _chat(value, field)
 
 
 def _text_or_chat(row: _Row, field: str) -> str | Chat:
@@ -297,6 +302,14 @@ def _read(names: dict[str, str], reader: Callable, fields: list[str], answers: i
             prompt = [_turn("system", system), *prompt]
         result.append(replace(content, prompt=prompt, tools=content.tools or tools or None, margin=margin))
     return result
+
+
+def with_system(content: Content, system: str) -> Content:
+    if isinstance(content.prompt, str):
+        note = "are raw text, which takes no --system-prompt; --columns question=prompt makes them chats"
+        return replace(content, notes=(*content.notes, note))
+    has_own = any(turn["role"] == "system" for turn in content.prompt)
+    return content if has_own else replace(content, prompt=[_turn("system", system), *content.prompt])
 
 
 def narrow(content: Content, answers: int) -> Content:

@@ -7,7 +7,8 @@ from typing import Any
 from plumbing import launch, runs
 from plumbing.console import UserError
 
-_OURS = ("step", "model", "prompt", "completion", "finished", "length", "score", "kl")  # a sample's own fields
+# A sample's own fields
+_OURS = ("step", "model", "prompt", "completion", "finished", "length", "score", "kl", "turns", "messages")
 
 
 def _plain(value: Any) -> Any:
@@ -44,6 +45,15 @@ class Logs:
             cells.update(zip(episodes, map(_plain, values)))
 
         return log_metric, log_extra
+
+    def add_rows(self, episodes: list[int], rows: list[dict[str, Any]]) -> None:
+        """What came beside each score: numbers as metrics, and anything else as a column."""
+        for episode, row in zip(episodes, map(_plain, rows)):
+            for name, value in row.items():
+                if isinstance(value, int | float):
+                    self._metrics.append(({f"reward/{name}": float(value)}, 1))
+                elif value is not None:
+                    self.recorders([episode])[1](name, [value])
 
     def gathered(self, episodes: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Each metric's mean, weighted by the ranks' shares, and each episode's extra fields."""

@@ -1,15 +1,10 @@
 """Rewards for sampled text: reward.py's models, any sequence classifier, and Python functions."""
 
-import asyncio
 import copy
 import functools
-import importlib.util
-import inspect
 import math
-import sys
-import traceback
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -21,8 +16,8 @@ from torch import Tensor
 
 import common
 from fastpath.paths import Paths, WithPaths
-from plumbing import chat, launch, models, probe, sources
-from plumbing.console import UserError, say
+from plumbing import chat, launch, models, probe, sources, user_code
+from plumbing.console import UserError, say, warn
 from plumbing.reward_logs import Logs
 
 Input = Literal["auto", "joined", "pair", "completion"]
@@ -76,24 +71,9 @@ class Verdict:
 
     by_reward: np.ndarray  # [rewards, episodes], unweighted
     scores: np.ndarray  # [episodes] their weighted sum
+    scored: np.ndarray  # [episodes] false where every reward gave None
     lines: list[dict[str, Any]]  # for each episode: score, score/1, score/2, ..., and what `log_extra` gave
     logged: dict[str, float]  # reward/NAME for each name that `log_metric` gave
-
-
-def _load_function(spec: str) -> Callable[..., Any]:
-    file, _, name = spec.rpartition(":")
-    module_spec = importlib.util.spec_from_file_location(f"_reward_{Path(file).stem}", file)
-    if not Path(file).is_file() or module_spec is None or module_spec.loader is None:
-        raise UserError(f"--reward {spec}: there is no file {file}")
-    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    sys.path.append(str(Path(file).resolve().parent))  # for the modules beside it
-    try:
-        module_spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"--reward {spec}: importing {file} raised {error!r}") from None
-    if not callable(getattr(module, name, None)):
-        raise UserError(f"--reward {spec}: {file} has no function called {name}")
-    return getattr(module, name)
 
 
 def _find_label(config: Any, name: str, label: str) -> int | None:
@@ -136,7 +116,7 @@ def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[I
         if not name.endswith(".py"):
             named.append(Reward(spec, weight, input=input, source=name))
         elif label:
-            named.append(Reward(spec, weight, function=_load_function(spec)))
+            named.append(Reward(spec, weight, function=user_code.load("--reward", spec)))
         else:
             raise UserError(f"--reward {spec}: name the function, as {name}:FUNCTION")
     return named
@@ -195,30 +175,30 @@ def can_be_critic(reward: Reward, policy: common.Policy, tokenizer: Any, max_len
     )
 
 
-def _encode_foreign(reward: Reward, prompt: Any, completion: str, limit: int) -> dict[str, list[int]]:
+def _encode_foreign(reward: Reward, prompt: Any, answer: Any, limit: int) -> dict[str, list[int]]:
     """Text for a classifier that was trained elsewhere. What is too long loses the prompt's start."""
     tokenizer, is_chat = reward.tokenizer, not isinstance(prompt, str)
     tokenizer.truncation_side = "left"
     options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
+    if is_chat and reward.input == "auto" and tokenizer.chat_template:
+        text = tokenizer.apply_chat_template([*prompt, *answer], tokenize=False)
+        return tokenizer(text, add_special_tokens=False, **options)
+    text, completion = ("\n\n".join(m.get("content") or "" for m in x) if is_chat else x for x in (prompt, answer))
     if reward.input == "completion":
         return tokenizer(completion, **options)
-    if is_chat and reward.input == "auto" and tokenizer.chat_template:
-        text = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": completion}], tokenize=False)
-        return tokenizer(text, add_special_tokens=False, **options)
-    text = "\n\n".join(message.get("content") or "" for message in prompt) if is_chat else prompt
     if reward.input == "pair" or (is_chat and reward.input == "auto"):
         return {key: rows[0] for key, rows in tokenizer([text], [completion], **options).items()}
     return tokenizer(text + "\n\n" * is_chat + completion, **options)
 
 
 def _score_with_model(
-    reward: Reward, model: Classifier, prompts: list[Any], completions: list[str], max_tokens: int, device: torch.device
+    reward: Reward, model: Classifier, prompts: list[Any], answers: list[Any], max_tokens: int, device: torch.device
 ) -> dict[int, float]:
     limit = _longest_text(model.lm, reward.tokenizer)
     if reward.mean is None:
-        rows = [_encode_foreign(reward, prompt, text, limit) for prompt, text in zip(prompts, completions)]
+        rows = [_encode_foreign(reward, prompt, answer, limit) for prompt, answer in zip(prompts, answers)]
         return _score_padded(model, rows, max_tokens, device)
-    texts = [np.array(ids or [0]) for ids in chat.encode_answers(reward.tokenizer, prompts, completions, limit)]
+    texts = [np.array(ids or [0]) for ids in chat.encode_answers(reward.tokenizer, prompts, answers, limit)]
     examples = [common.Example(ids[:1], (ids[1:],)) for ids in texts]
     batches = list(common.micro_batches(examples, max_tokens, model.packed, device))
     scores = torch.cat([model(batch) for batch in batches])
@@ -245,85 +225,102 @@ def _score_padded(
     return dict(zip((i for group in mine for i in group), torch.cat(scores).tolist()))
 
 
-def _score_with_function(
-    function: Callable[..., Any], columns: dict[str, list[Any]], step: int, logs: Logs
-) -> dict[int, Any]:
-    """Call it on this rank's share as TRL would: by keyword, with lists."""
-    mine = np.array_split(np.arange(len(columns["prompts"])), dist.get_world_size())[dist.get_rank()]
-    if not len(mine):
-        return {}
-    arguments: dict[str, Any] = {name: [copy.deepcopy(values[i]) for i in mine] for name, values in columns.items()}
-    arguments["trainer_state"] = types.SimpleNamespace(global_step=max(step - 1, 0))
-    arguments["log_metric"], arguments["log_extra"] = logs.recorders(mine.tolist())
-    parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        arguments = {name: values for name, values in arguments.items() if name in parameters}
-    where = f"on {len(mine)} completions, the first for the prompt {str(columns['prompts'][mine[0]])[-200:]!r}"
+def _read_scores(episodes: list[int], logs: Logs, result: Any) -> dict[int, float | None]:
+    """A number, None, or as for verl a dictionary with a `score`, for each episode."""
     try:
-        result = function(**arguments)
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        scores = [None if score is None else float(score) for score in result]
-    except UserError:
-        raise
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if frame.filename == __file__ else f" at {frame.filename}:{frame.lineno}"
-        raise UserError(f"failed with {error!r}{place} {where}; it must return a list of floats") from None
-    if len(scores) != len(mine):
-        raise UserError(f"returned {len(scores)} scores {where}; it must return one for each")
-    return dict(zip(map(int, mine), scores))
+        rows = [each if isinstance(each, Mapping) else {"score": each} for each in result]
+        scores = [None if row["score"] is None else float(row["score"]) for row in rows]
+    except (TypeError, ValueError, KeyError):
+        raise UserError(f"returned {str(result)[:80]}; it must return a list of floats") from None
+    if len(scores) != len(episodes):
+        raise UserError(f"returned {len(scores)} scores; it must return one for each")
+    logs.add_rows(episodes, [{name: x for name, x in row.items() if name != "score"} for row in rows])
+    return dict(zip(episodes, scores))
+
+
+def _score_with_functions(
+    rewards: Sequence[Reward], columns: dict[str, list[Any]], step: int | None, logs: Logs, timeout: float | None
+) -> list[dict[int, float | None]]:
+    """Call each on this rank's share as TRL would: by keyword, with lists. A model's place is left empty."""
+    mine = np.array_split(np.arange(len(columns["prompts"])), dist.get_world_size())[dist.get_rank()].tolist()
+    calls = {}
+    for number, reward in enumerate(rewards):
+        if reward.function is not None and mine:
+            arguments: dict[str, Any] = {name: [copy.deepcopy(xs[i]) for i in mine] for name, xs in columns.items()}
+            arguments["trainer_state"] = types.SimpleNamespace(global_step=max((step or 0) - 1, 0))
+            arguments["log_metric"], arguments["log_extra"] = logs.recorders(mine)
+            subject = f"on {len(mine)} completions, the first for the prompt {_tail(columns['prompts'][mine[0]])}"
+            read = functools.partial(_read_scores, mine, logs)
+            calls[number] = user_code.Call(_title(reward, step), subject, reward.function, arguments, read)
+    results = dict(zip(calls, user_code.run(list(calls.values()), timeout)))
+    return [results.get(number, {}) for number in range(len(rewards))]
+
+
+def _title(reward: Reward, step: int | None) -> str:
+    return ("" if step is None else f"step {step}: ") + f"the reward {reward.name}"
+
+
+def _tail(prompt: Any) -> str:
+    return repr(str(prompt)[-200:])
+
+
+def nothing_scored(step: int, prompt: Any) -> user_code.Failure:
+    return user_code.Failure(
+        f"step {step}: every reward gave None for every episode, the first for the prompt {_tail(prompt)}; "
+        "one must give a finite number"
+    )
 
 
 @torch.no_grad()
 def judge(
     rewards: Sequence[Reward],
     records: Sequence[dict[str, Any]],
-    completions: list[str],
+    completions: Sequence[Any],
     completion_ids: Sequence[np.ndarray],
     step: int | None,
     max_tokens: int,
     device: torch.device,
+    timeout: float | None = None,
 ) -> Verdict:
-    """Every rank passes all episodes and gets all scores. `step` is None outside training.
+    """Every rank passes all episodes and gets all scores. A completion is text, or for a chat it may be messages.
 
-    As in TRL, a function may return None for an episode that it does not apply to, which counts as 0.
+    As in TRL, a function may return None for an episode that it does not apply to, which counts as 0. An episode
+    that every reward passes over has no score. `step` is None outside training.
     """
-    when, logs = "" if step is None else f"step {step}: ", Logs()
-    prompts = [record["prompt"] for record in records]
+    logs, prompts = Logs(), [record["prompt"] for record in records]
     columns = {name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}}
-    as_given = [
-        c if isinstance(p, str) else [{"role": "assistant", "content": c}] for p, c in zip(prompts, completions)
-    ]
-    columns |= {"prompts": prompts, "completions": as_given, "completion_ids": [ids.tolist() for ids in completion_ids]}
+    answers = list(map(chat.as_answer, prompts, completions))
+    columns |= {"prompts": prompts, "completions": answers, "completion_ids": [ids.tolist() for ids in completion_ids]}
+    with launch.together(user_code.Failure):
+        shares: list[Any] = _score_with_functions(rewards, columns, step, logs, timeout)
     table: list[list[float | None]] = []
-    for reward in rewards:
-        with launch.together():
+    for reward, mine in zip(rewards, shares):
+        if reward.model is not None:
             try:
-                if reward.model is not None:
-                    mine = _score_with_model(reward, reward.model, prompts, completions, max_tokens, device)
-                elif reward.function is not None:
-                    mine = _score_with_function(reward.function, columns, step or 0, logs)
-            except UserError as error:
-                raise UserError(f"{when}the reward {reward.name} {error}") from None
+                mine = _score_with_model(reward, reward.model, prompts, answers, max_tokens, device)
+            except UserError as error:  # from the texts, which every rank encodes
+                raise user_code.Failure(f"{_title(reward, step)} {error}") from None
         scores = {i: value for part in launch.gather(mine) for i, value in part.items()}
         table.append([scores[i] for i in range(len(prompts))])
-    for prompt, values in zip(prompts, zip(*table)):
-        for reward, value in zip(rewards, values):
-            if all(each is None for each in values) or not abs(value or 0) < np.finfo(np.float32).max:
-                raise UserError(
-                    f"{when}the reward {reward.name} gave {value} for the prompt {str(prompt)[-200:]!r}; "
-                    "it must give a finite number"
-                )
+        for prompt, value in zip(prompts, table[-1]):
+            if not abs(value or 0) < np.finfo(np.float32).max:
+                message = f"gave {value} for the prompt {_tail(prompt)}; it must give a finite number"
+                raise user_code.Failure(f"{_title(reward, step)} {message}")
+    scored = np.array([not rewards or any(row[i] is not None for row in table) for i in range(len(prompts))])
+    if not scored.all():
+        first = _tail(prompts[scored.argmin()])
+        effect = "count as 0" if step is None else "teach nothing, and are left out of the means"
+        warn(f"no reward scored {(~scored).sum()} of {len(scored)} episodes, which {effect} (first for {first})")
     by_reward = np.array([[value or 0 for value in row] for row in table], np.float32).reshape(-1, len(prompts))
     weights = np.array([reward.weight for reward in rewards], np.float32)
     totals = (weights[:, None] * by_reward).sum(0)
     logged, extras = logs.gathered(len(prompts))
     if step is not None and any(extras):
         _say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
-    fields = {"score": totals.tolist()} if rewards else {}
+    fields = {"score": [x if has else None for x, has in zip(totals.tolist(), scored)]} if rewards else {}
     fields |= {f"score/{number}": row for number, row in enumerate(table, 1)}
     lines = [{name: values[i] for name, values in fields.items()} | extra for i, extra in enumerate(extras)]
-    return Verdict(by_reward, totals, lines, logged)
+    return Verdict(by_reward, totals, scored, lines, logged)
 
 
 def score(
@@ -337,6 +334,9 @@ def score(
 ) -> Tensor:
     """Of `judge`'s verdict, only each reward's unweighted scores: [rewards, episodes], on the device."""
     verdict = judge(rewards, records, completions, completion_ids, step, max_tokens, device)
+    if not verdict.scored.all():
+        prompt = _tail(records[int(verdict.scored.argmin())]["prompt"])
+        raise UserError(f"step {step}: every reward gave None for the prompt {prompt}; one must give a finite number")
     if verdict.logged or any(len(line) > 1 + len(rewards) for line in verdict.lines):
         _say_once("warning: this script calls rewards.score, which drops what a reward logs; rewards.judge keeps it")
     return common.to_device(verdict.by_reward, device)

@@ -1,6 +1,7 @@
-"""From prompts to scored episodes: sharing among ranks, sampling, gathering, cutting at a stop, decoding, rewards."""
+"""From prompts to scored episodes: sharing among ranks, sampling turn by turn, gathering, decoding, rewards."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,25 +11,61 @@ import torch.distributed as dist
 from torch import Tensor
 
 import common
-from plumbing import models, rewards, runs, sampling
+from plumbing import data, environments, models, rewards, runs, sampling, turns
+from plumbing.environments import EpisodeArgs
 from plumbing.memory import MemoryArgs
 
 
 @dataclass(frozen=True)
 class Episodes:
-    """The same on every rank. A prompt's episodes are neighbours."""
+    """The same on every rank. A prompt's episodes are neighbours. One that no reward could score has no targets."""
 
     examples: list[common.Example]  # each a prompt and its responses, which keep their stop id
     completions: list[str]
-    mask: Tensor  # [episodes, new_tokens], as are the next two: 1 at sampled tokens
+    mask: Tensor  # [episodes, new_tokens], as are the next two: 1 at sampled tokens, 0 at an environment's
     logprobs: Tensor  # the sampler's own. Training's forward pass differs from them by rounding.
     entropy: Tensor
-    finished: Tensor  # [episodes] 1 if a stop id was sampled
-    by_reward: Tensor  # [rewards, episodes], unweighted
-    scores: Tensor  # [episodes] their weighted sum
-    seconds: runs.Metrics  # time/sample and time/reward
+    finished: Tensor  # [episodes] 1 if it ended by itself, and not for lack of room
+    scores: Tensor  # [episodes] the rewards' weighted sum
     lines: list[dict[str, Any]]  # each episode on the host, as samples.jsonl has it
-    logged: dict[str, float]  # what reward functions gave to `log_metric`
+    metrics: runs.Metrics  # time/..., turns, unscored, score/N, and reward/NAME for what `log_metric` was given
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Of a number for each episode, over those that were scored."""
+        return common.masked_mean(values, self.mask.amax(1))
+
+    @property
+    def is_equal(self) -> np.ndarray:
+        """For each group, on the host: are its scores all the same, but for rounding?"""
+        scores = np.array([line["score"] for line in self.lines], float).reshape(len(self.examples), -1)
+        return ~(np.fmax.reduce(scores, 1) - np.fmin.reduce(scores, 1) > 1e-5)  # these pass over a missing score
+
+
+def _sample_turns(
+    sample: Callable[..., tuple[Tensor, ...]], contexts: list[np.ndarray], uniforms: Tensor, used: np.ndarray
+) -> Tensor:
+    """Tokens, log-probs and entropies, [3, *uniforms.shape]. A row's turn starts at its column `used`."""
+    device, width = uniforms.device, uniforms.shape[1]
+    starts, columns = common.to_device(used[:, None], device), torch.arange(width, device=device)
+    mine = slice(dist.get_rank(), None, dist.get_world_size())
+    draws = uniforms.gather(1, (columns + starts) % width)
+    outputs = torch.zeros(3, *uniforms.shape, device=device)
+    outputs[:, mine] = torch.stack(sample(contexts[mine], draws[mine], (width - used)[mine]))
+    dist.all_reduce(outputs)  # each row was filled in by one rank, and fp32 holds any token id exactly
+    return outputs.gather(2, ((columns - starts) % width).expand(3, -1, -1))
+
+
+def _line(transcript: turns.Transcript, has_environment: bool) -> dict[str, Any]:
+    text = "\n\n".join(message["content"] for message in turns.as_read(transcript.messages))
+    line = {"prompt": transcript.record["prompt"], "completion": text, "finished": transcript.finished}
+    line["length"] = sum(transcript.sampled)
+    return line | ({"turns": transcript.turns, "messages": transcript.messages} if has_environment else {})
+
+
+def answer(line: dict[str, Any]) -> Any:
+    """What rewards read of an episode: its text or, for a chat with an environment, its messages."""
+    is_text = isinstance(line["prompt"], str) or "messages" not in line
+    return line["completion"] if is_text else turns.as_read(line["messages"])
 
 
 @torch.no_grad()
@@ -36,50 +73,94 @@ def generate(
     policy: common.Policy,
     tokenizer: Any,
     judges: Sequence[rewards.Reward],
-    prompts: Sequence[np.ndarray],
-    records: Sequence[dict[str, Any]],
+    dataset: data.Dataset,
+    rows: np.ndarray,
     uniforms: Tensor,
-    *,
     temperature: float,
-    step: int,
+    step: int | None,
     memory: MemoryArgs,
     cache_gib: float | None,
+    episode: EpisodeArgs,
 ) -> Episodes:
-    """Sample and score. Every rank passes everything: each prompt's ids, and its record for the rewards.
+    """Sample and score. Every rank passes all the rows.
 
-    `uniforms`, [episodes, new_tokens], is all the randomness. With several rows for each prompt, it samples groups.
+    `uniforms`, [episodes, new_tokens], is all the randomness: a number for each place in an episode, whichever turn
+    that falls in. With several rows for each prompt, it samples groups.
     """
-    seconds: runs.Metrics = {}
-    device, group_size = uniforms.device, len(uniforms) // len(prompts)
+    prompts, records = [dataset[row].prompt for row in rows], [dataset.record(row) for row in rows]
+    device, (count, width), group_size = uniforms.device, uniforms.shape, len(uniforms) // len(prompts)
     stop_ids = models.stop_ids(policy.lm, tokenizer)
+    writer = turns.Writer(tokenizer, stop_ids, episode.stop, keeps_special=bool(episode.stop or episode.environment))
+    transcripts = [turns.Transcript(*row) for row in zip(prompts, records) for _ in range(group_size)]
+    options = (temperature, stop_ids, cache_gib, memory.micro_batch_tokens, memory.compile)
 
-    with runs.phase("sample", seconds):
-        mine = slice(dist.get_rank(), None, dist.get_world_size())
-        repeated = [prompt for prompt in prompts for _ in range(group_size)]
-        limits = (cache_gib, memory.micro_batch_tokens, memory.compile)
-        sampled = torch.zeros(3, *uniforms.shape, device=device)
-        outputs = sampling.sample(policy, repeated[mine], uniforms[mine], temperature, stop_ids, *limits)
-        sampled[:, mine] = torch.stack(outputs)  # fp32 holds any token id exactly
-        dist.all_reduce(sampled)  # each episode was filled in by one rank
-        tokens, logprobs, entropy = sampled
-        responses = [sampling.until_stop(row, stop_ids) for row in tokens.int().cpu().numpy()]  # a host read
+    def sample(contexts: list[np.ndarray], draws: Tensor, limits: Any) -> tuple[Tensor, ...]:
+        return sampling.sample(policy, contexts, draws, *options, limits, writer.has_ended if episode.stop else None)
 
-    groups = [tuple(responses[start : start + group_size]) for start in range(0, len(responses), group_size)]
-    examples = [common.Example(prompt, group) for prompt, group in zip(prompts, groups)]
-    lengths = np.array([len(response) for response in responses])
-    mask = common.to_device(np.arange(uniforms.shape[1]) < lengths[:, None], device).float()
-    ended = [int(response[-1]) in stop_ids for response in responses]
-    finished = common.to_device(np.array(ended), device).float()
+    seconds: collections.Counter[str] = collections.Counter()
+    per_token, running = torch.zeros(2, count, width, device=device), list(range(count))
+    while running:
+        times: runs.Metrics = {}
+        with runs.phase("sample", times):
+            these, used = common.to_device(np.array(running), device), np.array([len(t.ids) for t in transcripts])
+            outputs = _sample_turns(sample, [transcripts[i].context for i in running], uniforms[these], used[running])
+            is_new = torch.arange(width, device=device) >= common.to_device(used[running, None], device)
+            per_token[:, these] = outputs[1:].where(is_new, per_token[:, these])
+            for i, tokens in zip(running, outputs[0].int().cpu().numpy()):  # a host read
+                writer.add_turn(transcripts[i], tokens[used[i] :])
+        with runs.phase("environment", times if episode.environment else None):
+            waiting = [i for i in running if transcripts[i].finished]
+            running = environments.reply(episode, writer, transcripts, waiting, width, step)
+        seconds.update(times)
 
-    with runs.phase("reward", seconds):
-        completions = [sampling.decode(tokenizer, e, stop_ids, i) for e in examples for i in range(group_size)]
-        records = [record for record in records for _ in range(group_size)]
-        verdict = rewards.judge(judges, records, completions, responses, step, memory.micro_batch_tokens, device)
-        by_reward = common.to_device(verdict.by_reward, device)
-        scores = common.to_device(verdict.scores, device)
-    lines = [
-        {"prompt": record["prompt"], "completion": text, "finished": has_ended, "length": len(response)} | scored
-        for record, text, has_ended, response, scored in zip(records, completions, ended, responses, verdict.lines)
-    ]
-    per_token = (mask, logprobs * mask, entropy * mask)
-    return Episodes(examples, completions, *per_token, finished, by_reward, scores, seconds, lines, verdict.logged)
+    metrics: runs.Metrics = dict(seconds)
+    responses = [np.array(transcript.ids, np.int32) for transcript in transcripts]
+    lines = [_line(transcript, bool(episode.environment)) for transcript in transcripts]
+    with runs.phase("reward", metrics):
+        read = ([t.record for t in transcripts], list(map(answer, lines)), responses)
+        verdict = rewards.judge(judges, *read, step, memory.micro_batch_tokens, device, episode.reward_timeout)
+    metrics |= verdict.logged | {"unscored": 1 - float(verdict.scored.mean())}
+    if episode.environment:
+        metrics["turns"] = float(np.mean([transcript.turns for transcript in transcripts]))
+    if len(judges) > 1:
+        means = verdict.by_reward.sum(1) / max(1, verdict.scored.sum())
+        metrics |= {f"score/{number}": float(mean) for number, mean in enumerate(means, 1)}
+
+    targets = [np.array(t.sampled) & is_scored for t, is_scored in zip(transcripts, verdict.scored)]
+    groups = [slice(start, start + group_size) for start in range(0, count, group_size)]
+    examples = [common.Example(p, tuple(responses[g]), tuple(targets[g])) for p, g in zip(prompts, groups)]
+    mask = common.to_device(np.stack([np.pad(row, (0, width - len(row))) for row in targets]), device).float()
+    finished = common.to_device(np.array([transcript.finished for transcript in transcripts]), device).float()
+    completions, scores = [line["completion"] for line in lines], common.to_device(verdict.scores, device)
+    lines = [line | scored for line, scored in zip(lines, verdict.lines)]
+    logprobs, entropy = per_token * mask
+    return Episodes(examples, completions, mask, logprobs, entropy, finished, scores, lines, metrics)
+
+
+def replace_groups(episodes: Episodes, places: np.ndarray, others: Episodes, picks: np.ndarray) -> Episodes:
+    """The groups at `places` give way to those of `others` at `picks`, as far as both go. Times add up."""
+    size, groups = len(episodes.lines) // len(episodes.examples), np.arange(len(episodes.examples))
+    for place, pick in zip(places, picks):
+        groups[place] = len(groups) + pick
+    rows = (groups[:, None] * size + np.arange(size)).ravel()
+
+    def mixed(name: str) -> Any:
+        ours, theirs = getattr(episodes, name), getattr(others, name)
+        if isinstance(ours, Tensor):
+            return torch.cat([ours, theirs])[common.to_device(rows, ours.device)]
+        both = ours + theirs
+        return [both[i] for i in (groups if name == "examples" else rows)]
+
+    times = {name: x + others.metrics[name] for name, x in episodes.metrics.items() if name.startswith("time/")}
+    fields = {name: mixed(name) for name in vars(episodes) if name != "metrics"}
+    return Episodes(**fields, metrics=episodes.metrics | times)
+
+
+def count_scored(lines: Sequence[dict[str, Any]]) -> int:
+    return sum(line["score"] is not None for line in lines)
+
+
+def require_scores(lines: Sequence[dict[str, Any]], step: int) -> None:
+    """A training step must have something to learn from."""
+    if not count_scored(lines):
+        raise rewards.nothing_scored(step, lines[0]["prompt"])

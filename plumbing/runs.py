@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from plumbing import best, branches, checkpoints, data, folders, launch, sources
+from plumbing import best, branches, checkpoints, data, folders, launch, sources, user_code
 from plumbing.console import UserError, say, warn
 from plumbing.memory import MemoryArgs
 from plumbing.trackers import Trackers
@@ -55,6 +55,7 @@ class RunArgs:
 
 _MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in dataclasses.fields(group)}
 _MAY_CHANGE |= {"cache_gib", "trust_remote_code", "data", "eval_data"}  # the rows are compared, not their paths
+_MAY_CHANGE |= {"reward_timeout", "log_kl"}
 _MAY_CHANGE = _MAY_CHANGE - {"start_from"} | {_STARTED_FROM, sources.TEMPLATE_HASH}
 
 
@@ -88,7 +89,7 @@ def weighted_means(parts: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str
         for name, value in metrics.items():
             totals[name] = totals.get(name, 0) + value * weight
             weights[name] = weights.get(name, 0) + weight
-    return {name: total / weights[name] for name, total in totals.items()}
+    return {name: total / weights[name] for name, total in totals.items() if weights[name]}
 
 
 def _peak_gib(device: torch.device) -> float:
@@ -116,7 +117,7 @@ class Run(contextlib.ExitStack):
         self._args, self._settings, self._steps, self._device = args, folders.flat(settings), steps, device
         self._writes = dist.get_rank() == 0
         self._line: dict[str, float] = {}
-        self._signal = self._agreed_signal = 0
+        self._step = self._signal = self._agreed_signal = 0
         self._profiler: torch.profiler.profile | None = None
         self._source: sources.Checkpoint | None = None
         self._best = None if args.keep_best is None else best.Best(args.keep_best, args.out)
@@ -147,6 +148,25 @@ class Run(contextlib.ExitStack):
             self.push(lambda error, *_: self._trackers.close(finished=error is None))
             self.enter_context(held.pop_all())
         return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        try:
+            if isinstance(error, user_code.Failure) and (step := self._save_what_is_done()):
+                what = f"Step {step} is saved" + ", without its evaluation" * (step == self._step)
+                raise user_code.Failure(f"{error}. {what}: the same command resumes from it.")
+        finally:
+            super().__exit__(kind, error, traceback)
+
+    def _save_what_is_done(self) -> int:
+        """A rollout comes before its update, and an evaluation after the update is logged."""
+        step = self._step if self._line else self._step - 1
+        if step < 1:
+            return 0
+        if self._line:
+            self._write_line(step)
+        if launch.gather(not (self._args.out / "checkpoints" / f"step-{step}").exists())[0]:
+            self._save(step, is_best=False)
+        return step
 
     def _how_to_go_on(self) -> str:
         return f"To train on from it, use --start-from {self._args.out} with a new --out."
@@ -215,7 +235,7 @@ class Run(contextlib.ExitStack):
                 if self._args.profile and self._writes and step == min(self._first_step + 1, self._steps):
                     self._profiler = torch.profiler.profile()
                     self._profiler.start()
-                self._started = time.perf_counter()
+                self._step, self._started = step, time.perf_counter()
                 with torch.profiler.record_function(f"step {step}"):
                     yield step
                 bar.update()
@@ -271,16 +291,20 @@ class Run(contextlib.ExitStack):
                 self._best.mark()
                 checkpoints.prune(out / "checkpoints", keep, best.kept(out))
 
+    def _write_line(self, step: int) -> dict[str, float | None]:
+        line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
+        self._append("metrics.jsonl", [{"step": step} | line])
+        self._trackers.log(step, line)
+        return line
+
     def end_step(self, step: int) -> None:
         """Write the step's line, save if that is due, and leave if a signal came or the step was not finite."""
-        line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
+        line = self._write_line(step)
         evaluated = [name.removeprefix("eval/") for name in line if name.startswith("eval/")]
         refusal = self._best and (evaluated or step == 0) and self._best.refusal(evaluated)
         if refusal and step == 0:
             raise UserError(refusal)
         is_best = self._best is not None and self._best.offer(step, line)
-        self._append("metrics.jsonl", [{"step": step} | line])
-        self._trackers.log(step, line)
         if shown := [f"{name} {x:.4g}" for name, x in line.items() if name.startswith("eval/") and x is not None]:
             say(f"step {step}: {', '.join(shown)}")
         if step == 0:

@@ -5,7 +5,7 @@ others are sampled beside it, or on which rank. A temperature of 0 is greedy, an
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,19 @@ from fastpath import attention, dealing, decoding
 from fastpath.head import compiled
 from fastpath.paths import blocks
 from plumbing.console import UserError, say
+from plumbing.models import max_positions
 
 _SHARE_OF_FREE = 0.8  # the rest is for prefill's activations and the recorded step
+_HasEnded = Callable[[np.ndarray, np.ndarray], bool]
 
 
 def _with_generate(
-    lm: Any, prompts: Sequence[np.ndarray], uniforms: Tensor, temperature: float, stop_ids: Sequence[int]
+    lm: Any,
+    prompts: Sequence[np.ndarray],
+    uniforms: Tensor,
+    temperature: float,
+    stop_ids: Sequence[int],
+    has_ended: _HasEnded | None,
 ) -> Tensor:
     """For other kinds of cache: `generate` runs the model, and is handed our token as the only choice."""
     width, new_tokens = max(map(len, prompts)), uniforms.shape[1]
@@ -38,6 +45,10 @@ def _with_generate(
         outputs[:, :, column] = pick(logits.float() / (temperature or 1.0), uniforms[:, column])
         return torch.full_like(logits, -torch.inf).scatter_(1, outputs[0, :, column, None].long(), 0)
 
+    def is_done(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+        ended = [bool(has_ended and has_ended(*row)) for row in zip(prompts, so_far[:, width:].cpu().numpy())]
+        return common.to_device(np.array(ended), so_far.device)
+
     padded = np.stack([np.pad(p.astype(np.int64), (width - len(p), 0), constant_values=-1) for p in prompts])
     ids = common.to_device(padded, uniforms.device)
     own_settings = lm.generation_config
@@ -45,8 +56,13 @@ def _with_generate(
         max_new_tokens=new_tokens, eos_token_id=list(stop_ids) or None, pad_token_id=0, do_sample=False, use_cache=True
     )
     try:
-        processors = transformers.LogitsProcessorList([choose])
-        lm.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), logits_processor=processors, synced_gpus=False)
+        lm.generate(
+            ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            logits_processor=transformers.LogitsProcessorList([choose]),
+            stopping_criteria=transformers.StoppingCriteriaList([is_done] if has_ended else []),
+            synced_gpus=False,
+        )
     finally:
         lm.generation_config = own_settings
     return outputs
@@ -93,8 +109,8 @@ def _budget(cache_gib: float | None, device: torch.device) -> int:
     return int(_SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0])
 
 
-def _groups(policy: common.Policy, rooms: np.ndarray, budget: int) -> list[list[int]]:
-    """Which prompts are sampled together. `rooms` are the tokens that each can reach."""
+def _groups(policy: common.Policy, rooms: np.ndarray, limits: np.ndarray, budget: int) -> list[list[int]]:
+    """Which prompts are sampled together. `rooms` are the tokens that each can reach, `limits` the new ones."""
     config, embeddings = policy.lm.config.get_text_config(), policy.lm.get_input_embeddings().weight
     width = policy.paths.cache_width
     if width is None:
@@ -105,7 +121,10 @@ def _groups(policy: common.Policy, rooms: np.ndarray, budget: int) -> list[list[
     sizes = (rooms * width * embeddings.element_size() + for_logits).tolist()
     if policy.paths.sampler == "ragged":
         return [list(range(part.start, part.stop)) for part in dealing.in_order(sizes, budget)]
-    return dealing.padded_groups(sizes, 0 if policy.paths.sampler == "single" else budget)
+    # `generate` takes every row as far as the longest limit, which must not carry one past the model's last position.
+    furthest = (rooms - limits).max(initial=0) + limits.max(initial=0)
+    overruns = not policy.own_cache and furthest > (max_positions(config) or furthest)
+    return dealing.padded_groups(sizes, 0 if policy.paths.sampler == "single" or overruns else budget)
 
 
 @torch.no_grad()
@@ -119,11 +138,13 @@ def sample(
     prefill_tokens: int,
     compile: bool = False,
     limits: Sequence[int] | None = None,
+    has_ended: _HasEnded | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Tokens, their log-probs and the entropy at each, all shaped as `uniforms`: [prompts, new_tokens].
 
-    What follows a row's first stop id, or its own number of tokens in `limits`, is arbitrary. Every rank must call
-    this, if only with no prompts. Prompts go in groups whose cache fits in `cache_gib`; None is what a GPU has free.
+    What follows a row's first stop id, its own number of tokens in `limits`, or the point where `has_ended(prompt,
+    tokens)` turns true, is arbitrary. Every rank must call this, if only with no prompts. Prompts go in groups whose
+    cache fits in `cache_gib`; None is what a GPU has free.
     """
     lm, paths, device = policy.lm, policy.paths, uniforms.device
     stops = common.to_device(np.array(stop_ids, np.int64), device)
@@ -135,14 +156,16 @@ def sample(
     is_eager_cpu = device.type == "cpu" and policy.own_cache and not (compile or paths.graph)
     products = decoding.CpuProducts() if is_eager_cpu else contextlib.nullcontext()
     with _gathered(policy, compile and policy.own_cache), products:
-        for group in _groups(policy, rooms, _budget(cache_gib, device)):
+        for group in _groups(policy, rooms, most, _budget(cache_gib, device)):
             rows, these = common.to_device(np.array(group), device), [prompts[i] for i in group]
             draws = uniforms[rows].float()
             if policy.own_cache:
-                options = (temperature, stops, prefill_tokens, compile)
+                options = (temperature, stops, prefill_tokens, compile, has_ended)
                 outputs[:, rows] = decoding.sample(lm, paths, these, most[group], draws, *options)
             else:
-                outputs[:, rows] = _with_generate(lm, these, draws, temperature, stop_ids)
+                width = most[group].max()
+                drawn = _with_generate(lm, these, draws[:, :width], temperature, stop_ids, has_ended)
+                outputs[:, rows, :width] = drawn
     tokens, logprobs, entropy = outputs
     return tokens.long(), logprobs, entropy
 

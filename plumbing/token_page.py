@@ -65,7 +65,7 @@ def _page(
     yield f"{_HEAD}<title>Step {step}, token by token</title><h1>Step {step}, token by token</h1>\n"
     yield f"<p>Orange is above 0 and blue below. Full colour is {scales}. Point at a token for its number.</p>\n"
     for index, (line, pieces) in enumerate(episodes):
-        facts = {name: value for name, value in line.items() if name not in ("prompt", "completion")}
+        facts = {name: value for name, value in line.items() if name not in ("prompt", "completion", "messages")}
         words = [
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in facts.items()
         ]

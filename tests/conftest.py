@@ -45,7 +45,7 @@ def flags(llama, judge, tmp_path_factory):
         common = dict(model=llama, data=data, eval_data=held_out, out=out, batch_size=4, max_steps=3, lr=1e-3)
         sampling = dict(reward=judge, max_new_tokens=10, ppo_epochs=2)
         ppo = sampling | dict(minibatches=2, kl_target=0.5, kl_horizon=10, scale_scores=True)
-        own = {"reward": dict(model=judge), "ppo": ppo, "examples.grpo": sampling | dict(group_size=2)}
-        return common | own.get(script, {}) | changes
+        own = {"reward": dict(model=judge), "ppo": ppo, "grpo": sampling | dict(group_size=2)}
+        return common | own.get(script.removeprefix("examples."), {}) | changes
 
     return of

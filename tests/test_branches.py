@@ -106,7 +106,7 @@ def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):
         ("dpo", dict(batch_size=1)),  # the first run never meets most rows
         ("dpo", dict(batch_size=2, lora_rank=2)),  # and the second comes round to the first's again
         ("ppo", dict(critic="separate")),
-        ("examples.grpo", {}),
+        ("grpo", {}),
     ],
 )
 def test_two_steps_and_a_branch_to_six_are_an_unbroken_six(script, changes, flags, two_ranks, tmp_path):

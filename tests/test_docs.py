@@ -14,8 +14,8 @@ from helpers import ROOT, SCRIPTS
 from plumbing import launch
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HEADERS = [ROOT / f"{script}.py" for script in (*SCRIPTS, "sample", "examples/grpo", "plumbing/export")]
-OURS = r"(?:sft|reward|dpo|ppo|sample)(?:\.py)?|(?:examples|benchmarks|plumbing)\.\w+"
+HEADERS = [ROOT / f"{script}.py" for script in (*SCRIPTS, "sample", "grpo", "plumbing/export")]
+OURS = r"(?:sft|reward|dpo|ppo|grpo|sample)(?:\.py)?|(?:examples|benchmarks|plumbing)\.\w+"
 COMMAND = re.compile(
     rf"(?:^ *|`|srun )(?:\S*python|torchrun)(?: --\S+ \S+)*(?: +-m)? +({OURS})(?=[ `]|$)([^`\n]*)", re.M
 )
@@ -48,7 +48,7 @@ def test_a_documented_command_parses(module, flags, monkeypatch):
 
 
 def test_commands_are_found_for_every_script():
-    assert {module for module, _ in commands()} >= {f"{script}.py" for script in SCRIPTS} | {"examples.grpo"}
+    assert {module for module, _ in commands()} >= {f"{script}.py" for script in SCRIPTS} | {"grpo.py", "examples.grpo"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -58,11 +58,11 @@ def test_links_resolve(page):
 
 
 def test_help_is_grouped_and_has_every_flag_that_the_option_table_names(capsys):
-    for script in SCRIPTS:
+    for script in (*SCRIPTS, "grpo"):
         with pytest.raises(SystemExit):
             launch.parse(importlib.import_module(script).Args, ["--help"])
     text = capsys.readouterr().out
-    assert all(text.count(f"{group} options") == 4 for group in ("weights", "inputs", "run", "memory"))
+    assert all(text.count(f"{group} options") == 5 for group in ("weights", "inputs", "run", "memory"))
     assert set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/options.md").read_text())) <= set(
         re.findall(r"--[a-z-]+", text)
     )

@@ -1,10 +1,15 @@
 """The worked fork, the calculator and the demo's arithmetic."""
 
+import os
+import re
+import subprocess
+import sys
+
 import pytest
 import torch
-from helpers import assert_same_run, load_lm, metrics, own_logprobs, read_rows, run
+from helpers import ROOT, argv, assert_same_run, load_lm, metrics, own_logprobs, read_rows, run
 
-from examples import calculator, demo, grpo
+from examples import calculator, demo, grpo, word_problems
 
 
 def test_group_advantages_by_hand():
@@ -61,6 +66,51 @@ def test_generated_problems_are_right_and_held_apart(flags, tmp_path):
     assert [int(a) + int(sign + b) for a, sign, b in problems] == [row["answer"] for row in rows]
     changes = dict(data=tmp_path / "train.jsonl", eval_data=None, reward=f"{calculator.__file__}:correct", max_steps=1)
     assert 0 <= metrics(run("ppo", **flags("ppo", tmp_path / "out", **changes)))[1]["score"] < 1
+
+
+@pytest.mark.parametrize("command", [["-m", "examples.grpo"], ["examples/grpo.py"]])
+def test_grpo_still_runs_under_its_earlier_name(command, flags, tmp_path):
+    words = argv(flags("grpo", tmp_path, max_steps=1, kl_coef=0))
+    subprocess.run([sys.executable, *command, *words], cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    assert metrics(tmp_path)[1]["kl"] == 0
+
+
+@pytest.mark.parametrize(
+    ("turn", "reply"),
+    [
+        ("Mia has 3 pens. So 12 * (3 + 4) =", " 84"),
+        ("It is 5. 0.1+0.2 = ", "0.3"),
+        ("$1,200 ÷ 7 =", " 171.4286"),
+        ("47 x 83 =", " 3901"),
+        ("2 - -3 * 4 - 20=", " -6"),
+        ("x =", ""),
+        ("it is 5 =", ""),
+        ("1 / 0 =", ""),
+        ("9 ** 9 ** 9 =", ""),
+        ("7 // 2 =", ""),
+        ("(1 + 2 =", ""),
+        ("2 (3 + 4) =", ""),
+        ("1" + "+1" * 500 + " =", ""),
+        ("__import__('os').getpid() + 1 =", ""),
+        ("2 + 2 = 4", None),
+        ("Done.", None),
+    ],
+)
+def test_the_calculator_tool(turn, reply):
+    assert calculator.tool(turn) == reply
+
+
+def test_word_problems_are_right_and_held_apart():
+    train, held_out = word_problems.make_problems(2000, 200)
+
+    def parts(row):
+        return frozenset(map(int, re.findall(r"\d+", row["question"]))), re.sub(r"\d+", "", row["question"])
+
+    for number, row in enumerate(held_out + train):
+        a, b = max(parts(row)[0]), min(parts(row)[0])
+        assert row["answer"] == [a + b, a - b, a * b, a / b][number % 4]
+    assert not {parts(row)[0] for row in train} & {parts(row)[0] for row in held_out}
+    assert not {parts(row)[1] for row in train} & {parts(row)[1] for row in held_out if row["wording"] == "new"}
 
 
 def test_the_demos_measures_and_its_held_out_prompts():

@@ -47,9 +47,7 @@ def run_as_gpu(script, flags):
         return run(script, **flags)
 
 
-@pytest.mark.parametrize(
-    ("script", "changes"), [("ppo", dict(critic="separate")), ("examples.grpo", dict(lora_rank=2))]
-)
+@pytest.mark.parametrize(("script", "changes"), [("ppo", dict(critic="separate")), ("grpo", dict(lora_rank=2))])
 def test_the_cuda_branch_gives_the_same_run_on_two_ranks(script, changes, flags, two_ranks, tmp_path):
     changes = changes | dict(max_steps=2, max_new_tokens=20)
     two_ranks.call(run_as_gpu, script, flags(script, tmp_path / "two", activation_checkpointing=True, **changes))

@@ -58,7 +58,7 @@ class Page(html.parser.HTMLParser):
             self.rows[-1][self.cell] += text
 
 
-@pytest.mark.parametrize("script", ["ppo", "examples.grpo"])
+@pytest.mark.parametrize("script", ["ppo", "grpo"])
 def test_samples_and_evaluation_show_each_reward_and_what_it_logged(script, flags, two_ranks, tmp_path):
     (tmp_path / "my.py").write_text(REWARDS)
     changes = dict(reward=[f"{tmp_path}/my.py:{name}" for name in ("long", "odd")], reward_weights=[1, 3], max_steps=1)

@@ -162,11 +162,11 @@ def test_functions_are_called_as_trl_calls_them_and_are_weighted(flags, tmp_path
     assert (metrics(out)[1]["score/1"], metrics(out)[1]["score/2"]) == pytest.approx((11, 4 / 3))
 
 
-@pytest.mark.parametrize("fault", ["[float('nan')] * len(completions)", "[1.0]", "1 / 0", "[None] * len(completions)"])
+@pytest.mark.parametrize("fault", ["[float('nan')] * len(completions)", "[1.0]", "1 / 0", "__import__('sys').exit()"])
 def test_a_bad_reward_on_one_rank_stops_all_before_the_update(fault, flags, two_ranks, tmp_path):
     broken = "os.environ['RANK'] == '1' and kwargs['trainer_state'].global_step == 1"
     reward = function(tmp_path, f"return {fault} if {broken} else [0.5] * len(completions)")
-    errors = two_ranks.call(run, "ppo", **flags("ppo", tmp_path / "out", reward=reward, save_every=1))
+    errors = two_ranks.call(run, "ppo", **flags("ppo", tmp_path / "out", reward=reward))
     assert all(isinstance(error, UserError) for error in errors) and str(errors[0]) == str(errors[1])
     assert "step 2" in str(errors[0]) and any(row["prompt"] in str(errors[0]) for row in make_pairs(7))
     assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-1"]

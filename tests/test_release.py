@@ -94,7 +94,7 @@ def test_a_released_script_runs_unchanged_on_the_shared_code(name, release, sett
 def test_a_stored_run_resumes_to_the_same_result(name, release, settings, tmp_path, capsys):
     later = shutil.ignore_patterns("model", "adapter", "step-2", "step-3")
     out = shutil.copytree(release / "runs" / name, tmp_path / "out", ignore=later)
-    run(RUNS[name][0], **settings(name, out))
+    run(RUNS[name][0].removeprefix("examples."), **settings(name, out))
     assert "resuming after step 1" in capsys.readouterr().out
     assert_as_released(out, release / "runs" / name)
 

@@ -1,0 +1,421 @@
+"""GRPO (Shao et al. 2024, arXiv 2402.03300). Its flags also give Dr. GRPO, RLOO and DAPO: see docs/grpo.md.
+
+    advantage = (score - the mean of its group's) / their deviation
+    loss = mean over the global batch's tokens of  PPO's clipped loss + kl_coef * KL(pi || pi_ref)
+
+A group is several responses to one prompt. The prompt is computed once for all of them, and there is no critic.
+
+    python grpo.py --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/grpo
+    torchrun --nproc-per-node 8 grpo.py --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/grpo
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+
+import common
+from plumbing import data, export, launch, memory, models, rewards, rollouts, runs, sampling, token_page
+from plumbing.checkpoints import State
+from plumbing.console import UserError, warn
+from plumbing.environments import EpisodeArgs
+from plumbing.memory import MemoryArgs
+from plumbing.order import Order, in_turn
+
+_UPDATE_METRICS = ("loss", "policy_loss", "kl_loss", "approx_kl", "clip_fraction")
+_EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns")  # and score/1, ...
+
+
+@dataclass(frozen=True)
+class Args:
+    weights: models.ModelArgs
+    inputs: data.DataArgs
+    run: runs.RunArgs
+    memory: MemoryArgs
+    reward: tuple[str, ...] = ()
+    """At least one of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each reward. The score is their weighted sum; by default the plain sum."""
+    reward_inputs: tuple[rewards.Input, ...] = ()
+    """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
+    max_new_tokens: int = 64
+    """The longest response, with all its turns."""
+    temperature: float = 0.7
+    """Of sampling, and of every log-prob that is compared with a sampled one."""
+    kl_coef: float = 0.05
+    """The weight of the KL from the starting model. At 0 no reference is loaded."""
+    missing_eos_penalty: float = 1.0
+    """Subtracted from the score of a response that did not end."""
+    group_size: int = 8
+    """Responses to each prompt. It must divide --batch-size."""
+    leave_one_out: bool = False
+    """As in RLOO: the baseline is the mean of the group's other scores."""
+    ppo_epochs: int = 1
+    """Passes over each rollout."""
+    minibatches: int = 1
+    """Optimizer steps per pass."""
+    clip: float = 0.2
+    """The policy gains nothing from moving a token's probability ratio further than this from 1."""
+    stop_kl: float | None = None
+    """End a rollout's updates at the first minibatch whose approx_kl, in nats per token, is above this."""
+    batch_size: int = 512
+    """Episodes per rollout, over all ranks."""
+    lr: float = 3e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate goes after warm-up: down towards 0, or level."""
+    warmup_ratio: float = 0.0
+    """The share of the steps over which the rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm."""
+    epochs: int = 1
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Rollouts. Overrides --epochs, repeating the data as needed. 0 only evaluates."""
+    max_length: int = 1024
+    """Tokens in a prompt plus its response. Longer prompts are cut."""
+    seed: int = 0
+    """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
+    cache_gib: float | None = None if torch.cuda.is_available() else 1.0
+    """Memory only: sample in groups whose KV cache fits in this, on each rank. What is free on CUDA, 1 on CPU."""
+    group_deviation: Literal["auto", "on", "off"] = "auto"
+    """Divide advantages by the deviation of the group's scores. auto is on, unless --leave-one-out."""
+    loss_average: Literal["token", "response", "constant"] = "token"
+    """Over all tokens; within each response and then over them; or over responses times --max-new-tokens."""
+    clip_high: float | None = None
+    """--clip for ratios above 1. None is the same as below."""
+    kl_estimator: Literal["k1", "k3", "full"] = "k3"
+    """k1, the log-ratio, is taken from the score. k3 and full, the sum over the vocabulary, are terms of the loss."""
+    log_kl: bool = False
+    """At --kl-coef 0, load the reference all the same, to report `kl`."""
+    resample: int = 0
+    """Dynamic sampling: up to this many more rounds, on other prompts, to replace groups of equal scores."""
+    mask_overlong: bool = False
+    """A response that did not end gives no loss. Its score still counts in its group."""
+    overlong_buffer: int = 0
+    """A soft penalty, which grows from 0 to 1 over the last this many of --max-new-tokens."""
+    importance_cap: float | None = None
+    """Weigh each token by the trainer's probability over the sampler's, up to this. They differ in bf16."""
+    episode: EpisodeArgs = EpisodeArgs()
+
+    def __post_init__(self) -> None:
+        launch.check_flags(
+            self,
+            above_zero="max_new_tokens temperature ppo_epochs minibatches clip clip_high importance_cap "
+            "stop_kl batch_size max_grad_norm epochs max_length cache_gib",
+            at_least_zero="kl_coef missing_eos_penalty lr weight_decay max_steps seed resample overlong_buffer",
+            zero_to_one="warmup_ratio",
+        )
+        if self.group_size < 2 or self.batch_size % self.group_size:
+            raise UserError(f"--group-size must be at least 2 and divide --batch-size {self.batch_size}")
+        if self.overlong_buffer > self.max_new_tokens:
+            raise UserError(f"--overlong-buffer must be at most --max-new-tokens {self.max_new_tokens}")
+
+
+@dataclass(frozen=True)
+class Models:
+    tokenizer: Any
+    policy: common.Policy
+    reference: common.Policy | None  # with LoRA, the policy itself, run without its adapters
+    rewards: Sequence[rewards.Reward]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A global batch of episodes, the same on every rank."""
+
+    examples: list[common.Example]  # each a prompt and its group of responses
+    completions: list[str]
+    mask: Tensor  # [episodes, max_new_tokens], as are the next two: 1 at sampled tokens, the stop id included
+    logprobs: Tensor
+    reference_logprobs: Tensor  # with no reference, the policy's own
+    scores: Tensor  # [episodes]
+    finished: Tensor  # [episodes] 1 if it ended by itself
+    lines: Sequence[dict[str, Any]] = ()  # each episode on the host, as samples.jsonl has it
+    importance: Tensor | float = 1.0  # each token's weight, for the gap between the sampler and the trainer
+
+
+def learning_rate(args: Args, step: int, steps: int) -> float:
+    """Steps count from 1, and none has a rate of 0."""
+    warmup = int(args.warmup_ratio * steps)
+    if step <= warmup:
+        return args.lr * step / warmup
+    progress = (step - warmup - 1) / (steps - warmup)
+    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}
+    return args.lr * factors[args.schedule]
+
+
+def shape_scores(args: Args, rollout: Rollout) -> Tensor:
+    """Less the penalties for not ending, for length (DAPO's equation 13), and with k1 for KL (as in RLOO)."""
+    scores = rollout.scores - args.missing_eos_penalty * (1 - rollout.finished)
+    if args.overlong_buffer:
+        lengths = np.array([len(response) for example in rollout.examples for response in example.continuations])
+        excess = common.to_device(lengths, scores.device) - (args.max_new_tokens - args.overlong_buffer)
+        scores = scores - excess.clamp(min=0) / args.overlong_buffer
+    if args.kl_estimator == "k1":  # in the loss, its gradient would be 0 on average
+        scores = scores - args.kl_coef * common.kl_k1(rollout.logprobs, rollout.reference_logprobs).sum(1)
+    return scores
+
+
+def group_advantages(
+    scores: Tensor, leave_one_out: bool, deviation: str = "auto", scored: Tensor | None = None
+) -> Tensor:
+    """All are [prompts, group_size]. Where `scored` is 0, an episode is no part of its group."""
+    scored = torch.ones_like(scores) if scored is None else scored
+    count = scored.sum(1, keepdim=True).clamp(min=1)
+    others = (count - 1).clamp(min=1)
+    centred = (scores - (scores * scored).sum(1, keepdim=True) / count) * scored
+    advantages = centred * count / others if leave_one_out else centred  # the same as less the mean of the others
+    if deviation == "on" or (deviation == "auto" and not leave_one_out):
+        return advantages / ((centred.square().sum(1, keepdim=True) / others).sqrt() + 1e-4)
+    return advantages
+
+
+def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + (clip_high or clip)) * advantages)
+
+
+def loss_weights(args: Args, mask: Tensor) -> Tensor:
+    """Each token's share of a minibatch's loss. Both are [episodes, max_new_tokens]."""
+    tokens, responses = mask.sum(1, keepdim=True), mask.amax(1).sum()
+    divisors = {"token": tokens.sum(), "response": responses * tokens, "constant": responses * args.max_new_tokens}
+    return mask / divisors[args.loss_average].clamp(min=1)
+
+
+def micro_batches(
+    args: Args, nets: Models, examples: Sequence[common.Example], device: torch.device
+) -> Iterator[common.Batch]:
+    """The loss is a sum over responses, so a group that does not fit in one micro-batch may be cut."""
+    max_tokens, packed = args.memory.micro_batch_tokens, nets.policy.packed
+    return common.micro_batches(examples, max_tokens, packed, device, args.max_new_tokens, cut_groups=True)
+
+
+@torch.no_grad()
+def collect(
+    args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int
+) -> tuple[Rollout, runs.Metrics]:
+    """Sample and score responses to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
+    device, options = uniforms.device, (args.temperature, step, args.memory, args.cache_gib, args.episode)
+    generate = functools.partial(rollouts.generate, nets.policy, nets.tokenizer, nets.rewards, prompts)
+    episodes = first = generate(rows, uniforms, *options)  # each rank takes a share, and all gather the whole
+
+    equal_share = float(first.is_equal.mean())
+    rng, extra_groups = np.random.default_rng([args.seed, step, 2]), 0
+    for _ in range(args.resample if len(uniforms) > len(rows) else 0):  # evaluation has no groups
+        if not len(places := np.flatnonzero(episodes.is_equal)):
+            break
+        count = min(len(rows), math.ceil(len(places) / max(1 - equal_share, 1e-3)))  # enough, at the rate so far
+        draws = common.to_device(rng.random((count * args.group_size, args.max_new_tokens), np.float32), device)
+        others = generate(rng.choice(len(prompts), count, replace=count > len(prompts)), draws, *options)
+        episodes = rollouts.replace_groups(episodes, places, others, np.flatnonzero(~others.is_equal))
+        extra_groups += count
+
+    metrics: runs.Metrics = episodes.metrics | {
+        "score": first.mean(first.scores),  # these describe the first draw, which no filter has biased
+        "entropy": common.masked_mean(first.entropy, first.mask),
+        "length": first.mean(first.mask.sum(1)),
+        "eos_rate": first.mean(first.finished),
+        "equal_groups": equal_share,
+    }
+    if args.resample:
+        metrics |= {"extra_groups": extra_groups, "equal_groups_left": float(episodes.is_equal.mean())}
+
+    with runs.phase("logprobs", metrics):
+        scored = torch.zeros(2, *uniforms.shape, device=device)
+        for batch in micro_batches(args, nets, episodes.examples, device):
+            scored[:, batch.sequences] = nets.policy(batch, args.temperature)[0]
+            if nets.reference:
+                with models.without_adapters(nets.reference):
+                    scored[1, batch.sequences] = nets.reference(batch, args.temperature)[0]
+        dist.all_reduce(scored)  # each episode was filled in by one rank
+        logprobs, reference_logprobs = scored
+
+    gap = logprobs - episodes.logprobs
+    metrics["sampler_gap"] = common.masked_mean(gap.abs(), episodes.mask)
+    if nets.reference:
+        metrics["kl"] = episodes.mean(common.kl_k1(logprobs, reference_logprobs).sum(1))
+    importance = 1.0 if args.importance_cap is None else gap.exp().clamp(max=args.importance_cap)
+    sampled = (episodes.examples, episodes.completions, episodes.mask, logprobs, reference_logprobs)
+    return Rollout(*sampled, episodes.scores, episodes.finished, episodes.lines, importance), metrics
+
+
+def logprobs_and_kl(args: Args, nets: Models, batch: common.Batch, reference_logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """The second is the loss's KL term. Both are [sequences, max_new_tokens]."""
+    if nets.reference and args.kl_estimator == "full":
+        with torch.no_grad(), models.without_adapters(nets.reference):
+            _, _, reference = nets.reference(batch, args.temperature, whole=True)
+        logprobs, _, distribution = nets.policy(batch, args.temperature, whole=True)
+        return logprobs, common.kl_full(distribution, reference)
+    logprobs, _ = nets.policy(batch, args.temperature)
+    has_term = nets.reference and args.kl_estimator == "k3"
+    return logprobs, common.kl_k3(logprobs, reference_logprobs) if has_term else torch.zeros_like(logprobs)
+
+
+def update(
+    args: Args,
+    nets: Models,
+    optimizer: torch.optim.Optimizer,
+    rollout: Rollout,
+    advantages: Tensor,
+    rng: np.random.Generator,
+) -> runs.Metrics:
+    """Epochs of clipped updates on one rollout, split by whole groups. Metrics are means over the minibatches."""
+    device, count = advantages.device, len(rollout.examples)
+    passes = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
+    history, updates = [], 0
+    for minibatch in itertools.chain(*passes):
+        examples = [rollout.examples[i] for i in minibatch]
+        members = common.to_device((minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel(), device)
+        all_weights = loss_weights(args, rollout.mask[members])
+        totals = torch.zeros(len(_UPDATE_METRICS), device=device)
+        for batch in micro_batches(args, nets, examples, device):
+            episodes, weights = members[batch.sequences], all_weights[batch.sequences]
+            logprobs, kl_loss = logprobs_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
+            ratios = (logprobs - rollout.logprobs[episodes]).exp()
+            policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
+            loss = policy_loss + args.kl_coef * kl_loss
+            ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+            with torch.no_grad():
+                approx_kl = common.kl_k3(rollout.logprobs[episodes], logprobs)
+                clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
+                totals[:3] += (torch.stack([loss, policy_loss, kl_loss]) * weights).sum((1, 2))
+                per_token = torch.stack([approx_kl, clipped]) * rollout.mask[episodes]
+                totals[3:] += per_token.sum((1, 2)) / rollout.mask[members].sum().clamp(min=1)
+        dist.all_reduce(totals)
+        trained = optimizer.param_groups[0]["params"]
+        grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
+        history.append(torch.cat([totals, grad_norm[None]]))
+        # A host read, only with --stop-kl. The value is all-reduced, so all ranks stop together.
+        if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
+            optimizer.zero_grad()
+            break
+        memory.skip_unless_finite(optimizer, grad_norm, totals[0])  # after a NaN, the step below does nothing
+        optimizer.step()
+        optimizer.zero_grad()
+        updates += 1
+    return {**dict(zip((*_UPDATE_METRICS, "grad_norm"), torch.stack(history).mean(0))), "updates": updates}
+
+
+def train_step(
+    args: Args,
+    nets: Models,
+    optimizer: torch.optim.Optimizer,
+    prompts: data.Dataset,
+    rows: np.ndarray,
+    step: int,
+    device: torch.device,
+    show: bool = False,
+) -> runs.Metrics:
+    """One rollout and its updates. `show` writes tokens.html."""
+    # The step is all the random state that a checkpoint needs. The 1 keeps this stream apart from `Order`'s.
+    rng = np.random.default_rng([args.seed, step, 1])
+    uniforms = common.to_device(rng.random((len(rows) * args.group_size, args.max_new_tokens), np.float32), device)
+    rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
+    rollouts.require_scores(rollout.lines, step)
+
+    scores, scored = (x.view(-1, args.group_size) for x in (shape_scores(args, rollout), rollout.mask.amax(1)))
+    advantages = group_advantages(scores, args.leave_one_out, args.group_deviation, scored).view(-1, 1)
+    advantages = advantages * rollout.importance  # a positive weight on the advantage is one on the clipped loss
+    if args.mask_overlong:
+        rollout = replace(rollout, mask=rollout.mask * rollout.finished[:, None])
+    if show:
+        kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
+        per_token = ({"KL": kl} if nets.reference else {}) | {"advantage": advantages * rollout.mask}
+        token_page.write(args.run.out, step, nets.tokenizer, rollout.examples, rollout.lines, per_token)
+    with runs.phase("update", metrics):
+        metrics |= update(args, nets, optimizer, rollout, advantages, rng)
+    return metrics | {"tokens": sum(example.num_tokens for example in rollout.examples)}
+
+
+def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, step: int, device: torch.device) -> None:
+    """The uniforms are the same every time, so a change in the samples is a change in the policy."""
+    uniforms = np.random.default_rng([args.seed, 0, 1]).random((len(held_out), args.max_new_tokens), np.float32)
+    parts, samples = [], []
+    for rows in in_turn(len(held_out), args.batch_size):
+        rollout, metrics = collect(args, nets, held_out, rows, common.to_device(uniforms[rows], device), step)
+        metrics["loss"] = args.kl_coef * metrics.get("kl", 0) - metrics["score"]  # PPO's objective, negated
+        reported = {f"eval/{name}": x for name, x in metrics.items() if name.split("/")[0] in _EVAL_METRICS}
+        parts.append((reported, rollouts.count_scored(rollout.lines)))
+        kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs).sum(1)
+        samples += [line | {"kl": x} if nets.reference else line for line, x in zip(rollout.lines, kl.tolist())]
+    run.log(runs.weighted_means(parts))
+    run.log_samples(step, samples)
+
+
+def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.device) -> Models:
+    weights = args.weights
+    options = memory.fsdp_options(args.memory, weights.dtype, device)
+
+    def shard(model: Any) -> Any:
+        memory.apply_compile(model, args.memory)
+        memory.apply_checkpointing(model, args.memory)
+        # Each block, then the root, as it reaches the device. On one rank there may be nothing for FSDP to do.
+        for module in memory.to_shard(model, args.memory, weights.dtype, device):
+            fully_shard(module, **options)
+        return model
+
+    judges = rewards.load(
+        args.reward, args.reward_weights, args.reward_inputs, weights.dtype, weights.trust_remote_code
+    )
+    for judge in judges:
+        if judge.model is not None:
+            shard(judge.model)
+    policy = shard(models.load_policy(weights, tokenizer, max_length))
+    reference = policy if args.kl_coef or args.log_kl else None
+    if reference and not weights.lora_rank:
+        reference = shard(models.load_policy(weights, tokenizer, max_length, frozen=True, paths=policy.paths))
+    return Models(tokenizer, policy, reference, judges)
+
+
+def main(args: Args) -> None:
+    device = launch.start(args.seed)
+    args.episode.function()  # a mistake in its file shows now
+    tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    max_length = models.fit_length(args.weights, args.max_length)
+    prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
+    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed)
+    # Under --epochs each prompt comes once a pass, so a pass's last rollout may be short.
+    order = Order(len(train), args.batch_size // args.group_size, args.seed, fill=args.max_steps is not None)
+    steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
+    settings = asdict(args) | runs.identity("grpo", train, held_out, [args.weights.model, *args.reward])
+
+    with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
+        nets = load_models(args, tokenizer, max_length, device)
+        trained = [parameter for parameter in nets.policy.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+
+        if run.resume(State({"policy": nets.policy}, optimizer)) == 0:
+            evaluate(args, nets, held_out, run, 0, device)
+            run.end_step(0)
+        idle_steps = 0
+        for step in run.steps():
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            rows, evaluates = order.rows(step), run.evaluation_due(step)
+            metrics = train_step(args, nets, optimizer, train, rows, step, device, show=evaluates)
+            run.log(metrics | {"lr": lr})
+            idle_steps = idle_steps + 1 if metrics["equal_groups"] >= 0.9 else 0
+            if idle_steps == min(5, steps):
+                warn("nearly every group has equal scores, and teaches nothing: see docs/grpo.md, A sick run")
+            if evaluates:
+                evaluate(args, nets, held_out, run, step, device)
+            run.end_step(step)
+        export.save(nets.policy, args.weights, tokenizer, args.run.out)
+
+
+def cli() -> None:
+    with launch.clean_exit():
+        main(launch.parse(Args, description=__doc__))
+
+
+if __name__ == "__main__":
+    cli()

@@ -8,6 +8,7 @@ the tool, and give the result. Before and after are measured alike: greedy, with
 
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,18 +64,44 @@ def make_problems(count: int, held_out: int, seed: int = 0) -> tuple[list[dict],
     return rows[held_out:], rows[:held_out]
 
 
-def _run(script: str, flags: str, *paths: str | Path) -> None:
+def _run(script: str, flags: str, *others: str | Path) -> None:
     calculator = _ROOT / "examples/calculator.py"
     shared = ["--reward", f"{calculator}:correct", "--environment", f"{calculator}:tool", "--stop", "="]
     shared += ["--system-prompt", "Answer with one equation."]
-    subprocess.run([sys.executable, _ROOT / script, *shared, *flags.split(), *paths], check=True)
+    subprocess.run([sys.executable, _ROOT / script, *shared, *flags.split(), *others], check=True)
 
 
-def main(out: Path, seed: int = 0, steps: int = 24) -> None:
+def _measure(samples: list[dict], rows: list[dict]) -> dict[str, float]:
+    """`anywhere` is generous to a model that rambles: the right number at any place in its reply."""
+    pairs = list(zip(samples, rows, strict=True))
+    columns = {
+        "right": [sample["score"] for sample in samples],
+        "trained wordings": [sample["score"] for sample, row in pairs if row["wording"] == "trained"],
+        "new wordings": [sample["score"] for sample, row in pairs if row["wording"] == "new"],
+        "anywhere": [str(row["answer"]) in re.findall(r"\d+", s["completion"].replace(",", "")) for s, row in pairs],
+        "used the tool": [any(m["role"] == "tool" and m["content"] for m in s["messages"]) for s in samples],
+        "finished": [sample["finished"] for sample in samples],
+    }
+    return {name: sum(values) / len(values) for name, values in columns.items()}
+
+
+def main(out: Path, seed: int = 0, steps: int = 36) -> None:
     """Write the problems, train, and compare the model before and after. The same command again resumes."""
     out.mkdir(parents=True, exist_ok=True)
-    for name, rows in zip(("train", "held_out"), make_problems(2000, 200)):
+    train, held_out = make_problems(2000, 200)
+    for name, rows in (("train", train), ("held_out", held_out)):
         (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    flags = f"--model {_MODEL} --eval-fraction 0 --seed {seed} --max-steps {steps} --batch-size 32 --group-size 4 "
+    flags += "--lr 4e-5 --schedule constant --kl-coef 0 --temperature 0.8 --missing-eos-penalty 0.3 "
+    _run("grpo.py", flags + "--max-new-tokens 64 --max-turns 2", "--data", out / "train.jsonl", "--out", out / "grpo")
+
+    flags = "--temperature 0 --max-new-tokens 320 --batch-size 200 --cache-gib 4"
+    models = ("--model", _MODEL, out / "grpo/model")
+    _run("sample.py", flags, *models, "--data", out / "held_out.jsonl", "--out", out / "compare")
+    samples = [json.loads(line) for line in (out / "compare/samples.jsonl").read_text().splitlines()]
+    for name, own in (("before", samples[: len(held_out)]), ("after", samples[len(held_out) :])):
+        print(f"{name}: " + ", ".join(f"{what} {share:.1%}" for what, share in _measure(own, held_out).items()))
 
 
 if __name__ == "__main__":

@@ -379,11 +379,14 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    args.episode.function()  # a mistake in its file shows now
+    runs.check(args.run, "grpo", asdict(args))  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    models.check(args.weights)
+    rewards.require(args.reward, args.reward_weights, args.reward_inputs, args.weights.trust_remote_code)
+    args.episode.function()
     max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
-    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed)
+    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True)
     # Under --epochs each prompt comes once a pass, so a pass's last rollout may be short.
     order = Order(len(train), args.batch_size // args.group_size, args.seed, fill=args.max_steps is not None)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps

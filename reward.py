@@ -140,9 +140,11 @@ def evaluate(args: Args, model: common.Scorer, held_out: data.Dataset, device: t
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    runs.check(args.run, "reward", asdict(args))  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    models.check(args.weights)
     max_length = models.fit_length(args.weights, args.max_length)
-    train, held_out = data.load_pairs(args.inputs, tokenizer, max_length, args.seed)
+    train, held_out = data.load_pairs(args.inputs, tokenizer, max_length, args.seed, shared=True)
     order = Order(len(train), args.batch_size, args.seed)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
     settings = asdict(args) | runs.identity("reward", train, held_out, [args.weights.model])

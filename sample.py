@@ -30,7 +30,7 @@ from plumbing.contestants import Contestant, Loader, Stage
 from plumbing.environments import EpisodeArgs
 
 _SPEED_AND_MEMORY = ("batch_size", "micro_batch_tokens", "cache_gib", "compile")
-_MAY_CHANGE = ("out", "data", "trust_remote_code", "reward_timeout", *_SPEED_AND_MEMORY)
+_MAY_CHANGE = ("out", "data", "trust_remote_code", "reward_timeout", "map", *_SPEED_AND_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,10 @@ class Args:
     """torch.compile the blocks, the LM head, and the sampler's decode step."""
     system_prompt: str | None = None
     """For chats that have none."""
+    template_kwargs: tuple[str, ...] = ()
+    """Arguments for the chat template, such as enable_thinking=false. A row's chat_template_kwargs go before them."""
+    map: str | None = None
+    """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
     episode: EpisodeArgs = EpisodeArgs()
 
     def __post_init__(self) -> None:
@@ -95,6 +99,11 @@ class Args:
     @property
     def limits(self) -> memory.MemoryArgs:
         return memory.MemoryArgs(self.micro_batch_tokens, compile=self.compile)
+
+    @property
+    def inputs(self) -> data.DataArgs:
+        names = ("data", "columns", "dry_run", "split_seed", "system_prompt", "template_kwargs", "map")
+        return data.DataArgs(**{name: getattr(self, name) for name in names})
 
     def weights(self, name: str) -> models.ModelArgs:
         return models.ModelArgs(name, precision=self.precision, trust_remote_code=self.trust_remote_code)
@@ -227,15 +236,10 @@ def main(args: Args) -> None:
         contestants.check_reference(reference, tokenizers)
     judges = rewards.check(args.reward, args.reward_weights, args.reward_inputs, args.trust_remote_code)
     args.episode.function()  # a mistake in its file shows now
-    inputs = data.DataArgs(
-        args.data,
-        columns=args.columns,
-        dry_run=args.dry_run,
-        split_seed=args.split_seed,
-        system_prompt=args.system_prompt,
-    )
+    if not args.dry_run:
+        comparisons.check(args.out, asdict(args) | {"script": "sample"}, _MAY_CHANGE)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
-    entrants = contestants.prepare(named, tokenizers, inputs, prompt_length, args.seed, args.samples)
+    entrants = contestants.prepare(named, tokenizers, args.inputs, prompt_length, args.seed, args.samples)
     other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
     if args.temperature == 0 and args.samples > 1:
         warn(f"--temperature 0 gives the same response {args.samples} times, so pass@k and best-of-n say nothing")

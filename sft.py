@@ -112,9 +112,12 @@ def evaluate(args: Args, policy: common.Policy, held_out: data.Dataset, device: 
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    runs.check(args.run, "sft", asdict(args))  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
+    models.check(args.weights)
     max_length = models.fit_length(args.weights, args.max_length)
-    train, held_out = data.load_demonstrations(args.inputs, tokenizer, max_length, args.seed, args.last_turn_only)
+    reading = (args.inputs, tokenizer, max_length, args.seed, args.last_turn_only)
+    train, held_out = data.load_demonstrations(*reading, shared=True)
     order = Order(len(train), args.batch_size, args.seed)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
     settings = asdict(args) | runs.identity("sft", train, held_out, [args.weights.model])

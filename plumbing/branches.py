@@ -7,7 +7,7 @@ from typing import Any
 from plumbing import checkpoints, folders, sources
 from plumbing.console import UserError, warn
 
-_FIXED = ("script", "lora_rank", "lora_alpha", "train_top_layers")  # they decide what a checkpoint's tensors mean
+_FIXED = ("script", "lora_rank", "lora_alpha", "train_top_layers", "critic")  # they decide what a tensor means
 
 
 def _newest(run: Path) -> Path:
@@ -22,8 +22,8 @@ def _newest(run: Path) -> Path:
     raise UserError(f"--start-from {run} has no intact checkpoint")
 
 
-def find(name: Path, out: Path, settings: Mapping[str, Any], steps: int) -> sources.Checkpoint:
-    """`settings` and `steps` are the new run's. Nothing is written."""
+def check(name: Path, out: Path, settings: Mapping[str, Any]) -> sources.Checkpoint:
+    """As far as the new run's flags can tell."""
     source = sources.checkpoint(name) or sources.checkpoint(_newest(name))
     assert source is not None
     if out.resolve().is_relative_to(source.run):
@@ -36,6 +36,13 @@ def find(name: Path, out: Path, settings: Mapping[str, Any], steps: int) -> sour
             f"--start-from {name} needs the --model that it started from, {source.settings['model']}, as it was then. "
             "To begin at step 0 with a new reference, give the checkpoint as --model instead."
         )
+    return source
+
+
+def find(name: Path, out: Path, settings: Mapping[str, Any], steps: int) -> sources.Checkpoint:
+    """`settings` and `steps` are the new run's. Nothing is written."""
+    source = check(name, out, settings)
+    changes = folders.differences(source.settings, settings, ())
     if steps <= source.step:
         raise UserError(
             f"--start-from {name} is at step {source.step}, and this run would end at step {steps}: "

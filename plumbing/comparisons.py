@@ -17,6 +17,19 @@ from plumbing.contestants import Contestant
 Summary = dict[str, dict[str, float | None]]  # by model, then by measure
 
 
+def _refuse_changes(out: Path, stored: Mapping[str, Any], settings: Mapping[str, Any], ignored: Sequence[str]) -> None:
+    if changes := folders.differences(stored, folders.flat(settings), ignored):
+        listed = changes.get("script") or "; ".join(changes.values())
+        raise UserError(f"{out} holds another run ({listed}): restore that, or choose another --out")
+
+
+def check(out: Path, flags: Mapping[str, Any], may_change: Sequence[str]) -> None:
+    """Before the prompts are tokenised: refuse what `claimed` would, as far as the flags can tell."""
+    with launch.together(), contextlib.ExitStack() as held:
+        if dist.get_rank() == 0:
+            _refuse_changes(out, folders.peek(out, held), flags, may_change)
+
+
 @contextlib.contextmanager
 def claimed(out: Path, settings: Mapping[str, Any], may_change: Sequence[str]) -> Iterator[None]:
     """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
@@ -24,10 +37,7 @@ def claimed(out: Path, settings: Mapping[str, Any], may_change: Sequence[str]) -
     with contextlib.ExitStack() as held:
         with launch.together():
             if dist.get_rank() == 0:
-                changes = folders.differences(folders.claim(out, held), settings, may_change)
-                if changes:
-                    listed = changes.get("script") or "; ".join(changes.values())
-                    raise UserError(f"{out} holds another run ({listed}): restore that, or choose another --out")
+                _refuse_changes(out, folders.claim(out, held), settings, may_change)
                 if not (out / "summary.json").exists():
                     folders.write_settings(out, settings)
         if launch.gather((out / "summary.json").exists())[0]:
@@ -59,7 +69,7 @@ def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str
     pair = {"prompt": best["prompt"]}
     for side, sample in (("chosen", best), ("rejected", worst)):
         pair[side] = chat.as_answer(best["prompt"], rollouts.answer(sample))
-    return pair | ({"tools": record["tools"]} if record.get("tools") else {})
+    return pair | {name: record[name] for name in ("tools", "chat_template_kwargs") if record.get(name)}
 
 
 def _write_pairs(path: Path, entrants: Sequence[Contestant]) -> None:

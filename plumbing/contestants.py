@@ -46,7 +46,9 @@ def spell_ids(examples: Sequence[common.Example]) -> list[dict[str, str]]:
 def load_tokenizer(weights: models.ModelArgs, chat_template: str | None) -> Any:
     if models.is_classifier(weights.model, weights.trust_remote_code):
         raise UserError(f"{weights.model} scores text and cannot write it: give it as --reward")
-    return models.load_tokenizer(weights, chat_template)
+    tokenizer = models.load_tokenizer(weights, chat_template)
+    models.check(weights)
+    return tokenizer
 
 
 def _rows_of_head(weights: models.ModelArgs, tokenizer: Any) -> int:
@@ -80,7 +82,7 @@ def prepare(
         tokenizer = tokenizers[weights]
         style = repr((tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map))
         if style not in read:
-            read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed)
+            read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed, shared=True)
         prompts = read[style]
         if entrants and len(prompts) != len(entrants[0].prompts):
             raise UserError(

@@ -1,30 +1,21 @@
-"""Sources to training and held-out examples: the flags, mixing, compact storage, the split and the summary.
+"""Sources to training and held-out examples: the flags, mixing, the split and the summary."""
 
-Every rank runs this by itself and gets the same result.
-"""
-
+import contextlib
 import hashlib
 import itertools
 import json
-import os
-import re
-from array import array
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from common import Example
-from plumbing.chat import Encoded, Style, encode, find_style
+from plumbing import launch, messages, reading
 from plumbing.console import UserError, say, warn
-from plumbing.files import Rows, plain_name, read_rows
-from plumbing.layouts import Content, Unusable, column_names, find_layout, narrow, with_system
+from plumbing.store import Store
+from plumbing.templates import find_style
 
 _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000  # the tokenizer needs hundreds of bytes a character as it works
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class DataArgs:
     eval_fraction: float = 0.05
     """Without --eval-data, the share of --data to hold out, by prompt, up to 500 rows. 0 holds out none."""
     columns: tuple[str, ...] = ()
-    """Other column names, as NAME=YOUR_COLUMN: for example question=query answer=reply."""
+    """Other column names, as NAME=YOUR_COLUMN: for example question=query answer=replies.0.text."""
     chat_template: str | None = None
     """A jinja file, or a model whose template to borrow. By default the model's own, or else Human/Assistant."""
     dry_run: bool = False
@@ -47,26 +38,15 @@ class DataArgs:
     """Decides the held-out share, and the rows of SOURCE@0.25, so that --seed can vary alone. None is --seed."""
     system_prompt: str | None = None
     """For chats that have none."""
-
-
-@dataclass(frozen=True)
-class _Store:
-    """All rows end to end in growing buffers: five bytes a token, and no Python object for each row."""
-
-    answers: int  # continuations in each row
-    ids: array = field(default_factory=lambda: array("i"))
-    targets: bytearray = field(default_factory=bytearray)
-    bounds: array = field(default_factory=lambda: array("q", [0]))  # of each prompt and continuation in `ids`
-    margins: array = field(default_factory=lambda: array("f"))
-    keys: array = field(default_factory=lambda: array("q"))  # three a row, see `_keys`
-    records: bytearray = field(default_factory=bytearray)  # JSON
-    record_bounds: array = field(default_factory=lambda: array("q", [0]))
-    columns: dict[str, None] = field(default_factory=dict)  # of all records
+    template_kwargs: tuple[str, ...] = ()
+    """Arguments for the chat template, such as enable_thinking=false. A row's chat_template_kwargs go before them."""
+    map: str | None = None
+    """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    _store: _Store = field(repr=False)
+    _store: Store = field(repr=False)
     _rows: np.ndarray
     margins: np.ndarray  # float32 [rows]
     fingerprint: str  # changes with anything that training reads
@@ -87,30 +67,37 @@ class Dataset:
     def record(self, index: int | np.integer) -> dict[str, Any]:
         """A prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""
         start, end = self._store.record_bounds[self._rows[index] : self._rows[index] + 2]
-        return self._store.columns | json.loads(self._store.records[start:end])
+        return self._store.columns | json.loads(self._store.records[start:end].tobytes())
 
 
 def load_demonstrations(
-    args: DataArgs, tokenizer: Any, max_length: int, seed: int, last_turn_only: bool = False
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, last_turn_only: bool = False, shared: bool = False
 ) -> tuple[Dataset, Dataset]:
-    """Training and held-out examples with one continuation, whose targets are the assistant's turns."""
-    return _load(args, tokenizer, max_length, seed, answers=1, every_turn=not last_turn_only)
+    """Training and held-out examples with one continuation, whose targets are the assistant's turns.
+
+    With `shared`, here and below, every rank must make the call, and they divide the work.
+    """
+    return _load(args, tokenizer, max_length, seed, shared, answers=1, every_turn=not last_turn_only)
 
 
-def load_pairs(args: DataArgs, tokenizer: Any, max_length: int, seed: int) -> tuple[Dataset, Dataset]:
+def load_pairs(
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False
+) -> tuple[Dataset, Dataset]:
     """Training and held-out examples whose continuations are (chosen, rejected)."""
-    return _load(args, tokenizer, max_length, seed, answers=2, every_turn=False)
+    return _load(args, tokenizer, max_length, seed, shared, answers=2)
 
 
-def load_prompts(args: DataArgs, tokenizer: Any, max_length: int, seed: int) -> tuple[Dataset, Dataset]:
+def load_prompts(
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False
+) -> tuple[Dataset, Dataset]:
     """Training and held-out prompts, ready to sample from."""
-    return _load(args, tokenizer, max_length, seed, answers=0, every_turn=False)
+    return _load(args, tokenizer, max_length, seed, shared, answers=0)
 
 
-def load_all_prompts(args: DataArgs, tokenizer: Any, max_length: int, seed: int) -> Dataset:
+def load_all_prompts(args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False) -> Dataset:
     """Every prompt of --data, in its order."""
     whole = replace(args, eval_data=(), eval_fraction=0)
-    return _load(whole, tokenizer, max_length, seed, answers=0, every_turn=False, trains=False)[0]
+    return _load(whole, tokenizer, max_length, seed, shared, answers=0, trains=False)[0]
 
 
 def longer_wins(pairs: Dataset) -> float:
@@ -119,32 +106,66 @@ def longer_wins(pairs: Dataset) -> float:
     return float(np.mean(np.sign(lengths[:, 0] - lengths[:, 1]) + 1) / 2)
 
 
+def _template_kwargs(items: tuple[str, ...]) -> dict[str, Any]:
+    """Each is NAME=VALUE, with a value in JSON or plain text, or a whole JSON object."""
+    kwargs: dict[str, Any] = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        if isinstance(whole := messages.parsed(item), dict):
+            kwargs |= whole
+        elif equals and name.isidentifier():
+            try:
+                kwargs[name] = json.loads(value.lower() if value in ("True", "False") else value)
+            except ValueError:
+                kwargs[name] = value
+        else:
+            raise UserError(f"--template-kwargs {item}: write NAME=VALUE, such as enable_thinking=false")
+    return kwargs
+
+
 def _load(
-    args: DataArgs, tokenizer: Any, max_length: int, seed: int, answers: int, every_turn: bool, trains: bool = True
+    args: DataArgs,
+    tokenizer: Any,
+    max_length: int,
+    seed: int,
+    shared: bool,
+    answers: int,
+    every_turn: bool = False,
+    trains: bool = True,
 ) -> tuple[Dataset, Dataset]:
     seed = seed if args.split_seed is None else args.split_seed
     if not args.data:
         raise UserError("--data needs at least one file or data set")
     if not 0 <= args.eval_fraction < 1:
         raise UserError(f"--eval-fraction is {args.eval_fraction}; it must be at least 0 and below 1")
-    style, store, names = find_style(tokenizer), _Store(answers), column_names(args.columns)
+    defaults = (args.system_prompt, _template_kwargs(args.template_kwargs))
+    style, recipe = (
+        find_style(tokenizer),
+        reading.Recipe(answers, every_turn, max_length, seed, args.columns, *defaults),
+    )
     # Opening every source first reports a mistake in the last one before the first is tokenised.
     sources = [(source, "train") for source in args.data] + [(source, "test") for source in args.eval_data]
-    opened = [_open(source, split, names, answers, seed) for source, split in sources]
-    if args.system_prompt:
-        opened = [(title, rows, _with_system(read, args.system_prompt)) for title, rows, read in opened]
-    counts = [_add_source(store, style, *source, names, max_length, every_turn, seed) for source in opened]
+    with launch.together() if shared else contextlib.nullcontext():
+        opened = [reading.open_source(source, split, recipe, args.map) for source, split in sources]
+    store = reading.load(opened[0], recipe, style, shared)
+    ends = [len(store)]
+    for source in opened[1:]:
+        store.extend(reading.load(source, recipe, style, shared))
+        ends.append(len(store))
 
     keys = np.frombuffer(store.keys, np.int64).reshape(-1, 3)
-    held = np.arange(len(keys)) >= sum(counts[: len(args.data)])
+    held = np.arange(len(keys)) >= ends[len(args.data) - 1]
     if args.eval_data:
-        if shared := np.isin(keys[held, 1], keys[~held, 1]).sum():
-            warn(f"{shared:,} rows of --eval-data have a prompt that is also in --data")
+        if both := np.isin(keys[held, 1], keys[~held, 1]).sum():
+            warn(f"{both:,} rows of --eval-data have a prompt that is also in --data")
     elif args.eval_fraction > 0:
         held = _hold_out(keys, args.eval_fraction)
         if not held.any():
             warn("nothing is held out, since the rows share one prompt; give --eval-data to evaluate")
-    train, held_out = _subset(store, ~held), _subset(store, held)
+    digest = hashlib.sha256()
+    for buffer in (store.ids, store.targets, store.bounds, store.margins, store.records):
+        digest.update(buffer)
+    train, held_out = (_subset(store, np.flatnonzero(selected), digest.copy()) for selected in (~held, held))
 
     sizes = np.diff(store.bounds).reshape(-1, answers + 1)
     lengths = sizes[:, 0] + sizes[:, 1:].max(axis=1, initial=0)
@@ -157,129 +178,6 @@ def _load(
             _show(tokenizer, index + 1, train[index])
         raise SystemExit(0)
     return train, held_out
-
-
-def _open(source: str, split: str, names: dict[str, str], answers: int, seed: int) -> tuple[str, Rows, Any]:
-    """A source's title, its rows or the wanted fraction of them, and the reader for its layout."""
-    match = None if os.path.exists(source) else re.fullmatch(r"(.+)@(-?\d*\.?\d+)", source)
-    path, fraction = (match[1], float(match[2])) if match else (source, 1.0)
-    if not 0 < fraction <= 1:
-        raise UserError(f"{source}: the fraction after @ must be above 0 and at most 1")
-    path = os.path.expanduser(path)
-    rows = read_rows(path, names, split)
-    where, first = next(rows)
-    layout, read = find_layout(where, first, names, answers)
-    rows = itertools.chain([(where, first)], rows)
-    if fraction < 1:
-        total = sum(1 for _ in rows)
-        wanted = np.random.default_rng(abs(seed)).permutation(total) < max(1, round(fraction * total))
-        rows = itertools.compress(read_rows(path, names, split), wanted)
-    return f"{source}: {layout}", rows, read
-
-
-def _with_system(read: Any, system: str) -> Any:
-    return lambda row: [with_system(content, system) for content in read(row)]
-
-
-@dataclass(frozen=True)
-class _Tally:
-    """How often each thing happened to a source's rows, and where first."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    places: dict[str, str] = field(default_factory=dict)
-
-    def add(self, event: str, where: str) -> None:
-        self.counts[event] += 1
-        self.places.setdefault(event, where)
-
-
-def _batches(rows: Rows, read: Any, answers: int, tally: _Tally) -> Iterator[list[tuple[str, dict, Content]]]:
-    batch, size = [], 0
-    for where, row in tqdm(
-        rows, unit=" rows", delay=5, leave=False, disable=os.environ.get("RANK", "0") != "0" or None
-    ):
-        tally.add("read", where)
-        try:
-            contents = read(row)
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        if not contents:
-            tally.add("dropped: the tree has no usable replies", where)
-        for content in contents:
-            try:
-                batch.append((where, row, narrow(content, answers)))
-            except Unusable as reason:
-                tally.add(f"dropped: {reason}", where)
-            size += len(str(row if answers == 0 else content))
-            if batch and (len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS):
-                yield batch
-                batch, size = [], 0
-    yield batch
-
-
-def _add_source(
-    store: _Store,
-    style: Style,
-    title: str,
-    rows: Rows,
-    read: Any,
-    names: dict[str, str],
-    max_length: int,
-    every_turn: bool,
-    seed: int,
-) -> int:
-    """Tokenise a source into the store, say what became of its rows, and return how many examples it gave."""
-    tally, before = _Tally(), len(store.margins)
-    for batch in _batches(rows, read, store.answers, tally):
-        results = encode(style, [content for _, _, content in batch], max_length, every_turn)
-        for (where, row, content), encoded in zip(batch, results):
-            if isinstance(encoded, Unusable):
-                tally.add(f"dropped: {encoded}", where)
-                continue
-            for note in (*content.notes, *encoded.notes):
-                tally.add(note, where)
-            _append(store, content, encoded, seed)
-            if store.answers == 0:
-                _append_record(store, row, names, encoded.prompt)
-    kept, read_count = len(store.margins) - before, tally.counts.pop("read")
-    events = [f"{count:,} {event} (first at {tally.places[event]})" for event, count in tally.counts.most_common()]
-    if not kept:
-        raise UserError(f"{title}: no rows are left of {read_count:,}: {'; '.join(events)}")
-    say(f"{title}: {read_count:,} rows read, {kept:,} {('prompts', 'demonstrations', 'pairs')[store.answers]} kept")
-    for event in events:
-        warn(event)
-    return kept
-
-
-def _append(store: _Store, content: Content, encoded: Encoded, seed: int) -> None:
-    example = encoded.example
-    for ids in (example.prompt, *example.continuations):
-        store.ids.frombytes(ids.tobytes())
-        store.bounds.append(len(store.ids))
-    store.targets.extend(bytes(len(example.prompt)) + b"".join(mask.tobytes() for mask in example.targets or ()))
-    store.margins.append(content.margin)
-    store.keys.extend(_keys(content, example, seed))
-
-
-def _append_record(store: _Store, row: dict, names: dict[str, str], prompt: Any) -> None:
-    ours = {names[plain]: value for column, value in row.items() if (plain := plain_name(column)) in names}
-    mapped = {name for plain, name in names.items() if plain != plain_name(name)}
-    record = row | {name: value for name, value in ours.items() if name in mapped} | {"prompt": prompt}
-    store.columns.update(dict.fromkeys(record))
-    store.records.extend(json.dumps(record, default=str).encode())
-    store.record_bounds.append(len(store.records))
-
-
-def _keys(content: Content, example: Example, seed: int) -> list[int]:
-    """Seeded hashes of three things that rows can share: the opening question, the whole prompt, and its tokens."""
-    if isinstance(content.prompt, str):
-        opening = whole = content.prompt.strip() or content.answers[0]
-    else:
-        opening = next(turn["content"].strip() for turn in content.prompt if turn["role"] == "user")
-        whole = "\n".join(turn["content"].strip() for turn in content.prompt)
-    tokens = example.prompt.tobytes().hex() if content.prompt else whole
-    digests = (hashlib.blake2b(f"{seed} {text}".encode(), digest_size=8).digest() for text in (opening, whole, tokens))
-    return [int.from_bytes(digest, signed=True) for digest in digests]
 
 
 def _hold_out(keys: np.ndarray, fraction: float) -> np.ndarray:
@@ -298,6 +196,8 @@ def _whole_groups(groups: np.ndarray, prompts: np.ndarray, wanted: int) -> np.nd
         if count <= room and count < len(groups):
             chosen.append(value)
             room -= count
+        if not room:
+            break
     held = np.isin(groups, chosen)
     # Cutting can make two prompts the same. Such a row goes back to training, and its group follows.
     while (leaked := held & (np.isin(prompts, prompts[~held]) | np.isin(groups, groups[~held]))).any():
@@ -305,10 +205,8 @@ def _whole_groups(groups: np.ndarray, prompts: np.ndarray, wanted: int) -> np.nd
     return held
 
 
-def _subset(store: _Store, selected: np.ndarray) -> Dataset:
-    rows, digest = np.flatnonzero(selected), hashlib.sha256()
-    for buffer in (store.ids, store.targets, store.bounds, store.margins, store.records, rows.data):
-        digest.update(buffer)
+def _subset(store: Store, rows: np.ndarray, digest: Any) -> Dataset:
+    digest.update(rows.data)
     return Dataset(store, rows, np.array(store.margins, np.float32)[rows], digest.hexdigest())
 
 

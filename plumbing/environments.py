@@ -9,9 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from plumbing import launch, layouts, user_code
+from plumbing import launch, messages, user_code
 from plumbing.console import UserError
-from plumbing.layouts import Chat
+from plumbing.messages import Chat
 from plumbing.turns import Transcript, Writer
 
 
@@ -45,7 +45,11 @@ def _read(writer: Writer, transcript: Transcript, reply: Any) -> tuple[list[int]
     if not reply and not isinstance(reply, str):
         raise UserError(f"returned {reply!r}; return text, messages, or None to end the episode")
     try:
-        reply = layouts.text_or_messages(json.loads(json.dumps(reply)), "reply")
+        reply = (
+            messages.as_text(reply, "reply")
+            if isinstance(reply, str)
+            else messages.chat(json.loads(json.dumps(reply)), "reply")
+        )
     except (UserError, TypeError) as error:
         raise UserError(f"returned {str(reply)[:80]!r} ({error}); return text, messages, or None to end") from None
     return writer.encode(transcript, reply)
@@ -78,13 +82,13 @@ def reply(
         replies = user_code.run([_call(function, title, writer, transcripts[i]) for i in mine], args.reward_timeout)
     gathered = {i: each for part in launch.gather(list(zip(mine, replies))) for i, each in part if each is not None}
     going_on = []
-    for i, (ids, messages) in sorted(gathered.items()):
+    for i, (ids, said) in sorted(gathered.items()):
         transcript = transcripts[i]
         if transcript.turns == args.max_turns:  # a turn that closed itself is an end; one that awaits a result is not
             transcript.finished = transcript.ids[-1] in writer.stop_ids
         elif len(transcript.ids) + len(ids) >= max_tokens:
             transcript.finished = False
         else:
-            transcript.add(ids, messages, sampled=False)
+            transcript.add(ids, said, sampled=False)
             going_on.append(i)
     return going_on

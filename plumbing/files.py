@@ -1,19 +1,23 @@
 """Bytes to rows. The format is judged by the content, so a wrong extension does no harm."""
 
-import codecs
+import contextlib
 import csv
 import functools
 import gzip
-import io
 import itertools
 import json
+import math
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from plumbing.console import UserError, warn
+import charset_normalizer
+
+from plumbing import headers
+from plumbing.console import UserError, say, warn
+from plumbing.messages import is_message
 
 Rows = Iterator[tuple[str, Any]]  # each row with its place, such as "train.jsonl, line 3"
 
@@ -21,6 +25,8 @@ _MAX_ROW = 4_000_000  # characters: about a million tokens
 _MAX_DEPTH = 100  # an Open-Assistant tree takes two levels a turn
 _MAX_EXPANSION = 250  # real data expands 3 to 20 times
 _ALWAYS_EXPANDS_TO = 16_000_000  # bytes: a small file may be as repetitive as it likes
+# UTF-16 and UTF-32 need their byte-order mark: without it, short UTF-8 files pass for them.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 _TOO_LARGE = f"the row is longer than the limit of {_MAX_ROW:,} characters; split or remove it"
 _TOO_DEEP = f"the row nests deeper than the limit of {_MAX_DEPTH} levels; flatten or remove it"
 
@@ -33,32 +39,53 @@ def plain_name(column: str) -> str:
 
 def read_rows(source: str, known: Collection[str], default_split: str = "train") -> Rows:
     """The rows of a file, a saved folder or a hub data set. `known` plain names tell a header from a title."""
-    looks_like_file = re.search(r"\.(jsonl?|ndjson|csv|tsv|txt|gz|parquet)$", source, re.IGNORECASE)
-    if looks_like_file and not os.path.exists(source):
+    yield from open_rows(source, known, default_split)[0]()
+
+
+def open_rows(source: str, known: Collection[str], default_split: str) -> tuple[Callable[[], Rows], list[str]]:
+    """A function that gives the rows, as often as it is called, and the files that hold them."""
+    if re.search(r"\.(jsonl?|ndjson|csv|tsv|txt|gz|parquet)$", source, re.IGNORECASE) and not os.path.exists(source):
         raise UserError(f"{source}: no such file; check the path")
-    rows = _file_rows(source, known) if os.path.isfile(source) else _dataset_rows(source, default_split)
-    where = None
+    with _reading(source):
+        if os.path.isfile(source):
+            rows, stored_in = _open_file(source, known), [source]
+        else:
+            rows, stored_in = _open_dataset(source, default_split)
+
+    def checked() -> Rows:
+        where = None
+        with _reading(source):
+            for where, row in rows():
+                row = {"messages": row} if isinstance(row, list) and any(map(is_message, row)) else row
+                if not isinstance(row, dict):
+                    raise UserError(f"{where}: a row must be an object with named fields, not {str(row)[:40]!r}")
+                if size(row, where) > _MAX_ROW:
+                    raise UserError(f"{where}: {_TOO_LARGE}")
+                yield where, row
+        if where is None:
+            raise UserError(f"{source}: is empty; it needs at least one row")
+
+    return checked, stored_in
+
+
+@contextlib.contextmanager
+def _reading(source: str) -> Iterator[None]:
     try:
-        for where, row in rows:
-            if not isinstance(row, dict):
-                raise UserError(f"{where}: a row must be an object with named fields, not {str(row)[:40]!r}")
-            if _size(row, where) > _MAX_ROW:
-                raise UserError(f"{where}: {_TOO_LARGE}")
-            yield where, row
+        yield
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"{source}: cannot be read ({error}); check the file, or save it again") from None
     except ImportError as error:
         raise UserError(f"{source}: reading it needs {error.name}; run `pip install datasets pyarrow`") from None
-    if where is None:
-        raise UserError(f"{source}: is empty; it needs at least one row")
 
 
-def _size(value: Any, where: str, depth: int = 0) -> int:
+def size(value: Any, where: str, depth: int = 0) -> int:
+    """In characters."""
     if depth > _MAX_DEPTH:
         raise UserError(f"{where}: {_TOO_DEEP}")
-    if isinstance(value, dict | list):
-        return sum(_size(item, where, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+    if not isinstance(value, dict | list):
+        return 1
+    items = value.values() if isinstance(value, dict) else value
+    return sum([len(item) if isinstance(item, str) else size(item, where, depth + 1) for item in items])
 
 
 def _check_expansion(path: str, expanded: int, stored: int) -> None:
@@ -66,91 +93,70 @@ def _check_expansion(path: str, expanded: int, stored: int) -> None:
         raise UserError(f"{path}: expands past the limit of {_MAX_EXPANSION} times its size; store it uncompressed")
 
 
-def _file_rows(path: str, known: Collection[str]) -> Rows:
+def _open_file(path: str, known: Collection[str]) -> Callable[[], Rows]:
     with open(path, "rb") as raw:
-        stream: Any = raw
-        if raw.peek().startswith(b"\x1f\x8b"):
+        opener: Any = gzip.open if raw.peek().startswith(b"\x1f\x8b") else open
+        if opener is gzip.open:
             # A pass that only decompresses takes a moment, and finds bombs and cut-off downloads before any work.
             stream = gzip.GzipFile(fileobj=raw)
             while stream.read(1 << 20):
                 _check_expansion(path, stream.tell(), raw.tell())
-            stream.seek(0)
+    with opener(path, "rb") as stream:
         start = stream.read(64)
-        stream.seek(0)
         if start.startswith(b"version https://git-lfs"):
             raise UserError(f"{path}: is a Git LFS pointer, not the data; run `git lfs pull`")
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")):
             raise UserError(f"{path}: is a spreadsheet or an archive; unpack it, or save it as CSV or JSONL")
         if start.startswith(b"PAR1"):
-            yield from _parquet_rows(path, stream)
-        else:
-            yield from _text_rows(path, _lines(path, stream, start), known)
+            return lambda: _parquet_rows(path, opener)
+        stream.seek(0)
+        options: dict[str, Any] = {"cp_isolation": _ENCODINGS, "threshold": math.inf, "preemptive_behaviour": False}
+        match = charset_normalizer.from_bytes(stream.read(), **options).best()
+    if match is None:
+        raise UserError(f"{path}: is not text in UTF-8, UTF-16, UTF-32 or Windows-1252; save it as UTF-8")
+    if match.encoding == "cp1252":
+        warn(f"{path}: is read as Windows-1252; if its text then looks wrong, save it as UTF-8")
+    lines = functools.partial(_lines, path, opener, "utf_8" if match.encoding == "ascii" else match.encoding)
+    read = _choose_reader(path, lines(), known)
+    return lambda: read(lines())
 
 
-def _lines(path: str, stream: Any, start: bytes) -> Iterator[str]:
-    """Decoded lines with their endings. One past the row limit comes in pieces, so memory stays bounded."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif start.count(0) > len(start) / 4:
-        encoding = "utf-16-be" if start[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    # Bytes that are not UTF-8 arrive as lone surrogates, and get a second reading as Windows-1252.
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
-    seen_utf8 = seen_1252 = False
-    for number, line in enumerate(iter(lambda: text.readline(_MAX_ROW + 1), ""), 1):
-        if "\0" in line:
-            raise UserError(f"{path}, line {number}: holds binary data; give JSONL, JSON, CSV, TSV, Parquet or text")
-        if not line.isascii():
-            seen_utf8 = seen_utf8 or bool(re.search("[^\0-\x7f\udc80-\udcff]", line))
-            if re.search("[\udc80-\udcff]", line):
-                if not seen_1252 and not seen_utf8:
-                    warn(f"{path}, line {number}: not UTF-8, so the file is read as Windows-1252")
-                seen_1252 = True
-                line = line.encode(errors="surrogateescape").decode("cp1252")
-            if seen_utf8 and seen_1252:
-                raise UserError(f"{path}, line {number}: the file mixes UTF-8 with another encoding; save it as UTF-8")
-        yield line.removeprefix("\ufeff")  # on any line, since files get concatenated
+def _lines(path: str, opener: Any, encoding: str) -> Iterator[str]:
+    """With their endings. One past the row limit comes in pieces."""
+    with opener(path, "rt", encoding=encoding, newline="") as text:
+        for number, line in enumerate(iter(lambda: text.readline(_MAX_ROW + 1), ""), 1):
+            if "\0" in line:
+                raise UserError(f"{path}, line {number}: holds binary data, or UTF-16 with no mark; save it as UTF-8")
+            yield line.removeprefix("\ufeff")  # on any line, since files get concatenated
 
 
-def _text_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
-    head, size = [], 0
-    for line in lines:
-        head.append(line)
-        size += len(line)
-        if size > 20_000:
-            break
-    lines = itertools.chain(head, lines)
+def _choose_reader(path: str, lines: Iterator[str], known: Collection[str]) -> Callable[[Iterator[str]], Rows]:
+    head = [line[:20_000] for line in itertools.islice(lines, 200)]
     extension = os.path.splitext(path.lower().removesuffix(".gz"))[1]
-    if re.match(r'\s*(\[\s*)?\{\s*"', "".join(head)):
-        return _json_rows(path, lines, known)
-
-    # The header is the first line with two known columns, or else with one. A cell's inner lines cannot be it.
+    is_json = re.match(r'\s*(\[\s*){0,2}\{\s*"', "".join(head))
     csv.field_size_limit(_MAX_ROW)
-    candidates = [(0, -len(head), 0, ",")]
-    for number, line in enumerate(head[:30]):
-        for separator in ("\t,;|" if extension == ".tsv" else ",\t;|") if line.strip() else "":
-            cells = next(csv.reader([line[:20_000]], delimiter=separator))
-            candidates.append(
-                (min(sum(plain_name(cell) in known for cell in cells), 2), -number, len(cells), separator)
-            )
-        if line.count('"') % 2 and max(candidates)[0]:
-            break
-
-    matches, minus_skip, _, separator = max(candidates, key=lambda candidate: candidate[:3])
-    if matches == 2 or extension in (".csv", ".tsv"):
-        return _table_rows(path, itertools.islice(lines, -minus_skip, None), -minus_skip, separator)
-    if extension in (".json", ".jsonl", ".ndjson"):
-        return _json_rows(path, lines, known)
-    return _prompt_rows(path, lines)
+    if not is_json and (header := headers.find(head, extension, lambda cell: plain_name(cell) in known)):
+        if any(line.strip() for line in head[: header.line]):
+            say(f"{path}: the header is line {header.line + 1}, and what is above it is taken for a title")
+        return lambda lines: _table_rows(
+            path, itertools.islice(lines, header.line, None), header.line, header.separator
+        )
+    if is_json or extension in (".json", ".jsonl", ".ndjson"):
+        return lambda lines: _json_rows(path, lines, known)
+    return functools.partial(_prompt_rows, path)
 
 
 def _prompt_rows(path: str, lines: Iterator[str]) -> Rows:
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield f"{path}, line {number}", {"prompt": line.rstrip("\r\n")}
+
+
+def _swallows_rows(cells: list[str], separator: str) -> bool:
+    """Would each line be a whole row, were the quotes plain text? Prose has a space after its commas, and no tabs."""
+    rows = [line.split(separator) for line in separator.join(cells).split("\n")]
+    is_plain = all(re.match(r'[^\s"][^"]*$', cell) for row in rows for cell in row)
+    return len(cells) > 1 and is_plain and all(len(row) == len(cells) for row in rows)
 
 
 def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -> Rows:
@@ -169,6 +175,7 @@ def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -
     spaced = separator in first and first.count(separator) == first.count(separator + " ")
     reader = csv.reader(bounded_lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
     header: list[str] = []
+    last_line = 0
     try:
         for cells in reader:
             if not header:
@@ -179,8 +186,13 @@ def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(f"{where}: {len(cells)} cells under {len(header)} names; quote text with {separator!r}")
             elif cells != header and any(cell.strip() for cell in cells):
+                if reader.line_num > last_line + 1 and _swallows_rows(cells, separator):
+                    doubt = f"{where}: a quote here joins {reader.line_num - last_line} lines that each look like a row"
+                    if separator == "\t":  # such files are often written with no quoting at all
+                        raise UserError(f"{doubt}; quote that cell, doubling its quotes, or save the table as JSONL")
+                    warn(f"{doubt}; they are read as one")
                 yield where, {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
-            where, size = f"{path}, line {skipped + reader.line_num + 1}", 0
+            where, size, last_line = f"{path}, line {skipped + reader.line_num + 1}", 0, reader.line_num
     except csv.Error as error:
         raise UserError(f"{where}: broken quoting ({error}); quote the cell and double the quotes inside") from None
 
@@ -189,6 +201,8 @@ def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
     """Objects one after another or in an array, however they are spread over lines, a few in memory at a time."""
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
     buffer, position, line, count, in_array = "", 0, 1, 0, False
+    chat: list[dict] = []  # an array of messages is one conversation
+    chat_where = ""
 
     def read_more() -> bool:
         nonlocal buffer, position
@@ -222,7 +236,13 @@ def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
                 raise UserError(f"{where}: {_TOO_LARGE}")
         line += buffer.count("\n", position, end)
         position = end
-        if not in_array and (wrapped := _unwrap(row, known)):
+        if in_array and row is not None and (chat or (is_message(row) and "parent_id" not in row)):
+            chat_where = chat_where if chat else f"{path}, line {line}"
+            chat.append(row)
+        elif chat and not in_array:
+            yield chat_where, chat
+            chat = []
+        elif not in_array and (wrapped := _unwrap(row, known)):
             yield from ((f"{where} (item {number})", item) for number, item in enumerate(wrapped, 1))
         elif row is not None and row != {}:
             count += 1
@@ -239,11 +259,11 @@ def _unwrap(row: Any, known: Collection[str]) -> list | None:
     return lists[0] if len(lists) == 1 and any(plain_name(name) in known for name in lists[0][0]) else None
 
 
-def _parquet_rows(path: str, stream: Any) -> Rows:
+def _parquet_rows(path: str, opener: Any) -> Rows:
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(stream)
+        file = pyarrow.parquet.ParquetFile(opener(path, "rb"))
         expanded = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
         _check_expansion(path, expanded, os.path.getsize(path))
         rows = (row for batch in file.iter_batches(batch_size=16) for row in batch.to_pylist())
@@ -252,7 +272,7 @@ def _parquet_rows(path: str, stream: Any) -> Rows:
         raise UserError(f"{path}: is not readable Parquet ({error}); fetch it again") from None
 
 
-def _dataset_rows(source: str, default_split: str) -> Rows:
+def _open_dataset(source: str, default_split: str) -> tuple[Callable[[], Rows], list[str]]:
     import datasets
 
     name, config, split = (source.split(":", 2) + ["", ""])[:3]
@@ -269,4 +289,5 @@ def _dataset_rows(source: str, default_split: str) -> Rows:
         if split not in data:
             raise UserError(f"{source}: has no split {split!r}; write {name}::SPLIT with one of {', '.join(data)}")
         data = data[split]
-    yield from ((f"{source}, row {number}", row) for number, row in enumerate(data, 1))
+    stored_in = [each["filename"] for each in getattr(data, "cache_files", [])]
+    return lambda: ((f"{source}, row {number}", row) for number, row in enumerate(data, 1)), stored_in

@@ -89,5 +89,13 @@ def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
     return (read_settings(out) or {}) if has_work else {}
 
 
+def peek(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
+    """As `claim`, but a folder that is not there yet is not made."""
+    nearest = next(path for path in (out, *out.resolve().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"--out {out}: {nearest} is not a folder that can be written to")
+    return claim(out, held) if out.exists() else {}
+
+
 def write_settings(out: Path, settings: Mapping[str, Any]) -> None:
     replace(out / "args.json", [json.dumps({"plain_rlhf_format": FORMAT, "settings": settings}, indent=1)])

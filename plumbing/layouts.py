@@ -1,22 +1,25 @@
 """Rows to content: whatever its columns, a row comes down to a prompt and up to two answers. See `_LAYOUTS`."""
 
-import ast
 import contextlib
 import functools
 import itertools
-import json
-import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from plumbing import accounts, messages
 from plumbing.console import UserError, warn
 from plumbing.files import plain_name
+from plumbing.messages import Chat as Chat
+from plumbing.messages import Unusable as Unusable
+from plumbing.messages import as_text, is_blank, new_turn, objects
 
-Chat = list[dict[str, Any]]
 _Row = dict[str, Any]
+_MAX_REPLIES = 64  # to one message of a tree, since pairs grow with the square
+_ASIDES = ("input", "context", "question")  # they follow an instruction, in this order
+_TREES = "Open-Assistant trees"
 
 
 @dataclass(frozen=True)
@@ -28,28 +31,13 @@ class Content:
     tools: list[dict] | None = None
     margin: float = 0.0
     document: bool = False  # a plain `text` row: all answer, no prompt
-    notes: tuple[str, ...] = ()  # what the summary should count about this row
+    notes: tuple[str, ...] = field(default=(), compare=False)  # what the summary should count about this row
+    template_kwargs: dict[str, Any] | None = None
 
-
-class Unusable(Exception):
-    """A well-formed row with nothing to learn from. It is dropped, and counted under this reason."""
-
-
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES |= {"developer": "system", "human": "user", "prompter": "user", "observation": "tool", "function": "tool"}
-_ROLES |= dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant")
-_MESSAGE_EXTRAS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking", "weight")
-_MAX_REPLIES = 64  # to one message of a tree, since pairs grow with the square
-
-
-def _text(value: Any, field: str) -> str:
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise UserError(f"field {field!r} " + ("is missing" if value is None else f"is not text: {str(value)[:40]}"))
-    if not value.isascii() and re.search("[\ud800-\udfff]", value):
-        raise UserError(f"field {field!r} holds half of a Unicode surrogate pair; mend or remove it")
-    return value
+    @property
+    def options(self) -> dict[str, Any]:
+        """For the chat template."""
+        return (self.template_kwargs or {}) | {"tools": self.tools}
 
 
 def _number(value: Any, field: str) -> float:
@@ -60,58 +48,8 @@ def _number(value: Any, field: str) -> float:
     raise UserError(f"field {field!r} is not a finite number such as 0.5: {str(value)[:40]}")
 
 
-def _objects(value: Any, field: str) -> list[dict]:
-    """A list of objects, which a table holds as JSON or as Python's own spelling."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(value) if isinstance(value, str) else value
-    items = [value] if isinstance(value, dict) else value
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        raise UserError(f"field {field!r} " + ("is missing" if value is None else "is not a list of objects"))
-    return items
-
-
-def _turn(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}
-
-
-def _message(raw: dict, field: str) -> dict[str, Any]:
-    raw = {key: value for key, value in raw.items() if value is not None}  # Parquet fills absent keys with null
-    speaker, content = str(raw.get("role", raw.get("from"))).strip().lower(), raw.get("content", raw.get("value"))
-    if speaker not in _ROLES:
-        raise UserError(f"field {field!r} has the role {speaker[:40]!r}; use system, user, assistant or tool")
-    extras = {key: raw[key] for key in _MESSAGE_EXTRAS if key in raw}
-    if speaker == "function_call":
-        raw["tool_calls"], content = content, ""
-    if calls := _objects(raw.get("tool_calls") or [], f"{field}.tool_calls"):
-        extras["tool_calls"], content = [_tool_call(call, f"{field}.tool_calls") for call in calls], content or ""
-    if isinstance(content, list):
-        content = "".join(_text(part.get("text"), f"{field}.content.text") for part in _objects(content, field))
-    return _turn(_ROLES[speaker], _text(content, f"{field}.content")) | extras
-
-
-def _tool_call(call: dict, field: str) -> dict[str, Any]:
-    """OpenAI writes arguments as a JSON string. Templates expect an object, and would quote a string twice."""
-    function = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = _objects(function.get("arguments") or {}, f"{field}.arguments") or [{}]
-    function = {"name": _text(function.get("name"), f"{field}.name"), "arguments": arguments[0]}
-    return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
-
-
-def _chat(value: Any, field: str) -> Chat:
-    return [_message(raw, f"{field}[{index}]") for index, raw in enumerate(_objects(value, field))]
-
-
-def text_or_messages(value: Any, field: str) -> str | Chat:
-    return _text(value, field) if isinstance(value, str) else _chat(value, field)
-
-
 def _text_or_chat(row: _Row, field: str) -> str | Chat:
-    value = row.get(field)
-    in_a_cell = isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']""", value)
-    if in_a_cell and re.search(r"""["']role["']:\s*["'](user|assistant)["']""", row[field]):
-        return _chat(value, field)
-    return _chat(value, field) if isinstance(value, list | dict) else _text(value, field)
+    return messages.text_or_chat(row.get(field), field)
 
 
 def _transcript(text: str | Chat) -> str | Chat:
@@ -124,15 +62,15 @@ def _transcript(text: str | Chat) -> str | Chat:
             turns.append([])
         turns[-1].append(piece)
     roles = itertools.cycle(["user", "assistant"])
-    return [_turn(role, "".join(turn).partition(":")[2].removeprefix(" ")) for role, turn in zip(roles, turns)]
+    return [new_turn(role, "".join(turn).partition(":")[2].removeprefix(" ")) for role, turn in zip(roles, turns)]
 
 
 def _join(prompt: str | Chat, answers: list[str | Chat]) -> Content:
     """A conversation from a prompt and answers in any mix of text, single turns and whole chats."""
-    opening = [_turn("user", prompt)] if isinstance(prompt, str) else prompt
+    opening = [new_turn("user", prompt)] if isinstance(prompt, str) else prompt
     question, chats = next((turn for turn in opening if turn["role"] == "user"), None), []
     for answer in answers:
-        turns = [_turn("assistant", answer)] if isinstance(answer, str) else answer
+        turns = [new_turn("assistant", answer)] if isinstance(answer, str) else answer
         whole = turns and turns[0]["role"] != "assistant" and (isinstance(prompt, str) or question in turns)
         chats.append(turns if whole else opening + turns)
     if not chats:
@@ -147,23 +85,46 @@ def _prompted(row: _Row, prompt_field: str, *answer_fields: str) -> Content:
     prompt, answers = _text_or_chat(row, prompt_field), [_text_or_chat(row, field) for field in answer_fields]
     if len(answers) == 2:
         answers = [_transcript(answer) for answer in answers]
-    if all(isinstance(part, str) for part in (prompt, *answers)) and "system" not in row:
+    if all(isinstance(part, str) for part in (prompt, *answers)) and "system" not in row and _history(row) is None:
         return Content(prompt, tuple(answers))
+    last = prompt[-1] if prompt and isinstance(prompt, list) else {}
+    is_whole = any(isinstance(answer, list) and answer and answer[0]["role"] != "assistant" for answer in answers)
+    if last.get("role") == "assistant" and "tool_calls" not in last and not is_whole:
+        prompt = [*prompt[:-1], last | {"prefix": True}]  # type: ignore[list-item]  # Mistral's mark for a begun turn
     return _join(prompt, answers)
 
 
 def _asked(row: _Row, question_field: str, *answer_fields: str) -> Content:
-    parts = [_text(row.get(question_field), question_field)]
-    parts += [_text(row[field], field) for field in ("input", "context") if field != question_field and row.get(field)]
-    question = "\n\n".join(part for part in parts if part.strip())
+    parts = [as_text(row.get(question_field), question_field)]
+    parts += [
+        as_text(row[field], field) for field in _ASIDES if field != question_field and not is_blank(row.get(field))
+    ]
+    question = "\n\n".join(part for part in dict.fromkeys(parts) if part.strip())
     return _join(question, [_text_or_chat(row, field) for field in answer_fields])
 
 
 def _conversation(row: _Row, field: str, *answer_fields: str) -> Content:
-    chat = _chat(row.get(field), field)
-    if not answer_fields and chat and chat[-1]["role"] == "assistant":
+    chat = messages.chat(row.get(field), field)
+    if not answer_fields and chat and chat[-1]["role"] == "assistant" and not chat[-1].get("prefix"):
         return Content(chat[:-1], (chat[-1:],))
     return _join(chat, [_text_or_chat(row, field) for field in answer_fields])
+
+
+def _with_rejected(row: _Row, field: str, rejected: str) -> Content:
+    chosen = _conversation(row, field)
+    return _join(chosen.prompt, [*chosen.answers, _text_or_chat(row, rejected)])
+
+
+def _history(row: _Row) -> Chat | None:
+    """Earlier turns, as messages or as pairs of a question and its answer. None if the column holds neither."""
+    items = messages.parsed(row.get("history"))
+    if not isinstance(items, list):
+        return None
+    if all(map(messages.is_message, items)):
+        return messages.chat(items, "history")
+    if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        return None
+    return [new_turn(role, as_text(x, "history")) for item in items for role, x in zip(("user", "assistant"), item)]
 
 
 def _unprompted(row: _Row, *fields: str) -> Content:
@@ -180,25 +141,25 @@ def _unprompted(row: _Row, *fields: str) -> Content:
 
 
 def _openai_pair(row: _Row, field: str, *answer_fields: str) -> Content:
-    request = (_objects(row.get(field), field) or [{}])[0]
+    request = (objects(row.get(field), field) or [{}])[0]
     content = _conversation(row | {"input.messages": request.get("messages")}, "input.messages", *answer_fields)
-    return replace(content, tools=_objects(request.get("tools") or [], "input.tools") or None)
+    return replace(content, tools=objects(request.get("tools") or [], "input.tools") or None)
 
 
 def _webgpt(row: _Row, *fields: str) -> Content:
     question = row.get("question")
-    question = _text(question.get("full_text") if isinstance(question, dict) else question, "question.full_text")
+    question = as_text(question.get("full_text") if isinstance(question, dict) else question, "question.full_text")
     lead = _number(row.get("score_0"), "score_0") - _number(row.get("score_1"), "score_1")
     order = ("answer_0", "answer_1") if lead > 0 else ("answer_1", "answer_0")
-    return _join(question, [_text(row.get(field), field) for field in order] if lead else [])
+    return _join(question, [as_text(row.get(field), field) for field in order] if lead else [])
 
 
 def _tree(node: dict, history: Chat, pairs: bool) -> list[Content]:
     """Every two ranked replies to one prompt, or else the one path that takes the best reply at each fork."""
     if node.get("deleted"):
         return []
-    chat = [*history, _message({"role": node.get("role"), "content": node.get("text")}, "prompt.replies")]
-    replies = [reply for reply in _objects(node.get("replies") or [], "prompt.replies") if not reply.get("deleted")]
+    chat = history + messages.chat({"role": node.get("role"), "content": node.get("text")}, "prompt.replies")
+    replies = [reply for reply in objects(node.get("replies") or [], "prompt.replies") if not reply.get("deleted")]
     if len(replies) > _MAX_REPLIES:
         raise UserError(f"field 'prompt.replies' has more than the limit of {_MAX_REPLIES} replies to one message")
     ranked = [reply for reply in replies if reply.get("rank") is not None]
@@ -208,15 +169,16 @@ def _tree(node: dict, history: Chat, pairs: bool) -> list[Content]:
         onward = ranked or [reply for reply in replies if reply.get("replies") or chat[-1]["role"] == "user"]
         return _tree(onward[0], chat, pairs) if onward else [_conversation({"chat": chat}, "chat")]
     contents = [
-        _join(chat, [_text(reply.get("text"), "prompt.replies.text") for reply in (better, worse)])
+        _join(chat, [as_text(reply.get("text"), "prompt.replies.text") for reply in (better, worse)])
         for better, worse in itertools.combinations(ranked, 2)
         if chat[-1]["role"] == "user" and better["rank"] != worse["rank"]
     ]
     return contents + [content for reply in replies for content in _tree(reply, chat, pairs)]
 
 
-def _trees(row: _Row, pairs: bool) -> list[Content]:
-    return [content for root in _objects(row.get("prompt"), "prompt") for content in _tree(root, [], pairs)]
+def _trees(pairs: bool, row: _Row, *fields: str) -> list[Content]:
+    roots = objects(row.get("prompt"), "prompt") if fields == ("prompt.replies",) else [row]
+    return [content for root in roots for content in _tree(root, [], pairs)]
 
 
 def _loose_messages(row: _Row, *fields: str) -> Content:
@@ -226,14 +188,15 @@ def _loose_messages(row: _Row, *fields: str) -> Content:
 # Name; the uses it serves, by the number of answers they take; columns, with | between alternatives; reader.
 # The first that fits wins. A reader gets the row, then the names of the columns that matched.
 _LAYOUTS: list[tuple[str, set[int], str, Callable[..., Content | list[Content]]]] = [
-    ("Open-Assistant trees", {2}, "prompt.replies", lambda row, _: _trees(row, pairs=True)),
-    ("Open-Assistant trees", {0, 1}, "prompt.replies", lambda row, _: _trees(row, pairs=False)),
+    (_TREES, {2}, "prompt.replies|replies", functools.partial(_trees, True)),
+    (_TREES, {0, 1}, "prompt.replies|replies", functools.partial(_trees, False)),
     ("Open-Assistant messages", {0, 1, 2}, "parent_id role text", _loose_messages),
     ("WebGPT comparisons", {0, 1, 2}, "question answer_0 answer_1 score_0 score_1", _webgpt),
     ("OpenAI preferences", {0, 1, 2}, "input preferred_output non_preferred_output", _openai_pair),
     ("pykoi ranking", {0, 1, 2}, "question up_ranking_answer low_ranking_answer", _asked),
     ("prompt and pair", {0, 1, 2}, "prompt chosen rejected", _prompted),
     ("conversation and pair", {0, 1, 2}, "messages|conversations|conversation chosen rejected", _conversation),
+    ("conversation and rejected", {2}, "messages|conversations rejected_response|rejected_messages", _with_rejected),
     ("question and pair", {0, 1, 2}, "instruction|question|input chosen rejected", _asked),
     ("whole pair", {0, 1, 2}, "chosen rejected", _unprompted),
     ("prompt and completion", {1}, "prompt completion", _prompted),
@@ -241,11 +204,11 @@ _LAYOUTS: list[tuple[str, set[int], str, Callable[..., Content | list[Content]]]
     ("prompt", {0}, "prompt", _prompted),
     ("question and answer", {1}, "instruction|question|input output|response|answer|completion", _asked),
     ("question", {0}, "instruction|question|input", _asked),
-    ("text", {1}, "text", lambda row, field: Content("", (_text(row.get(field), field),), document=True)),
-    ("text", {0}, "text", lambda row, field: Content(_text(row.get(field), field))),
+    ("text", {1}, "text", lambda row, field: Content("", (as_text(row.get(field), field),), document=True)),
+    ("text", {0}, "text", lambda row, field: Content(as_text(row.get(field), field))),
 ]
 _COLUMNS = {name for _, _, columns, _ in _LAYOUTS for name in re.split("[ |.]", columns)}
-_COLUMNS |= {"system", "context", "tools", "margin"}
+_COLUMNS |= {"system", "context", "tools", "margin", "functions", "history", "label", "kto_tag", "chat_template_kwargs"}
 
 
 def column_names(mapping: tuple[str, ...]) -> dict[str, str]:
@@ -260,11 +223,28 @@ def column_names(mapping: tuple[str, ...]) -> dict[str, str]:
     return ours | mapped
 
 
-def _rename(row: _Row, names: dict[str, str]) -> _Row:
-    found = [(names[plain], plain, column) for column in row if (plain := plain_name(column)) in names]
+@functools.lru_cache(maxsize=256)
+def _sources(columns: tuple[str, ...], names: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    """The column that each of our names is read from."""
+    ours = dict(names)
+    found = [(ours[plain], plain, column) for column in columns if (plain := plain_name(column)) in ours]
     # The last one wins: a mapped column over one that has our name, and our spelling over another.
     found.sort(key=lambda match: (plain_name(match[0]) != match[1], match[0] == match[2]))
-    return {name: row[column] for name, _, column in found}
+    return {name: column for name, _, column in found}
+
+
+def _paths(value: Any, path: str = "", depth: int = 3) -> list[str]:
+    """A row's columns, with those inside them as --columns takes them."""
+    inner = (
+        list(value.items())
+        if isinstance(value, dict)
+        else list(enumerate(value[:1]))
+        if isinstance(value, list)
+        else []
+    )
+    if not inner or not depth:
+        return [path]
+    return [each for key, part in inner for each in _paths(part, f"{path}.{key}" if path else str(key), depth - 1)]
 
 
 def find_layout(where: str, first: _Row, names: dict[str, str], answers: int) -> tuple[str, Callable]:
@@ -272,48 +252,101 @@ def find_layout(where: str, first: _Row, names: dict[str, str], answers: int) ->
     for theirs, name in names.items():
         if theirs != plain_name(name) and theirs not in map(plain_name, first):
             warn(f"{where}: --columns maps {theirs!r} to {name!r}, but there is no such column here")
-    row = _rename(first, names)
+    mapping = tuple((theirs, name) for theirs, name in names.items())
+    row = {name: first[column] for name, column in _sources(tuple(first), mapping).items()}
     present = set(row) | {f"{name}.{key}" for name in row if isinstance(row[name], dict) for key in row[name]}
-    usable = [layout for layout in _LAYOUTS if answers in layout[1]]
-    for name, _, columns, reader in usable:
+    if not {"role", "text"} <= present:
+        present.discard("replies")
+    for name, _, columns, reader in (layout for layout in _LAYOUTS if answers in layout[1]):
         fields = [next((one for one in column.split("|") if one in present), "") for column in columns.split()]
         if all(fields):
             unused = ", ".join(column for column in first if plain_name(column) not in names)
             title = f"{name} ({', '.join(fields)}{'; other columns: ' * bool(unused)}{unused[:200]})"
-            return title, functools.partial(_read, names, reader, fields, answers)
-    wanted = "; ".join(columns.replace(" ", " + ") for _, _, columns, read in usable if read is not _loose_messages)
+            return title, functools.partial(_read, mapping, reader, fields, answers)
+    usual = ("prompt, or messages", "prompt + completion, question + answer, or messages", "prompt + chosen + rejected")
     raise UserError(
-        f"{where}: found the columns {', '.join(first)[:500]}, but {('prompts', 'demonstrations', 'pairs')[answers]} "
-        f"need one of: {wanted}. Map other names with --columns NAME=YOUR_COLUMN"
+        f"{where}: found the columns {', '.join(_paths(first))[:300]}, but "
+        f"{('prompts', 'demonstrations', 'pairs')[answers]} need others, such as {usual[answers]}. "
+        "Name yours with --columns NAME=YOUR.COLUMN, or reshape each row with --map FILE.py:FUNCTION"
     )
 
 
-def _read(names: dict[str, str], reader: Callable, fields: list[str], answers: int, row: _Row) -> list[Content]:
-    """Run a layout's reader, and add the optional columns that go with any layout."""
-    row = _rename(row, names)
+def _read(mapping: tuple, reader: Callable, fields: list[str], answers: int, given: _Row) -> list[Content]:
+    """Run a layout's reader, add the optional columns that go with any layout, and account for the rest."""
+    sources = _sources(tuple(given), mapping)
+    row = {name: given[column] for name, column in sources.items()}
     contents = reader(row, *fields)
-    system = _text(row.get("system") or "", "system")
-    tools = _objects(row.get("tools") or [], "tools")
-    margin = _number(row.get("margin") or 0, "margin") if answers == 2 else 0.0
-    result = []
-    for content in contents if isinstance(contents, list) else [contents]:
-        prompt = content.prompt
-        if system.strip() and isinstance(prompt, list) and all(turn["role"] != "system" for turn in prompt):
-            prompt = [_turn("system", system), *prompt]
-        result.append(replace(content, prompt=prompt, tools=content.tools or tools or None, margin=margin))
-    return result
+    contents = contents if isinstance(contents, list) else [contents]
+    used = {field.partition(".")[0] for field in fields}
+    if reader is _asked:
+        used |= set(_ASIDES)
+    if len(row) > len(fields):
+        contents = [_with_options(content, row, answers, used) for content in contents]
+    if not contents or fields[0] == "replies":
+        return contents
+    sides = [contents[0].prompt, *contents[0].answers]
+    if reader is _prompted and isinstance(row["prompt"], str) and not isinstance(sides[0], str):
+        used.discard("prompt")  # beside whole chats it is not read, and should only repeat them
+    cells = {sources[name]: row[name] for name in fields if name in row}
+    notes = list(accounts.doubts(cells, sides))
+    if answers:  # with prompts, every column goes to the rewards
+        notes += accounts.unused(given, {sources[name] for name in used if name in sources}, sides)
+    return [replace(contents[0], notes=tuple(notes)), *contents[1:]] if notes else contents
 
 
-def with_system(content: Content, system: str) -> Content:
-    if isinstance(content.prompt, str):
+def _with_options(content: Content, row: _Row, answers: int, used: set[str]) -> Content:
+    """Adds the columns that it reads to `used`."""
+    row, prompt = {name: value for name, value in row.items() if not is_blank(value)}, content.prompt
+    for name in row.keys() & {"label", "kto_tag"} if answers == 1 and not content.document else ():
+        if messages.is_no(row[name]):
+            raise Unusable(f"its {name} says that the answer is bad")
+        used |= {name} if str(row[name]).strip().lower() in ("true", "1", "1.0", "yes", "good") else set()
+    if isinstance(prompt, list) and (history := _history(row)):
+        opening = list(itertools.takewhile(lambda turn: turn["role"] == "system", prompt))
+        is_there = prompt[len(opening) :][: len(history)] == history
+        prompt = prompt if is_there else opening + history + prompt[len(opening) :]
+        used.add("history")
+    if isinstance(prompt, list) and "system" in row and all(turn["role"] != "system" for turn in prompt):
+        prompt = [new_turn("system", as_text(row["system"], "system")), *prompt]
+    tools = objects(row.get("tools", []), "tools")
+    tools = tools or [{"type": "function", "function": each} for each in objects(row.get("functions", []), "functions")]
+    margin = _number(row.get("margin", 0), "margin") if answers == 2 else 0.0
+    (kwargs, *_) = objects(row.get("chat_template_kwargs", {}), "chat_template_kwargs")
+    kwargs = {name: value for name, value in kwargs.items() if value is not None}
+    used |= {"tools" if "tools" in row else "functions", "chat_template_kwargs", "margin"}
+    return replace(
+        content, prompt=prompt, tools=content.tools or tools or None, margin=margin, template_kwargs=kwargs or None
+    )
+
+
+def with_defaults(content: Content, system: str | None, template_kwargs: dict[str, Any]) -> Content:
+    """What the flags give to a row that does not say."""
+    content = replace(content, template_kwargs=template_kwargs | (content.template_kwargs or {}))
+    if system and isinstance(content.prompt, str):
         note = "are raw text, which takes no --system-prompt; --columns question=prompt makes them chats"
         return replace(content, notes=(*content.notes, note))
-    has_own = any(turn["role"] == "system" for turn in content.prompt)
-    return content if has_own else replace(content, prompt=[_turn("system", system), *content.prompt])
+    if system and all(turn["role"] != "system" for turn in content.prompt):
+        return replace(content, prompt=[new_turn("system", system), *content.prompt])
+    return content
+
+
+def continued(content: Content) -> Content:
+    """A begun turn at the prompt's end, joined to each answer's first. `given` is the part that is no target."""
+    if isinstance(content.prompt, str) or not (content.answers and content.prompt and content.prompt[-1].get("prefix")):
+        return content
+    *prompt, begun = content.prompt
+    given = begun["content"]
+    sides = [
+        [side[0] | {"content": given + side[0]["content"], "given": given}, *side[1:]]
+        for side in content.answers
+        if side
+    ]
+    return replace(content, prompt=prompt, answers=tuple(sides))
 
 
 def narrow(content: Content, answers: int) -> Content:
     """What a script takes from the content: the prompt alone (0), the best answer too (1), or a pair (2)."""
+    content = continued(content) if answers else content
     prompt, sides = content.prompt, content.answers[:answers]
     if answers == 2 and len(sides) < 2:
         raise Unusable("neither answer is preferred")
@@ -332,11 +365,15 @@ def narrow(content: Content, answers: int) -> Content:
         raise Unusable("the answer is empty")
     if answers == 2 and sides[0] == sides[1]:
         raise Unusable("the two answers are the same")
-    return replace(content, prompt=prompt, answers=sides)
+    return (
+        content
+        if (prompt, sides) == (content.prompt, content.answers)
+        else replace(content, prompt=prompt, answers=sides)
+    )
 
 
 def is_empty(answer: str | Chat) -> bool:
-    turn = _turn("assistant", answer) if isinstance(answer, str) else answer[-1]
+    turn = new_turn("assistant", answer) if isinstance(answer, str) else answer[-1]
     return not turn["content"].strip() and "tool_calls" not in turn
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import safetensors
 import torch
 import transformers
 from torch import nn
@@ -17,7 +18,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 import common
 from fastpath.paths import Paths, WithPaths
-from plumbing import chat, checkpoints, probe, sources
+from plumbing import chat, checkpoints, probe, sources, templates
 from plumbing.console import UserError, say, warn
 from plumbing.launch import check_flags
 from plumbing.sources import adapter_base as adapter_base
@@ -87,7 +88,41 @@ def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
     config = load_config(args.model, args.trust_remote_code)
     if config.is_encoder_decoder:
         raise UserError(f"{args.model} is an encoder-decoder model ({config.model_type}): give a causal LM")
-    return _with_template(_own_tokenizer(args.model, args.trust_remote_code), chat_template, args.trust_remote_code)
+    tokenizer = _own_tokenizer(args.model, args.trust_remote_code)
+    tokenizer.checkpoint_stops = _configured_stops(args.model, config)  # so that the data's turns can end on them
+    return _with_template(tokenizer, chat_template, args.trust_remote_code)
+
+
+def _configured_stops(name: str, config: Any) -> list[int]:
+    """What `_own_stop_ids` will find once the model is loaded."""
+    while base := sources.base_of(name):
+        name = base
+    try:
+        ids = transformers.GenerationConfig.from_pretrained(name).eos_token_id
+    except (OSError, ValueError):  # as transformers does, where there is no such file
+        ids = getattr(config.get_text_config(), "eos_token_id", None)
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def check(args: ModelArgs) -> None:
+    """Before the data is tokenised: refuse what can be refused with no weights in memory."""
+    config, name = load_config(args.model, args.trust_remote_code), args.model
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise UserError(f"{name} ({config.model_type}) is not a causal LM")
+    if args.lora_rank:
+        import_peft()
+    check_files(name)
+
+
+def check_files(name: str) -> None:
+    """A folder's weights must be there, and whole."""
+    if base := sources.base_of(name):
+        return check_files(base)
+    if Path(name).is_dir() and not [*Path(name).glob("*.safetensors"), *Path(name).glob("*.bin")]:
+        raise UserError(f"cannot load the model {name}: its folder has no weights")
+    for path in Path(name).glob("model*.safetensors"):
+        with _loading(name), safetensors.safe_open(path, "pt"):
+            pass
 
 
 def _own_tokenizer(name: str, trust_remote_code: bool) -> Any:
@@ -98,7 +133,7 @@ def _own_tokenizer(name: str, trust_remote_code: bool) -> Any:
 
 def _with_template(tokenizer: Any, chat_template: str | None, trust_remote_code: bool) -> Any:
     if chat_template is not None:
-        chat.set_template(tokenizer, chat_template, lambda lender: stored_tokenizer(lender, trust_remote_code))
+        templates.set_template(tokenizer, chat_template, lambda lender: stored_tokenizer(lender, trust_remote_code))
     return tokenizer
 
 
@@ -106,7 +141,7 @@ def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """As it was saved, which may be with no template. A checkpoint's is as its run would save it."""
     if sources.checkpoint(name):
         return _own_tokenizer(name, trust_remote_code)
-    return chat.saved_tokenizer(tokenizer_source(name), trust_remote_code)
+    return templates.saved_tokenizer(tokenizer_source(name), trust_remote_code)
 
 
 def max_positions(config: Any) -> int | None:

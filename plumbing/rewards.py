@@ -21,6 +21,7 @@ from plumbing.console import UserError, say, warn
 from plumbing.reward_logs import Logs
 
 Input = Literal["auto", "joined", "pair", "completion"]
+_NONE_GIVEN = "--reward needs a model, or file.py:function"
 _say_once = functools.cache(say)
 
 
@@ -130,11 +131,19 @@ def check(
     for reward in (reward for reward in named if reward.source):
         config = models.load_config(reward.source, trust_remote_code)
         is_whole = sources.base_of(reward.source) is None
-        if not models.is_classifier(reward.source, trust_remote_code) and (config.architectures or not is_whole):
+        is_stock = bool(config.architectures) and not hasattr(config, "auto_map")
+        models.check_files(reward.source)
+        if not models.is_classifier(reward.source, trust_remote_code) and (is_stock or not is_whole):
             raise UserError(f"--reward {reward.source} has no trained score head: run reward.py")
         if is_whole:
             _find_label(config, *_split(reward.name))
     return named
+
+
+def require(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Input], trust_remote_code: bool) -> None:
+    """Before the data is tokenised, for a script that trains on them."""
+    if not check(specs, weights, inputs, trust_remote_code):
+        raise UserError(_NONE_GIVEN)
 
 
 def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool) -> Reward:
@@ -159,7 +168,7 @@ def load(
 ) -> list[Reward]:
     """Each spec is MODEL, MODEL:LABEL or FILE.py:FUNCTION. Models stay on the host."""
     if not specs:
-        raise UserError("--reward needs a model, or file.py:function")
+        raise UserError(_NONE_GIVEN)
     return [with_model(reward, dtype, trust_remote_code) for reward in _name_all(specs, weights, inputs)]
 
 

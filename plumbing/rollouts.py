@@ -1,7 +1,7 @@
 """From prompts to scored episodes: sharing among ranks, sampling turn by turn, gathering, decoding, rewards."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,7 @@ def _line(transcript: turns.Transcript, has_environment: bool) -> dict[str, Any]
     return line | ({"turns": transcript.turns, "messages": transcript.messages} if has_environment else {})
 
 
-def answer(line: dict[str, Any]) -> Any:
+def answer(line: Mapping[str, Any]) -> Any:
     """What rewards read of an episode: its text or, for a chat with an environment, its messages."""
     is_text = isinstance(line["prompt"], str) or "messages" not in line
     return line["completion"] if is_text else turns.as_read(line["messages"])

@@ -18,13 +18,13 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from plumbing import best, branches, checkpoints, data, folders, launch, sources, user_code
+from plumbing import best, branches, checkpoints, data, folders, launch, sources, trackers, user_code
 from plumbing.console import UserError, say, warn
 from plumbing.memory import MemoryArgs
-from plumbing.trackers import Trackers
 
 FORMAT = folders.FORMAT
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
+_READER = "version of the data reader"
 Metrics = dict[str, Tensor | float]
 
 
@@ -55,7 +55,7 @@ class RunArgs:
 
 _MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in dataclasses.fields(group)}
 _MAY_CHANGE |= {"cache_gib", "trust_remote_code", "data", "eval_data"}  # the rows are compared, not their paths
-_MAY_CHANGE |= {"reward_timeout", "log_kl"}
+_MAY_CHANGE |= {"reward_timeout", "log_kl", "map", _READER}
 _MAY_CHANGE = _MAY_CHANGE - {"start_from"} | {_STARTED_FROM, sources.TEMPLATE_HASH}
 
 
@@ -75,10 +75,43 @@ def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_nam
     """What flags do not pin down: the script, and what is in the files that they name."""
     return {
         "script": script,
+        _READER: 2,  # it rises when rows that were misread come to read differently
         "training data": f"{len(train)} rows with hash {train.fingerprint[:12]}",
         "held-out data": f"{len(held_out)} rows with hash {held_out.fingerprint[:12]}",
         sources.HASHES: " ".join(map(sources.fingerprint, model_names)),
     }
+
+
+def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
+    """Before the data is tokenised: refuse what `Run` would, as far as the flags alone can tell. Nothing is written."""
+    settings = folders.flat(flags) | {"script": script}
+    with launch.together(), contextlib.ExitStack() as held:
+        if dist.get_rank() == 0 and not settings.get("dry_run"):
+            trackers.check(args.track)
+            stored = folders.peek(args.out, held)
+            is_new = not checkpoints.saved(args.out / "checkpoints") and not (args.out / "model").exists()
+            _refuse_changes(args.out, stored, settings, is_new)
+            if args.start_from is not None and is_new:
+                branches.check(args.start_from, args.out, settings)
+
+
+def _how_to_go_on(out: Path) -> str:
+    return f"To train on from it, use --start-from {out} with a new --out."
+
+
+def _refuse_changes(out: Path, stored: Mapping[str, Any], settings: Mapping[str, Any], is_new: bool) -> None:
+    changes = folders.differences({"start_from": None, **stored}, settings, _MAY_CHANGE) if stored else {}
+    if not changes:
+        return
+    advice = "" if "script" in changes or is_new else f". {_how_to_go_on(out)}"
+    if changes.keys() <= {"training data", "held-out data"} and stored.get(_READER) != settings.get(_READER):
+        raise UserError(
+            f"{out} was trained on other rows ({'; '.join(changes.values())}). If the files are as they were, an "
+            f"earlier version misread some rows, which now read differently: see them with --dry-run{advice}"
+        )
+    raise UserError(
+        f"{out} holds another run ({'; '.join(changes.values())}): restore that, or choose another --out{advice}"
+    )
 
 
 def weighted_means(parts: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str, Any]:
@@ -136,7 +169,7 @@ class Run(contextlib.ExitStack):
             if len(set(launch.gather((out / "args.json").exists()))) > 1:
                 raise UserError(f"not every machine sees {out}: --out must be on a shared file system")
             if (out / "model").exists():
-                say(f"this run has already finished: its model is {out / 'model'}. {self._how_to_go_on()}")
+                say(f"this run has already finished: its model is {out / 'model'}. {_how_to_go_on(out)}")
                 raise SystemExit(0)
             self.is_new, self._source = launch.gather((self.is_new, self._source))[0]
             if self._source:
@@ -144,7 +177,7 @@ class Run(contextlib.ExitStack):
                 self.steps_before, self.changed = self._source.step, changes.keys()
                 say(f"starting from {self._source.path}" + "".join(f"; {change}" for change in changes.values()))
             with launch.together():
-                self._trackers = Trackers(self._args.track if self._writes else (), out, self._settings)
+                self._trackers = trackers.Trackers(self._args.track if self._writes else (), out, self._settings)
             self.push(lambda error, *_: self._trackers.close(finished=error is None))
             self.enter_context(held.pop_all())
         return self
@@ -168,9 +201,6 @@ class Run(contextlib.ExitStack):
             self._save(step, is_best=False)
         return step
 
-    def _how_to_go_on(self) -> str:
-        return f"To train on from it, use --start-from {self._args.out} with a new --out."
-
     def _claim(self, held: contextlib.ExitStack) -> None:
         out, start_from = self._args.out, self._args.start_from
         self.is_new = not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
@@ -184,10 +214,7 @@ class Run(contextlib.ExitStack):
             )
         self._settings[sources.TEMPLATE_HASH] = sources.file_hash(self._settings.get("chat_template"))
         stored = folders.claim(out, held)
-        if stored and (changes := folders.differences({"start_from": None} | stored, self._settings, _MAY_CHANGE)):
-            listed, can_go_on = "; ".join(changes.values()), "script" not in changes and not self.is_new
-            advice = f". {self._how_to_go_on()}" if can_go_on else ""
-            raise UserError(f"{out} holds another run ({listed}): restore that, or choose another --out{advice}")
+        _refuse_changes(out, stored, self._settings, self.is_new)
         if _STARTED_FROM in stored:
             self._settings.setdefault(_STARTED_FROM, stored[_STARTED_FROM])
         if not (out / "model").exists():

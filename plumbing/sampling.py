@@ -5,6 +5,7 @@ others are sampled beside it, or on which rank. A temperature of 0 is greedy, an
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from plumbing.console import UserError, say
 from plumbing.models import max_positions
 
 _SHARE_OF_FREE = 0.8  # the rest is for prefill's activations and the recorded step
+# A prompt's last tag, if it opens reasoning: <think>, [THINK], <|START_THINKING|>, <|channel>thought
+_OPEN_REASONING = re.compile(r"[<\[](?![^\s<\[]*(?:/|end|no))[^\s<\[]*(?:think|thought)[^\s<\[]*\s*\Z", re.IGNORECASE)
 _HasEnded = Callable[[np.ndarray, np.ndarray], bool]
 
 
@@ -177,10 +180,18 @@ def until_stop(tokens: np.ndarray, stop_ids: Sequence[int]) -> np.ndarray:
 
 
 def decode(tokenizer: Any, example: common.Example, stop_ids: Sequence[int], continuation: int = 0) -> str:
-    """A response's text, without special tokens, or ids that a padded head has and the tokenizer lacks."""
-    size = len(tokenizer)
-    ids = [token for token in example.continuations[continuation].tolist() if token < size and token not in stop_ids]
-    return text_after(tokenizer, example.prompt[-4:].tolist(), ids, skip_special_tokens=True)
+    """A response's text, without its stop id."""
+    ids = [token for token in example.continuations[continuation].tolist() if token not in stop_ids]
+    return as_written(tokenizer, example.prompt, ids)
+
+
+def as_written(tokenizer: Any, prompt: np.ndarray, ids: list[int], keeps_special: bool = False) -> str:
+    """For rewards and people. Under a template with reasoning, the marks around that stay, or are put back."""
+    size, reasons = len(tokenizer), bool(re.search("think|reasoning", str(tokenizer.chat_template)))
+    known = [token for token in ids if token < size]  # a padded head has ids that the tokenizer lacks
+    text = text_after(tokenizer, prompt[-4:].tolist(), known, skip_special_tokens=not (keeps_special or reasons))
+    opened = reasons and _OPEN_REASONING.search(tokenizer.decode([x for x in prompt[-12:].tolist() if x < size]))
+    return opened[0] + text if opened else text
 
 
 def text_after(tokenizer: Any, context: list[int], ids: list[int], skip_special_tokens: bool) -> str:

@@ -36,14 +36,18 @@ _DEFAULTS = {  # no telemetry, no probing of the machine, no chatter
 }
 
 
+def check(names: Sequence[str]) -> None:
+    for name in names:
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:  # a folder of logs called wandb has no origin
+            raise UserError(f"--track {name} needs that library: run `pip install {name}`")
+
+
 class Trackers:
     """For rank 0. Only `close` waits, and a tracker's failure is one warning."""
 
     def __init__(self, names: Sequence[str], out: Path, settings: dict[str, Any]) -> None:
-        for name in names:
-            spec = importlib.util.find_spec(name)
-            if spec is None or spec.origin is None:  # a folder of logs called wandb has no origin
-                raise UserError(f"--track {name} needs that library: run `pip install {name}`")
+        check(names)
         self._ids_path, self._ids_lock, self._ids = out / "trackers.json", threading.Lock(), {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             self._ids = dict(json.loads(self._ids_path.read_text()))

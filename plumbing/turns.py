@@ -5,6 +5,7 @@ environment's can become a control token.
 """
 
 import bisect
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from plumbing import chat, sampling
+from plumbing import sampling, templates
 from plumbing.console import UserError
-from plumbing.layouts import Chat, Unusable
-
-_SEAM = "Qx7seam7xQ"  # goes inside a control token's spelling. The two sides are tokenised apart.
+from plumbing.messages import Chat, Unusable
+from plumbing.store import TEMPLATE_KWARGS
+from plumbing.templates import SEAM
 
 
 @dataclass
@@ -58,9 +59,13 @@ class Writer:
         self._tokenizer, self.stop_ids, self._stop, self._keeps_special = tokenizer, stop_ids, stop, keeps_special
         self._tail = 16 + max((len(text.encode()) for text in stop), default=0)  # tokens, each at least a byte
 
-    def _text(self, before: np.ndarray, ids: np.ndarray, special: bool = True) -> str:
+    @functools.cached_property
+    def _style(self) -> templates.Style:
+        return templates.find_style(self._tokenizer)
+
+    def _text(self, before: np.ndarray, ids: np.ndarray) -> str:
         known = ids[ids < len(self._tokenizer)].tolist()  # a padded head has ids that the tokenizer lacks
-        return sampling.text_after(self._tokenizer, before[-4:].tolist(), known, skip_special_tokens=not special)
+        return sampling.text_after(self._tokenizer, before[-4:].tolist(), known, skip_special_tokens=False)
 
     def _has_stop(self, before: np.ndarray, ids: np.ndarray) -> bool:
         text = self._text(before, ids) if self._stop else ""
@@ -76,7 +81,8 @@ class Writer:
         ends = bisect.bisect(range(1, len(ids) + 1), False, key=lambda n: self._has_stop(before, ids[:n]))
         at_string, ids = ends < len(ids), ids[: ends + 1]
         at_id = ids[-1] in self.stop_ids
-        text = self._text(before, ids[:-1] if at_id and not at_string else ids, self._keeps_special)
+        kept = ids[:-1] if at_id and not at_string else ids
+        text = sampling.as_written(self._tokenizer, before, kept.tolist(), self._keeps_special)
         transcript.add(ids.tolist(), [{"role": "assistant", "content": text}], sampled=True)
         transcript.finished = at_string or at_id
 
@@ -88,15 +94,16 @@ class Writer:
         if is_raw:
             raise UserError("returned messages, but the prompt is raw text; return text, or give the prompt as a chat")
         messages = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
+        options = transcript.record.get(TEMPLATE_KWARGS) or {}
         try:
-            ids = self._ids(chat.between_turns(self._tokenizer, self._disarmed(messages)))
+            ids = self._ids(templates.between_turns(self._style, self._disarmed(messages), options))
         except Unusable as reason:
             raise UserError(f"returned messages that cannot follow a turn: {reason}") from None
         # The template closes the assistant's turn, unless the model has.
         return ids[closed and ids[0] in (transcript.ids[-1], self.stop_ids[0]) :], messages
 
     def _disarmed(self, value: Any) -> Any:
-        """Every added token counts, special or not: DeepSeek's roles are not marked special."""
+        """With a seam in each added token, special or not, since DeepSeek's roles are not marked special."""
         if isinstance(value, dict):
             return {self._disarmed(name): self._disarmed(each) for name, each in value.items()}
         if isinstance(value, list):
@@ -104,10 +111,10 @@ class Writer:
         if not isinstance(value, str):
             return value
         found = [token for token in self._tokenizer.get_added_vocab() if len(token.strip()) > 1 and token in value]
-        return re.sub(f"(?={'|'.join(map(re.escape, found))}).", rf"\g<0>{_SEAM}", value) if found else value
+        return re.sub(f"(?={'|'.join(map(re.escape, found))}).", rf"\g<0>{SEAM}", value) if found else value
 
     def _ids(self, text: str) -> list[int]:
         """After a token, since some tokenizers put a space before a text's start."""
-        pieces = [self._tokenizer.eos_token + piece for piece in text.split(_SEAM)]
+        pieces = [self._tokenizer.eos_token + piece for piece in text.split(SEAM)]
         rows = self._tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for row in rows for token in row[1:]]

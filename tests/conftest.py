@@ -1,6 +1,11 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
+os.environ["PLAIN_RLHF_CACHE"] = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, os.environ["PLAIN_RLHF_CACHE"], ignore_errors=True)
 # The suite compares with CPU arithmetic. tests/test_cuda.py starts processes of its own that see the GPUs.
 os.environ.setdefault("TESTS_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

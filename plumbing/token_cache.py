@@ -1,0 +1,89 @@
+"""A source's tokens on disk, named by a hash of all that decides them. Nothing here can change a result."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+import tempfile
+import time
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from plumbing.console import warn
+from plumbing.store import BUFFERS, Store
+
+_UNUSED_DAYS = 30
+_BLOCK = 2**24
+_READERS = "accounts chat files layouts messages pieces reading store targets templates token_cache"  # forks edit them
+_LIBRARIES = ("transformers", "tokenizers", "jinja2", "charset-normalizer", "numpy")
+
+
+def _folder() -> Path | None:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "plain-rlhf")
+    folder = os.environ.get("PLAIN_RLHF_CACHE", default)
+    return Path(folder) if folder else None
+
+
+def hash_files(paths: Iterable[str | Path]) -> str:
+    digests = []
+    for path in paths:
+        with open(path, "rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(digests)
+
+
+def key(tokenizer: Any, *settings: Any) -> str:
+    """Of the tokenizer, the code that reads, and `settings`, which must say the rest."""
+    code = hash_files(Path(__file__).with_name(f"{name}.py") for name in _READERS.split())
+    own = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
+    switches = (type(tokenizer).__name__, tokenizer.split_special_tokens)
+    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
+    return hashlib.sha256(json.dumps([code, own, switches, versions, settings], default=str).encode()).hexdigest()
+
+
+def load(name: str, answers: int) -> Store | None:
+    """None if it is not there, or not whole: a zip file has a checksum for each part."""
+    folder, store = _folder(), Store(answers)
+    if folder is None or not os.path.isfile(path := folder / f"{name}.tokens"):
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in BUFFERS:
+                buffer = getattr(store, member)
+                del buffer[:]
+                with archive.open(f"{name}/{member}") as file:
+                    while block := file.read(_BLOCK):
+                        buffer.frombytes(block)
+            for member, values in json.loads(archive.read(f"{name}/summary")).items():
+                getattr(store, member).update(values)
+    except Exception as error:  # damage shows as many kinds
+        warn(f"the cached tokens in {path} cannot be read ({error}), so they are made again")
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()
+    return store
+
+
+def save(name: str, store: Store) -> None:
+    """Whole or not at all. It also removes what has lain unused."""
+    if (folder := _folder()) is None:
+        return
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # the tokens spell the user's data
+        for old in [*folder.glob("*.tokens"), *folder.glob("partial-*/tokens")]:
+            with contextlib.suppress(FileNotFoundError):  # another run was quicker
+                if time.time() - old.stat().st_mtime > _UNUSED_DAYS * 86400:
+                    old.unlink()
+        with tempfile.TemporaryDirectory(prefix="partial-", dir=folder) as partial:
+            with zipfile.ZipFile(Path(partial, "tokens"), "w") as archive:
+                for member in BUFFERS:
+                    with archive.open(f"{name}/{member}", "w", force_zip64=True) as file:
+                        file.write(memoryview(getattr(store, member)).cast("B"))
+                summary = {"columns": store.columns, "counts": store.counts, "places": store.places}
+                archive.writestr(f"{name}/summary", json.dumps(summary))
+            Path(partial, "tokens").replace(folder / f"{name}.tokens")
+    except OSError as error:
+        warn(f"cannot cache the tokens in {folder} ({error.strerror}); PLAIN_RLHF_CACHE names another folder, or none")

@@ -4,6 +4,7 @@ OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 python -m benchmarks.data_size --rows 1000
 """
 
 import json
+import os
 import random
 import resource
 import sys
@@ -46,12 +47,17 @@ def _main(rows: int = 100_000, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "pairs.jsonl"
         _write_rows(path, rows, words)
+        os.environ["PLAIN_RLHF_CACHE"] = folder
         size, memory_before, start = path.stat().st_size, _peak_bytes(), time.process_time()
         datasets = load_pairs(DataArgs((str(path),)), tokenizer, max_length, seed=0)
         seconds, memory = time.process_time() - start, _peak_bytes() - memory_before
-    examples = (dataset[index] for dataset in datasets for index in range(len(dataset)))
-    tokens = sum(len(example.prompt) + sum(map(len, example.continuations)) for example in examples)
+        tokens = sum(dataset[index].num_tokens for dataset in datasets for index in range(len(dataset)))
+        del datasets
+        start = time.perf_counter()
+        load_pairs(DataArgs((str(path),)), tokenizer, max_length, seed=0)
+        again = time.perf_counter() - start
     print(f"{rows:,} rows, {size / 1e6:,.0f} MB, {tokens:,} tokens: {seconds:.1f} CPU seconds")
+    print(f"again, from the cache: {again:.1f} seconds")
     print(f"peak memory: {memory_before / 1e6:,.0f} MB + {memory / 1e6:,.0f} MB, {memory / tokens:.1f} bytes a token")
 
 

@@ -1,6 +1,7 @@
 """Content to examples: rendering, tokenising, mending what a template would lose, and cutting to length."""
 
 import bisect
+import itertools
 import os
 import re
 from array import array
@@ -53,6 +54,9 @@ def _without_terminators(style: Style, content: Content) -> Content:
     def each(chat: Chat) -> Chat:
         return [turn | {"content": clean(turn["content"])} if turn["role"] == "assistant" else turn for turn in chat]
 
+    turns = () if raw else itertools.chain(content.prompt, *content.answers)
+    if not (raw or any([turn["content"].rstrip().endswith(tokens) for turn in turns])):
+        return content
     prompt = content.prompt if raw else each(content.prompt)
     return replace(content, prompt=prompt, answers=tuple(map(clean if raw else each, content.answers)))
 
@@ -192,16 +196,16 @@ def _remarks(job: _Job, content: Content, text: str) -> list[str]:
         remarks.append("hold the tokenizer's control tokens, which the model reads as such")
     if not is_raw and not style.has_system and content.prompt[0]["role"] == "system":
         remarks.append("have a system prompt, put in the first question since the template has no place for one")
-    for turn in [] if is_raw or not job.checks else [turn for part in parts[:2] for turn in part]:
-        if turn["role"] != "assistant" and not holds(text, turn["content"]):
-            if turn["role"] == "tool":
-                raise Unusable("the chat template leaves out a tool's result; give another with --chat-template")
-            remarks.append(f"have a {turn['role']} message that the template changes or leaves out; see --dry-run")
+    if not is_raw and job.checks:
+        chat = [turn for part in parts[:2] for turn in part]
+        targets.check_results(style, chat, content.options)
+        lost = {t["role"] for t in chat if t["role"] in ("system", "user") and not holds(text, t["content"])}
+        remarks += [f"have a {role} message that the template changes or leaves out" for role in sorted(lost)]
     for name in (name for name, value in content.options.items() if value is not None):
         if is_raw or name not in str(style.tokenizer.chat_template):
             what = "list tools" if name == "tools" else f"set {name}"
             remarks.append(f"{what}, which {'raw text' if is_raw else 'the chat template'} leaves out")
-    return list(dict.fromkeys(remarks))
+    return remarks
 
 
 def _mended(job: _Job, content: Content, lost: targets.Lost) -> Encoded | Unusable:

@@ -186,7 +186,7 @@ def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(f"{where}: {len(cells)} cells under {len(header)} names; quote text with {separator!r}")
             elif cells != header and any(cell.strip() for cell in cells):
-                if reader.line_num > last_line + 1 and _swallows_rows(cells, separator):
+                if reader.line_num > last_line + 1 and '"' not in first and _swallows_rows(cells, separator):
                     doubt = f"{where}: a quote here joins {reader.line_num - last_line} lines that each look like a row"
                     if separator == "\t":  # such files are often written with no quoting at all
                         raise UserError(f"{doubt}; quote that cell, doubling its quotes, or save the table as JSONL")

@@ -56,13 +56,15 @@ def _transcript(text: str | Chat) -> str | Chat:
     """Human/Assistant text as messages; anything else as it is. A speaker named twice running is a quotation."""
     if not isinstance(text, str) or not re.match(r"\s*Human:", text) or "\n\nAssistant:" not in text:
         return text
-    turns: list[list[str]] = [[]]
-    for piece in re.split(r"(?=\n\n(?:Human|Assistant):)", text.lstrip()):
-        if piece.startswith(("\n\nHuman:", "\n\nAssistant:")[len(turns) % 2]):
-            turns.append([])
-        turns[-1].append(piece)
+    first, *pieces = re.split(r"\n\n(?=Human:|Assistant:)", text.lstrip())
+    turns = [first]
+    for piece in pieces:
+        if piece.startswith(("Human:", "Assistant:")[len(turns) % 2]):
+            turns.append(piece)
+        else:
+            turns[-1] += "\n\n" + piece
     roles = itertools.cycle(["user", "assistant"])
-    return [new_turn(role, "".join(turn).partition(":")[2].removeprefix(" ")) for role, turn in zip(roles, turns)]
+    return [{"role": role, "content": turn.partition(":")[2].removeprefix(" ")} for role, turn in zip(roles, turns)]
 
 
 def _join(prompt: str | Chat, answers: list[str | Chat]) -> Content:

@@ -1,19 +1,19 @@
 """Tokenise many texts, each as if whole. A text is cut where no token can cross, and a piece is tokenised once."""
 
 import bisect
-import itertools
-import json
 import re
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from plumbing.templates import Style
 
-_MOST_CHARACTERS = 2_000_000  # in the pieces that are remembered
+_MOST_CHARACTERS = 1_000_000  # in the words that are remembered
 _BEFORE_A_WORD = re.compile(r" (?=[A-Za-z])(?<=[!-~] )")
 _ACROSS = re.compile(r"[!-~][ Ġ▁](?:[A-Za-z]|$)")  # a token that could cross there, as vocabularies spell a space
 _TRIAL = "It's 3 p.m. in  Oslo,\n and x = f(y) + 12 z. \tCafé au lait!\n\nA b\n"
+_FIRST = "\ud800"  # no text holds this. It marks a stretch's first word, which has no space before it.
 
 
 @dataclass(frozen=True)
@@ -21,67 +21,69 @@ class Tokens:
     """One text's."""
 
     ids: array
-    _piece_ends: list[int]  # in the text
-    _pieces: list[bytes]  # each one's ids
-    _ends: list[list[int]]  # where each token ends within its piece
+    _stretches: list[tuple[list[str], bytes, int]]  # each one's words, ids and length
+    _word: Callable[[str], tuple[bytes, tuple[int, ...]]]  # a word's ids, and where in it each ends
 
     def ending_by(self, position: int) -> int:
-        """How many tokens end at or before this character."""
-        whole = bisect.bisect_right(self._piece_ends, position)
-        count = len(self.ids) - sum(map(len, self._pieces[whole:])) // self.ids.itemsize
-        if whole == len(self._pieces):
-            return count
-        return count + bisect.bisect_right(self._ends[whole], position - (whole and self._piece_ends[whole - 1]))
+        """How many tokens end at or before this character. It counts back, since answers come last."""
+        count, at = len(self.ids), sum([length for _, _, length in self._stretches])
+        for words, ids, length in reversed(self._stretches):
+            if at <= position:
+                break
+            at, count = at - length, count - len(ids) // self.ids.itemsize
+            for word in words if at < position else ():
+                ends, size = self._word(word)[1], len(word) + (-1 if word is words[0] else 1)
+                if at + size > position:
+                    return count + bisect.bisect_right(ends, position - at)
+                at, count = at + size, count + len(ends)
+        return count
 
 
 class Cutter:
-    """It cuts before each terminator or, with `by_words` and a tokenizer that allows it, before each word."""
+    """It cuts before each terminator and, with `by_words` and a tokenizer that allows it, before each word."""
 
     def __init__(self, style: Style, by_words: bool = False) -> None:
-        self._tokenizer, self._bos = style.tokenizer, style.bos
+        self._tokenizer, self._bos, self._terminator = style.tokenizer, style.bos, style.terminator
         added = self._tokenizer.added_tokens_decoder
-        eats_space = added[self._tokenizer.convert_tokens_to_ids(style.terminator)].lstrip
-        self._pattern, self._joint = re.compile("(?!)" if eats_space else re.escape(style.terminator)), style.terminator
-        self._forget()
-        if by_words and not any(token.rstrip for token in added.values()) and self._keeps_words_apart(style):
-            self._pattern, self._joint = _BEFORE_A_WORD, " "
-
-    def _forget(self) -> None:
-        self._ids: dict[str, bytes] = {}
-        self._ends: dict[str, list[int]] = {}
+        self._by_turns = not added[self._tokenizer.convert_tokens_to_ids(style.terminator)].lstrip
+        self._by_words = by_words and not any(token.rstrip for token in added.values()) and self._keeps_words_apart()
+        self._words: dict[str, tuple[bytes, tuple[int, ...]]] = {}
         self._characters = 0
 
     def _encodings(self, texts: list[str]) -> list[Any]:
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).encodings
 
-    def _keeps_words_apart(self, style: Style) -> bool:
+    def _keeps_words_apart(self) -> bool:
         """BPE joins only what some token spells. The trial catches a tokenizer that treats a text's start apart."""
-        model = json.loads(self._tokenizer.backend_tokenizer.to_str())["model"]
-        if model["type"] != "BPE" or model.get("dropout") or any(map(_ACROSS.search, self._tokenizer.get_vocab())):
+        model = self._tokenizer.backend_tokenizer.model
+        if type(model).__name__ != "BPE" or model.dropout or any(map(_ACROSS.search, self._tokenizer.get_vocab())):
             return False
-        text = f"{_TRIAL}{style.terminator} {_TRIAL}"
+        text = f"{_TRIAL}{self._terminator} {_TRIAL}"
         first, *others = _BEFORE_A_WORD.split(text)
         whole, *pieces = self._encodings([text, first, *(" " + other for other in others)])
         return whole.ids == [token for piece in pieces for token in piece.ids]
 
+    def _stretches(self, text: str) -> list[str]:
+        first, *others = text.split(self._terminator) if self._by_turns else [text]
+        return [first, *(self._terminator + other for other in others)]
+
     def __call__(self, texts: list[str], raw: list[bool]) -> list[Tokens]:
         """Raw text gets the tokenizer's BOS. In a chat, that is the template's business."""
         if self._characters > _MOST_CHARACTERS:
-            self._forget()
-        cut = [self._pattern.split(text) for text in texts]
-        for pieces in cut:
-            pieces[0] = "\ud800" + pieces[0]  # no text holds this: it marks a piece that has no joint before it
-        new = list(set().union(*cut) - self._ids.keys())
-        spelt = [piece[1:] if piece.startswith("\ud800") else self._joint + piece for piece in new]
-        for piece, encoding in zip(new, self._encodings(spelt) if new else []):
-            self._ids[piece] = array("i", encoding.ids).tobytes()
-            self._ends[piece] = [end for _, end in encoding.offsets]
-            self._characters += len(piece)
+            self._words, self._characters = {}, 0
+        known, cut = self._words, list(map(self._stretches, texts))
+        split = _BEFORE_A_WORD.split if self._by_words else lambda text: [text]
+        words = {stretch: split(_FIRST + stretch) for stretch in set().union(*cut)}
+        new = [word for word in set().union(*words.values()) if word not in known]
+        spelt = [word[1:] if word.startswith(_FIRST) else " " + word for word in new]
+        for word, encoding in zip(new, self._encodings(spelt) if new else []):
+            known[word] = array("i", encoding.ids).tobytes(), tuple([end for _, end in encoding.offsets])
+            self._characters += len(word)
+        done = {text: (own, b"".join([known[word][0] for word in own]), len(text)) for text, own in words.items()}
         results = []
-        for pieces, is_raw in zip(cut, raw):
-            parts, ends = list(map(self._ids.__getitem__, pieces)), list(map(self._ends.__getitem__, pieces))
-            ids, sizes = array("i", b"".join(parts)), map(len(self._joint).__add__, map(len, pieces[1:]))
-            if is_raw and ids[:1].tolist() != self._bos:
-                ids = array("i", self._bos) + ids
-            results.append(Tokens(ids, list(itertools.accumulate(sizes, initial=len(pieces[0]) - 1)), parts, ends))
+        for stretches, is_raw in zip(cut, raw):
+            parts = [done[stretch] for stretch in stretches]
+            ids = array("i", b"".join([part[1] for part in parts]))
+            bos = array("i", self._bos if is_raw and ids[:1].tolist() != self._bos else [])
+            results.append(Tokens(bos + ids, parts, known.__getitem__))
         return results

@@ -16,7 +16,7 @@ import numpy as np
 import torch.distributed as dist
 from tqdm import tqdm
 
-from plumbing import accounts, chat, files, launch, layouts, messages, token_cache, user_code
+from plumbing import accounts, chat, files, launch, layouts, messages, templates, token_cache, user_code
 from plumbing.console import UserError, say, warn
 from plumbing.files import Rows, plain_name
 from plumbing.messages import Unusable
@@ -188,6 +188,7 @@ def _encode(batch: list[tuple[str, dict]], source: Source, recipe: Recipe, style
 def _tokenise(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -> Store:
     """If `shared`, the ranks take batches in turn, and each ends with all."""
     store, cutter, batches = Store(recipe.answers), Cutter(style, by_words=True), _batches(source, recipe.seed)
+    style = templates.for_many(style)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
     while True:
         with launch.together() if shared else contextlib.nullcontext():

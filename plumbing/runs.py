@@ -326,11 +326,11 @@ class Run(contextlib.ExitStack):
 
     def end_step(self, step: int) -> None:
         """Write the step's line, save if that is due, and leave if a signal came or the step was not finite."""
-        line = self._write_line(step)
-        evaluated = [name.removeprefix("eval/") for name in line if name.startswith("eval/")]
+        evaluated = [name.removeprefix("eval/") for name in self._line if name.startswith("eval/")]
         refusal = self._best and (evaluated or step == 0) and self._best.refusal(evaluated)
         if refusal and step == 0:
             raise UserError(refusal)
+        line = self._write_line(step)
         is_best = self._best is not None and self._best.offer(step, line)
         if shown := [f"{name} {x:.4g}" for name, x in line.items() if name.startswith("eval/") and x is not None]:
             say(f"step {step}: {', '.join(shown)}")

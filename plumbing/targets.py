@@ -3,6 +3,8 @@
 Turns are found by comparing renderings, and never by looking for a header, which a message is free to quote.
 """
 
+import functools
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -68,13 +70,18 @@ def _locate(style: Style, chat: Chat, options: dict[str, Any], index: int, text:
     raise Lost("rewrites it so that an assistant turn cannot be told from the rest")
 
 
+@functools.cache
+def _any_of(texts: tuple[str, ...]) -> re.Pattern:
+    return re.compile("|".join(map(re.escape, texts)))
+
+
 def _stop_after(style: Style, turn: dict[str, Any], text: str, start: int, end: int) -> int:
     """Where the first stop token that the template wrote ends. It must be within the turn, or follow at once."""
-    own = str(turn) if len(turn) > 2 else turn["content"]
-    stops = re.compile("|".join(map(re.escape, style.stops)))
-    for number, match in enumerate(stops.finditer(text, start), -len(stops.findall(own))):
-        if number == 0 and not text[end : match.start()].strip():
-            return match.end()
+    stops = _any_of(style.stops)
+    quoted = len(stops.findall(str(turn) if len(turn) > 2 else turn["content"]))
+    match = next(itertools.islice(stops.finditer(text, start), quoted, None), None)
+    if match and not text[end : match.start()].strip():
+        return match.end()
     raise Lost("ends a turn with no token that the sampler stops on")
 
 
@@ -82,7 +89,7 @@ def _leaves(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for part in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _leaves(part)
-    elif value is not None:
+    elif value is not None and not isinstance(value, bool):  # templates spell those in many ways
         yield str(value)
 
 
@@ -99,6 +106,14 @@ def _check_turn(turn: dict[str, Any], span: str) -> None:
         raise Lost("leaves out reasoning")
     if not holds(span, text):
         raise Lost("leaves out an assistant's text")
+
+
+def check_results(style: Style, chat: Chat, options: dict[str, Any]) -> None:
+    """A short result is often in the text by chance, as in the answer that uses it. So look for a stand-in."""
+    if count := sum([turn["role"] == "tool" for turn in chat]):
+        marked = [turn | {"content": MARK} if turn["role"] == "tool" else turn for turn in chat]
+        if render(style, marked, options, generation_prompt=chat[-1]["role"] != "assistant").count(MARK) < count:
+            raise Unusable("the chat template leaves out a tool's result; give another with --chat-template")
 
 
 def spans(

@@ -6,13 +6,14 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from plumbing.console import UserError, say
+from plumbing.frames import Frames
 from plumbing.messages import Chat, Unusable
 
 _PLAIN_TEMPLATE = r"""
@@ -45,6 +46,7 @@ class Style:
     has_system: bool
     control: re.Pattern  # matches any special token
     stops: tuple[str, ...] = ()  # the added tokens that the sampler stops on
+    frames: Frames | None = None
 
 
 def saved_tokenizer(name: str, trust_remote_code: bool) -> Any:
@@ -153,6 +155,11 @@ def find_style(tokenizer: Any) -> Style:
     return Style(tokenizer, _added_bos(tokenizer), terminator, trailer, added_ending, has_system, control, tuple(stops))
 
 
+def for_many(style: Style) -> Style:
+    """It renders the same, and is quicker over many chats."""
+    return replace(style, frames=Frames(style.tokenizer, functools.partial(_apply, style.tokenizer, tools=None)))
+
+
 def stop_ids(tokenizer: Any) -> list[int]:
     """The token that ends an assistant turn, then EOS if that is another, and any other that ends a turn."""
     return tokenizer.convert_tokens_to_ids(list(find_style(tokenizer).stops))
@@ -162,7 +169,8 @@ def render(style: Style, chat: Chat, options: dict[str, Any], generation_prompt:
     """`options` are the tools and the template's arguments. A finished chat ends where its last turn does."""
     if not style.has_system and len(chat) > 1 and chat[0]["role"] == "system":
         chat = [chat[1] | {"content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}, *chat[2:]]
-    text = _apply(style.tokenizer, chat, generation_prompt, **options).replace(SEAM, "")
+    quick = style.frames(chat, generation_prompt) if style.frames and options == {"tools": None} else None
+    text = (quick or _apply(style.tokenizer, chat, generation_prompt, **options)).replace(SEAM, "")
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise Unusable("it holds half of a Unicode surrogate pair")
     return text if generation_prompt else text.removesuffix(style.trailer)
@@ -201,5 +209,5 @@ def holds(text: str, part: str) -> bool:
     if part.strip() in text:
         return True
     spellings = (part, json.dumps(part), json.dumps(part, ensure_ascii=False), repr(part))
-    bare, *others = (re.sub(r"[\s\"'\\]", "", each).casefold() for each in (text, *spellings))
+    bare, *others = (re.sub(r"[\s\"'\\]", "", each) for each in (text, *spellings))
     return any(other in bare for other in others)

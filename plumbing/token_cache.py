@@ -17,7 +17,6 @@ from plumbing.store import BUFFERS, Store
 
 _UNUSED_DAYS = 30
 _BLOCK = 2**24
-_READERS = "accounts chat files layouts messages pieces reading store targets templates token_cache"  # forks edit them
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "charset-normalizer", "numpy")
 
 
@@ -37,7 +36,7 @@ def hash_files(paths: Iterable[str | Path]) -> str:
 
 def key(tokenizer: Any, *settings: Any) -> str:
     """Of the tokenizer, the code that reads, and `settings`, which must say the rest."""
-    code = hash_files(Path(__file__).with_name(f"{name}.py") for name in _READERS.split())
+    code = hash_files(sorted(Path(__file__).parent.glob("*.py")))  # forks edit it
     own = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
     switches = (type(tokenizer).__name__, tokenizer.split_special_tokens)
     versions = [importlib.metadata.version(name) for name in _LIBRARIES]

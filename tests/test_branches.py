@@ -88,7 +88,7 @@ def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):
             run(script, **flags(script, tmp_path / "out", **changes))
 
     refused("reward model's checkpoint", model=reward / step)
-    refused("no trained score.weight", "ppo", reward=sft / step)
+    refused("no trained score head", "ppo", reward=sft / step)
     refused("needs its run's args.json", model=shutil.copytree(sft / step, tmp_path / "moved"))
     next((reward / step).glob("*.distcp")).write_bytes(b"torn")
     refused("is damaged", "reward", model=reward / step)
@@ -169,7 +169,7 @@ def test_a_wrong_branch_is_refused_and_nothing_is_written(flags, judge, tmp_path
         with pytest.raises(UserError, match=message):
             run(script, **flags(script, tmp_path / "out", start_from=first) | changes)
     assert not (tmp_path / "out").exists()
-    with pytest.raises(UserError, match="of another shape: weights/critic"):
+    with pytest.raises(UserError, match="critic was shared, now separate"):
         run("ppo", **flags("ppo", tmp_path / "out", start_from=first, critic="separate"))
     with pytest.raises(SystemExit):
         run("ppo", **flags("ppo", first, max_steps=2))

@@ -62,11 +62,14 @@ def test_ids_are_those_of_the_template_applied_by_transformers(tmp_path, templat
     assert tokenizer.decode(pair.prompt) == tokenizer.decode(expected)
 
 
-def test_a_template_that_hides_old_reasoning_targets_only_the_assistant(tmp_path):
+def test_a_template_that_hides_old_reasoning_is_taught_a_turn_at_a_time(tmp_path, capsys):
     tokenizer = make_tokenizer(REASONING)
     rows = [{"messages": chat("Q1", "<think>a</think>A1", "Q2", "<think>b</think>A2")}]
-    [example] = load(load_demonstrations, tmp_path, rows, tokenizer)
-    assert targets(tokenizer, example) == ["A1<|im_end|>", "<think>b</think>A2<|im_end|>"]
+    first, second = load(load_demonstrations, tmp_path, rows, tokenizer)
+    assert targets(tokenizer, first) == ["<think>a</think>A1<|im_end|>"]
+    assert targets(tokenizer, second) == ["<think>b</think>A2<|im_end|>"]
+    assert "assistant\nA1<|im_end|>" in tokenizer.decode(second.prompt)
+    assert "1 are taught a turn at a time" in capsys.readouterr().out
 
 
 def test_a_template_that_mixes_turns_up_is_refused(tmp_path):
@@ -75,12 +78,14 @@ def test_a_template_that_mixes_turns_up_is_refused(tmp_path):
         load(load_demonstrations, tmp_path, [{"messages": chat("Q", "Yes")}], tokenizer)
 
 
-def test_a_template_that_writes_tool_results_into_the_call_is_refused(tmp_path):
-    inline = "{% for call in m.tool_calls or [] %}add{{ loop_next.content }}{% endfor %}<|im_end|>"
+def test_a_result_that_the_template_writes_into_the_call_is_no_target(tmp_path):
+    inline = "{% for call in m.tool_calls or [] %}add x=1{{ loop_next.content }}{% endfor %}<|im_end|>"
     template = CHATML.replace("<|im_end|>", "{% set loop_next = loop.nextitem or {} %}" + inline)
     template = template.replace("m.content", "m.content if m.role != 'tool'")
-    with pytest.raises(UserError, match="chat template rewrites it"):
-        load(load_demonstrations, tmp_path, [_TOOL_ROW], make_tokenizer(template))
+    tokenizer = make_tokenizer(template)
+    call, answer = load(load_demonstrations, tmp_path, [_TOOL_ROW], tokenizer)
+    assert targets(tokenizer, call) + targets(tokenizer, answer) == ["add x=1<|im_end|>", "A<|im_end|>"]
+    assert "RESULT" in tokenizer.decode(answer.prompt)
 
 
 def test_a_row_that_the_template_rejects_is_counted_with_its_words(tmp_path, capsys):
@@ -239,8 +244,11 @@ def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(tmp_pat
 
 def test_a_template_with_no_terminator_ends_on_eos(tmp_path):
     tokenizer = make_tokenizer(CHATML.replace("<|im_end|>", ""))
+    examples = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A", "R", "B")}], tokenizer)
+    assert [targets(tokenizer, example) for example in examples] == [["A</s>"], ["B</s>"]]
+    tokenizer.checkpoint_stops = tokenizer.encode("<|im_start|>")  # the next speaker's tag
     [example] = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A", "R", "B")}], tokenizer)
-    assert targets(tokenizer, example) == ["A", "B</s>"]
+    assert targets(tokenizer, example) == ["A\n<|im_start|>", "B</s>"]
 
 
 @pytest.mark.parametrize(("text", "message"), [(None, "no such file"), ("{% if", "refuses"), ("Hi", "does not write")])

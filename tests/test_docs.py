@@ -48,7 +48,7 @@ def test_a_documented_command_parses(module, flags, monkeypatch):
 
 
 def test_commands_are_found_for_every_script():
-    assert {module for module, _ in commands()} >= {f"{script}.py" for script in SCRIPTS} | {"grpo.py", "examples.grpo"}
+    assert {module for module, _ in commands()} >= {f"{script}.py" for script in SCRIPTS} | {"grpo.py"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

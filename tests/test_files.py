@@ -38,7 +38,7 @@ def _random_rows(rng: random.Random) -> list[dict]:
 
 
 def _saved(rng: random.Random, text: str) -> bytes:
-    data = text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]))
+    data = text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
     return gzip.compress(data) if rng.random() < 0.3 else data
 
 
@@ -98,6 +98,40 @@ def test_a_table_inside_a_cell_is_not_the_header(tmp_path):
     assert _read(tmp_path / "a.csv", _table(rows)) == rows
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Question, answer, repeat\nWhy is that?\nYes, sir\nHello\n",
+        "Text, then speak\nHello, world\nWell, well\n",
+        "Define this\ninput, output\nName a river\n",
+        "question\nanswer\ntext\n",
+        "1,000\n2,000\n",
+    ],
+)
+def test_prose_is_never_a_table(tmp_path, text):
+    assert _read(tmp_path / "a.txt", text) == [{"prompt": line} for line in text.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        ("a.txt", "id\tprompt\n1\tHi, you\n", [{"id": "1", "prompt": "Hi, you"}]),
+        ("a.txt", "Query\tReply\nHi\tNo\n", [{"query": "Hi", "reply": "No"}]),
+        ("a.txt", 'Prompt\nHi, you\n"a ""b"""\n', [{"prompt": "Hi, you"}, {"prompt": 'a "b"'}]),
+        ("a.csv", "prompt,a,b\nx,question,text\n", [{"prompt": "x", "a": "question", "b": "text"}]),
+        ("a.csv", "q,a,b\nx,question,text\ny,z,z\n", [dict(q="x", a="question", b="text"), dict(q="y", a="z", b="z")]),
+    ],
+)
+def test_a_table_is_known_by_its_header_and_data_is_no_header(tmp_path, name, text, rows):
+    assert _read(tmp_path / name, text) == rows
+
+
+@pytest.mark.parametrize("form", ["{}\n{}\n", "[{},\n{}]"])
+def test_an_array_of_messages_is_one_conversation(tmp_path, form):
+    chats = [[{"role": "user", "content": text}, {"from": "gpt", "value": "A"}] for text in "ab"]
+    assert _read(tmp_path / "a.json", form.format(*map(json.dumps, chats))) == [{"messages": chat} for chat in chats]
+
+
 def test_a_text_file_is_one_prompt_a_line(tmp_path):
     assert _read(tmp_path / "a.txt", 'One, "two"\r\n\r\n[3] ends in a space \n') == [
         {"prompt": 'One, "two"'},
@@ -122,7 +156,8 @@ def test_a_text_file_is_one_prompt_a_line(tmp_path):
         ("a.csv", 'Title\nprompt,completion\n"a\nb",c\nd,e,f\n', "line 5: 3 cells under 2 names"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: broken quoting"),
         ("a.csv", "prompt,prompt\na,b\n", "'prompt' twice"),
-        ("a.csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: the file mixes UTF-8"),
+        ("a.csv", "prompt\nHi\n".encode("utf-16-le"), "UTF-16 with no mark"),
+        ("a.tsv", 'prompt\tcompletion\n"a\tb\nc\td\n12"\te\n', "line 2: a quote here joins 3 lines"),
         ("a.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot be read"),
         ("a.parquet", b"PAR1 and no more", "not readable Parquet"),
         ("a.jsonl", '{"text": ' + "[" * 101 + "]" * 101 + ', "b": ' + "[" * 102 + "]" * 102 + "}", "nests deeper"),

@@ -26,11 +26,25 @@ _PAIRS = [
     {"conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "good"}, "rejected": _BAD},
     {"question": {"full_text": "Q"}, "answer_0": "bad", "answer_1": "good", "score_0": -0.5, "score_1": 0.5},
 ]
+_PAIRS[:0] = [
+    {"messages": chat("Q", "good"), "rejected_response": "bad"},
+    {
+        "role": "prompter",
+        "text": "Q",
+        "replies": [{"role": "assistant", "text": x, "rank": int(x < "c")} for x in ("bad", "good")],
+    },
+    {
+        "conversations": '[{"from": "human", "value": "Q"}]',
+        "chosen": '{"from": "gpt", "value": "good"}',
+        "rejected": "bad",
+    },
+]
 _DEMONSTRATIONS = [
     {"messages": chat("Q", "good")},
     {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}], "tool_calls": None}, *_GOOD]},
     {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "good"}]},
-    {"prompt": chat("Q"), "completion": _GOOD},
+    {"prompt": chat("Q"), "completion": _GOOD, "label": True},
+    {"messages": [{"role": "user", "content": [{"type": "text", "value": "Q"}]}, *_GOOD]},
     {"instruction": "Q", "context": "", "response": "good"},
     {"Question": "Q", "Answer": "good"},
 ]
@@ -135,8 +149,10 @@ def test_a_mapped_column_wins_over_one_with_our_name():
         ({"prompt": "Q", "completion": float("nan")}, 1, "'completion' is not text"),
         ({"prompt": "\ud83d"}, 0, "'prompt' holds half"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, 1, r"messages\[0\].*narrator"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 0, r"messages\[0\].content"),
-        (_PAIRS[1] | {"margin": "1,250"}, 2, "'margin' is not a finite number"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 0, r"messages\[0\].content.*'image'"),
+        ({"messages": "[{'role': 'user', 'content': 'Q'}\n {'role': 'x'}]"}, 1, "printout of an array.*JSONL"),
+        ({"task": "Q", "items": [{"in": 1}]}, 1, r"task, items.0.in.*--columns.*--map"),
+        (_PAIRS[4] | {"margin": "1,250"}, 2, "'margin' is not a finite number"),
         ({"parent_id": None, "role": "prompter", "text": "Q"}, 1, "trees file"),
     ],
 )

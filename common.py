@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fastpath import attention, dealing, masked
+from fastpath import attention, dealing, masked, positions
 from fastpath.attention import additive_mask as additive_mask
 from fastpath.dealing import padded_groups as padded_groups
 from fastpath.head import Distribution, Head
@@ -134,7 +134,8 @@ def _apply_value_head(head: Any, hidden: Tensor) -> Tensor:
 def hidden_states(lm: Any, batch: Batch, **kwargs: Any) -> Tensor:
     """Run a transformers model's trunk. Returns [rows * width, hidden]."""
     if not batch.packed:
-        return lm.base_model(input_ids=batch.input_ids, **{"use_cache": False} | kwargs)[0].flatten(0, 1)
+        with positions.each_row_alone(lm, [sum(lengths) for lengths in batch.lengths]):
+            return lm.base_model(input_ids=batch.input_ids, **{"use_cache": False} | kwargs)[0].flatten(0, 1)
     if batch.lengths and attention.takes_layouts(lm):
         return attention.trunk(lm, batch.input_ids, batch.position_ids, batch.segments, **kwargs)
     tokens = (batch.input_ids, batch.position_ids, batch.prompt_starts, batch.part_starts)

@@ -364,16 +364,13 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
             fully_shard(module, **options)
         return model
 
-    judges = rewards.load(
-        args.reward, args.reward_weights, args.reward_inputs, weights.dtype, weights.trust_remote_code
-    )
-    for judge in judges:
-        if judge.model is not None:
-            shard(judge.model)
     policy = shard(models.load_policy(weights, tokenizer, max_length))
     reference = policy if args.kl_coef or args.log_kl else None
     if reference and not weights.lora_rank:
         reference = shard(models.load_policy(weights, tokenizer, max_length, frozen=True, paths=policy.paths))
+    named = (args.reward, args.reward_weights, args.reward_inputs)
+    loaded = rewards.load_beside(policy if weights.lora_rank else reference, weights, *named)
+    judges = [replace(judge, model=shard(judge.model)) if judge.model else judge for judge in loaded]
     return Models(tokenizer, policy, reference, judges)
 
 

@@ -379,16 +379,13 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
             fully_shard(module, **options)
         return model
 
-    judges = rewards.load(
-        args.reward, args.reward_weights, args.reward_inputs, weights.dtype, weights.trust_remote_code
-    )
-    for judge in judges:
-        if judge.model is not None:
-            shard(judge.model)
     policy = shard(models.load_policy(weights, tokenizer, max_length, value_head=args.critic == "shared"))
     reference = policy
     if not weights.lora_rank:
         reference = shard(models.load_policy(weights, tokenizer, max_length, frozen=True, paths=policy.paths))
+    named = (args.reward, args.reward_weights, args.reward_inputs)
+    loaded = rewards.load_beside(reference, weights, *named)
+    judges = [replace(judge, model=shard(judge.model)) if judge.model else judge for judge in loaded]
     critic = None
     if args.critic == "separate" and rewards.can_be_critic(judges[0], policy, tokenizer, max_length):
         source, centre = replace(weights, model=judges[0].source), judges[0].mean or 0

@@ -24,9 +24,10 @@ import torch
 import torch.distributed as dist
 
 import common
-from plumbing import comparisons, contestants, data, launch, memory, models, rewards, rollouts, runs, sampling
+from plumbing import comparisons, contestants, launch, memory, models, rewards, rollouts, runs, sampling
 from plumbing.console import UserError, warn
 from plumbing.contestants import Contestant, Loader, Stage
+from plumbing.data import DataArgs
 from plumbing.environments import EpisodeArgs
 
 _SPEED_AND_MEMORY = ("batch_size", "micro_batch_tokens", "cache_gib", "compile")
@@ -85,6 +86,8 @@ class Args:
     """Arguments for the chat template, such as enable_thinking=false. A row's chat_template_kwargs go before them."""
     map: str | None = None
     """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the linear layers of every model in this many bits."""
     episode: EpisodeArgs = EpisodeArgs()
 
     def __post_init__(self) -> None:
@@ -101,12 +104,13 @@ class Args:
         return memory.MemoryArgs(self.micro_batch_tokens, compile=self.compile)
 
     @property
-    def inputs(self) -> data.DataArgs:
+    def inputs(self) -> DataArgs:
         names = ("data", "columns", "dry_run", "split_seed", "system_prompt", "template_kwargs", "map")
-        return data.DataArgs(**{name: getattr(self, name) for name in names})
+        return DataArgs(**{name: getattr(self, name) for name in names})
 
     def weights(self, name: str) -> models.ModelArgs:
-        return models.ModelArgs(name, precision=self.precision, trust_remote_code=self.trust_remote_code)
+        names = ("precision", "trust_remote_code", "quantize")
+        return models.ModelArgs(name, **{each: getattr(self, each) for each in names})
 
 
 def pass_at_k(scores: np.ndarray, k: int) -> np.ndarray:
@@ -209,7 +213,7 @@ def _add_scores(args: Args, entrants: Sequence[Contestant], judges: list[rewards
     """Stage 3: add `score`, each reward's own, and what the functions logged."""
     dtype, version = entrants[0].weights.dtype, rewards.code_version(judges)
     gc.collect()  # the last policy
-    judges = [rewards.with_model(judge, dtype, args.trust_remote_code) for judge in judges]
+    judges = [rewards.with_model(judge, dtype, args.trust_remote_code, args.quantize) for judge in judges]
     for judge in judges:
         if judge.model is not None:
             memory.place_whole(judge.model, args.limits, dtype, device)

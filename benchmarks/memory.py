@@ -34,7 +34,7 @@ from torch.utils._pytree import tree_leaves
 import common
 import ppo
 from fastpath.paths import Paths
-from plumbing import chat, launch, memory, models, probe, rewards
+from plumbing import chat, launch, memory, models, probe, quantize, rewards, sources
 
 _META = torch.device("meta")
 _DIMENSIONS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -73,12 +73,17 @@ _ROWS = (
     Row("dpo", "Llama-2-7B", 8, _RECOMPUTE, 8),
     Row("sft", "Pythia-1B", 1, _RECOMPUTE, 10),
     Row("ppo", "Pythia-1B", 4, "--reward Pythia-1B --critic separate", 45),
+    Row("sft", "Llama-2-7B", 1, f"{_LORA} --quantize 4bit {_RECOMPUTE}", 10),
+    Row("sft", "Llama-2-7B", 1, f"{_LORA} --quantize 8bit {_RECOMPUTE}", 10),
+    Row("ppo", "Llama-2-7B", 1, f"--reward Llama-2-7B {_LORA} --quantize 4bit {_RECOMPUTE}", 15),
+    Row("ppo", "Llama-2-7B", 1, f"--reward Llama-2-7B {_LORA} --quantize 4bit {_RECOMPUTE} --cache-gib 3", 15),
 )
 _SMALL = "--precision fp32 --micro-batch-tokens 512"
 _CHECKS = (
     Row("sft", "distilgpt2", 1, _SMALL, 2, prompt=128, response=128),
     Row("dpo", "distilgpt2", 1, f"{_SMALL} {_LORA} {_RECOMPUTE}", 1, prompt=128, response=192),
     Row("ppo", "distilgpt2", 1, f"{_SMALL} {_LORA} --reward distilgpt2", 4, prompt=112, response=16),
+    Row("ppo", "distilgpt2", 1, f"{_SMALL} {_LORA} --reward distilgpt2 --quantize 4bit", 4, prompt=112, response=16),
 )
 
 
@@ -211,11 +216,13 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
 
     def load_reward(named: rewards.Reward, *_: Any) -> rewards.Reward:
         model = rewards.Classifier(build(named.source, True), None, reads_last_token=True)
+        quantize.mark(model.lm, args.weights.quantize, named.source)
         _fast_paths(model)
         return replace(named, model=model, tokenizer=tokenizer, mean=0.0)
 
     with (
         patch.object(models, "load_pretrained", lambda name, classifier, *_, **__: (build(name, classifier), set())),
+        patch.object(sources, "file", lambda *_: None),  # the models' names are not the hub's
         patch.object(probe, "choose_paths", _fast_paths),
         patch.object(rewards, "with_model", load_reward),
         patch.object(chat, "stop_ids", lambda _: [2]),
@@ -267,6 +274,7 @@ def _measure(row: Row) -> int:
     """Real tensors and no counter: how far this process's resident memory rises above the stored models."""
     device = launch.start(0)
     models.import_peft()
+    quantize.import_bitsandbytes()
     kinds = (False, True) if row.script == "ppo" else (row.script == "reward",)
     built = {kind: _on_host(row.model, kind, device) for kind in kinds}
     stored = [parameter.data for model in built.values() for parameter in model.parameters()]

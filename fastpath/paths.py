@@ -54,7 +54,12 @@ class WithPaths(nn.Module):
     left_padding = _switch("sampler", ("padded",), "single")
 
 
+def text_part(model: nn.Module) -> nn.Module:
+    """A multimodal model's language model, or else all of it."""
+    return next((part for name, part in model.named_modules() if name.split(".")[-1] == "language_model"), model)
+
+
 def blocks(model: nn.Module) -> nn.ModuleList:
     """A transformer's layers: its largest list of modules."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    lists = [module for module in text_part(model).modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()), default=nn.ModuleList())

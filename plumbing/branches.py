@@ -7,7 +7,14 @@ from typing import Any
 from plumbing import checkpoints, folders, sources
 from plumbing.console import UserError, warn
 
-_FIXED = ("script", "lora_rank", "lora_alpha", "train_top_layers", "critic")  # they decide what a tensor means
+_FIXED = (
+    "script",
+    "lora_rank",
+    "lora_alpha",
+    "train_top_layers",
+    "critic",
+    "quantize",
+)  # they decide what a tensor means
 
 
 def _newest(run: Path) -> Path:
@@ -28,7 +35,7 @@ def check(name: Path, out: Path, settings: Mapping[str, Any]) -> sources.Checkpo
     assert source is not None
     if out.resolve().is_relative_to(source.run):
         raise UserError(f"--start-from leaves {source.run} as it is: choose an --out outside that folder")
-    changes = folders.differences(source.settings, settings, ())
+    changes = folders.differences({"quantize": None} | source.settings, settings, ())
     if fixed := [changes[setting] for setting in _FIXED if setting in changes]:
         raise UserError(f"--start-from {name} is another kind of run ({'; '.join(fixed)}): restore that")
     if not source.started_from(settings["model"]):

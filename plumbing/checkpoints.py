@@ -11,7 +11,7 @@ import os
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from plumbing import launch
 from plumbing.console import UserError, warn
 
 FORMAT = 1
+_LARGEST_WEIGHT = 1e6  # far past what fp16 can hold
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,16 @@ def saved(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("step-*") if path.name[5:].isdigit()), key=step_of)
 
 
-def _all_finite(tensors: Mapping[str, Tensor]) -> bool:
-    shards = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors.values()]
-    return all(launch.gather(all(bool(shard.isfinite().all()) for shard in shards)))
+def _is_sound(tensors: Mapping[str, Tensor]) -> bool:
+    """All is finite, and no weight is so large that the model can only have diverged."""
+    shards = {key: tensor.to_local() if isinstance(tensor, DTensor) else tensor for key, tensor in tensors.items()}
+    checks = (x.abs() < _LARGEST_WEIGHT if key.startswith("weights/") else x.isfinite() for key, x in shards.items())
+    return all(launch.gather(all(bool(each.all()) for each in checks)))
 
 
 def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = None) -> None:
     tensors, partial = _tensors(state), folder / "partial"
-    if not _all_finite(tensors):
+    if not _is_sound(tensors):
         raise UserError(f"step {step}: the weights or Adam's state overflowed and were not saved; try a lower --lr")
     with launch.together():
         if dist.get_rank() == 0:
@@ -167,11 +170,20 @@ def _check_shapes(path: Path, stored: Mapping[str, torch.Size], ours: Mapping[st
             )
 
 
+def _weights(stored: Mapping[str, torch.Size], ours: Collection[str]) -> dict[str, torch.Size]:
+    """Less those that we do not train and that never had a gradient: a vision tower's, in an earlier version's runs."""
+    weights = {key: shape for key, shape in stored.items() if key.startswith("weights/")}
+    return {
+        key: x for key, x in weights.items() if key in ours or f"adam/{key.removeprefix('weights/')}/step" in stored
+    }
+
+
 def read_weights(path: Path, model: str, lm: nn.Module, only: str = "") -> None:
     """Put one model's trained weights, or those whose names start with `only`, in a whole `lm`. One rank is enough."""
     prefix = f"weights/{model}.lm."
-    stored = {key: shape for key, shape in shapes(path).items() if key.startswith(prefix + only)}
-    ours = {prefix + name: weight.detach() for name, weight in lm.named_parameters() if prefix + name in stored}
+    named = {prefix + name: weight.detach() for name, weight in lm.named_parameters()}
+    stored = {key: shape for key, shape in _weights(shapes(path), named).items() if key.startswith(prefix + only)}
+    ours = {key: weight for key, weight in named.items() if key in stored}
     if not stored:
         raise UserError(f"{path} holds no weights of a model called {model}")
     _check_shapes(path, stored, ours)
@@ -183,7 +195,7 @@ def restore(path: Path, state: State) -> None:
     """From one intact checkpoint, which is left as it is."""
     stored = shapes(path)
     weights = {f"weights/{name}": parameter for name, parameter in _trained(state).items()}
-    _check_shapes(path, {key: shape for key, shape in stored.items() if key.startswith("weights/")}, weights)
+    _check_shapes(path, _weights(stored, weights), weights)
     for name, parameter in _trained(state).items():
         if f"adam/{name}/step" in stored:  # Adam makes its state at a weight's first gradient
             moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}

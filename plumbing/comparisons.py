@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from plumbing import chat, folders, launch, plot, rollouts
+from plumbing import chat, folders, launch, plot, rollouts, sources
 from plumbing.console import UserError, say, warn
 from plumbing.contestants import Contestant
 
@@ -18,7 +18,8 @@ Summary = dict[str, dict[str, float | None]]  # by model, then by measure
 
 
 def _refuse_changes(out: Path, stored: Mapping[str, Any], settings: Mapping[str, Any], ignored: Sequence[str]) -> None:
-    if changes := folders.differences(stored, folders.flat(settings), ignored):
+    settings = folders.flat(settings)
+    if changes := folders.differences(stored, settings, {*ignored, *sources.respelt(stored, settings)}):
         listed = changes.get("script") or "; ".join(changes.values())
         raise UserError(f"{out} holds another run ({listed}): restore that, or choose another --out")
 

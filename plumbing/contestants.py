@@ -47,7 +47,7 @@ def load_tokenizer(weights: models.ModelArgs, chat_template: str | None) -> Any:
     if models.is_classifier(weights.model, weights.trust_remote_code):
         raise UserError(f"{weights.model} scores text and cannot write it: give it as --reward")
     tokenizer = models.load_tokenizer(weights, chat_template)
-    models.check(weights)
+    models.check(weights, trains=False)
     return tokenizer
 
 

@@ -145,6 +145,8 @@ def _load(
     )
     # Opening every source first reports a mistake in the last one before the first is tokenised.
     sources = [(source, "train") for source in args.data] + [(source, "test") for source in args.eval_data]
+    if shared and len(set(counts := launch.gather(len(sources)))) > 1:
+        raise UserError(f"the ranks were given {counts} sources of data: give them all the same command and files")
     with launch.together() if shared else contextlib.nullcontext():
         opened = [reading.open_source(source, split, recipe, args.map) for source, split in sources]
     store = reading.load(opened[0], recipe, style, shared)

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 import common
-from plumbing import chat, checkpoints, folders, launch, memory, models, sources
+from plumbing import adapters, chat, checkpoints, families, folders, launch, memory, models, quantize, sources
 from plumbing.console import UserError, say
 
 
@@ -83,6 +83,8 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
         with _atomically(out / "base") as folder:
             lm.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
+            if args.quantize:
+                quantize.save_factors(lm, folder)
         base = str(out / "base")
         say(f"the adapter goes on {base}, which is the model that this run started from")
     config = models.lora_config(args, lm, "SEQ_CLS" if "score.weight" in weights else "CAUSAL_LM")
@@ -92,9 +94,10 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
     with _atomically(out / "adapter") as folder:
         wrapped.save_pretrained(folder, save_embedding_layers=False)
         tokenizer.save_pretrained(folder)
+        quantize.save_kind(args.quantize, folder)
         if hasattr(lm.config, "score_mean"):
             (folder / "score_mean.json").write_text(str(lm.config.score_mean))
-    return wrapped.merge_and_unload()
+    return adapters.merged(wrapped)
 
 
 def _check_start(args: models.ModelArgs, out: Path) -> None:
@@ -109,17 +112,18 @@ def _settle(lm: Any, tokenizer: Any, classifier: bool) -> None:
     if classifier:
         return _end_at_terminator(tokenizer)
     lm.generation_config.eos_token_id = models.stop_ids(lm, tokenizer)
-    # transformers loads these settings without do_sample, but will not save them.
-    if not lm.generation_config.do_sample:
-        lm.generation_config.update(temperature=None, top_k=None, top_p=None, min_p=None, typical_p=None)
 
 
-def _write(lm: Any, tokenizer: Any, classifier: bool, out: Path) -> None:
+def _write(lm: Any, tokenizer: Any, classifier: bool, start: models.ModelArgs, out: Path) -> None:
     if classifier:
         _give_own_pad(lm, tokenizer)
     with _atomically(out) as folder:
-        lm.save_pretrained(folder)
+        whole = lm if classifier else families.as_its_source(lm, start.model, start.trust_remote_code)
+        whole.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+        families.copy_processor_files(start.model, folder)
+        if start.quantize:
+            quantize.save_factors(lm, folder)
 
 
 def save(
@@ -138,6 +142,7 @@ def save(
         if dist.get_rank() == 0:
             _check_start(args, out)
             lm, tokenizer = models.load_start(args, tokenizer, classifier, torch.float32), copy.deepcopy(tokenizer)
+            quantize.round_weights(lm, args.quantize)
             for name, parameter in lm.named_parameters():
                 parameter.data = weights.get(name, parameter.data)
             if classifier:
@@ -145,7 +150,7 @@ def save(
             _settle(lm, tokenizer, classifier)
             if args.lora_rank:
                 lm = _save_adapter(lm, weights, args, tokenizer, out)
-            _write(lm, tokenizer, classifier, out / "model")
+            _write(lm, tokenizer, classifier, args, out / "model")
     say(f"saved {out / 'model'}")
 
 
@@ -171,7 +176,10 @@ def save_checkpoint(checkpoint: Path, /, out: Path, trust_remote_code: bool = Fa
             tokenizer = models.stored_tokenizer(str(checkpoint), trust_remote_code)
             lm, _ = models.load_pretrained(str(checkpoint), found.is_reward, torch.float32, trust_remote_code)
             _settle(lm, tokenizer, found.is_reward)
-            _write(lm, tokenizer, found.is_reward, folder)
+            start = models.ModelArgs(
+                found.start, trust_remote_code=trust_remote_code, quantize=found.settings.get("quantize")
+            )
+            _write(lm, tokenizer, found.is_reward, start, folder)
     say(f"saved {out}")
 
 

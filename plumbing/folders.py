@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from plumbing import checkpoints
 from plumbing.console import UserError, warn
 
 FORMAT = 1  # of args.json, metrics.jsonl and samples.jsonl
+_LOG = re.compile(r"(?:^|[._-])(?:logs?|out|err|output|stdout|stderr)(?:$|[._-])|^slurm|\.[oe]\d+$")  # a shell's
 _WORK = ("checkpoints/*step-*", "model", "progress/*", "summary.json")  # what makes a folder worth keeping
 
 
@@ -76,7 +78,8 @@ def differences(stored: Mapping[str, Any], settings: Mapping[str, Any], ignored:
 def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
     """Lock a folder until `held` closes. Returns the settings of the work that is in it, if there is any."""
     out.mkdir(parents=True, exist_ok=True)
-    if read_settings(out) is None and {path.name for path in out.iterdir()} - {".lock", "args.json.partial"}:
+    others = [path for path in out.iterdir() if path.name not in (".lock", "args.json.partial")]
+    if read_settings(out) is None and not all(path.is_file() and _LOG.search(path.name) for path in others):
         raise UserError(f"{out} holds files that are not a run of ours: choose another --out")
     try:
         fcntl.flock(held.enter_context((out / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,14 +17,14 @@ import torch.distributed as dist
 import transformers
 import tyro
 
-from plumbing import user_code
+from plumbing import signals, user_code
 from plumbing.console import UserError, printable
 
 _Args = TypeVar("_Args")
 _OUT_OF_MEMORY = (
     "out of memory. These flags leave the result as it is, and the run resumes with them: a lower "
     "--micro-batch-tokens, and --cache-gib if it samples; if it trains, --activation-checkpointing, --cpu-offload, or "
-    "more ranks. For a new training run, try --lora-rank 16, --train-top-layers or a lower --max-length."
+    "more ranks. For a new training run, try --lora-rank 16 and --quantize, --train-top-layers or a lower --max-length."
 )
 
 
@@ -49,6 +50,27 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def _name_of_attempt(store: Any, rank: int, ranks: int) -> str:
+    """torchrun's store outlives a restart, and ranks must not find the addresses of the attempt before.
+
+    Each machine counts its own restarts. So rank 0 picks a new name, and gives it to whoever asks with a new word.
+    """
+    word, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
+    if rank:
+        store.set(f"plain-rlhf/asks/{rank}", word)
+        name = store.get(f"plain-rlhf/answer/{word}").decode()
+        store.set(f"plain-rlhf/heard/{name}/{rank}", "")
+        return name
+    waiting = list(range(1, ranks))
+    while waiting := [other for other in waiting if not store.check([f"plain-rlhf/heard/{word}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise UserError(f"ranks {waiting} never joined: see that every machine has started")
+        for other in waiting:
+            store.set(f"plain-rlhf/answer/{store.get(f'plain-rlhf/asks/{other}').decode()}", word)
+        time.sleep(0.01)
+    return word
+
+
 def start(seed: int) -> torch.device:
     """Join torchrun's ranks, or form a group of one. Returns this rank's device."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -68,9 +90,8 @@ def start(seed: int) -> torch.device:
     if dist.is_initialized():
         return device()
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        # torchrun's store outlives a restart, and ranks must not find the addresses of the attempt before.
         store, rank, ranks = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(_name_of_attempt(store, rank, ranks), store)
     else:
         store, rank, ranks = dist.HashStore(), 0, 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
@@ -116,7 +137,8 @@ def together(kind: type[UserError] = UserError) -> Iterator[None]:
 def clean_exit() -> Iterator[None]:
     """Turn what the user can fix into one line and a non-zero exit. Anything else is a bug and keeps its traceback."""
     try:
-        yield
+        with signals.unbreakable_output():
+            yield
     except UserError as error:
         sys.exit("error: " + printable(" ".join(str(error).splitlines())))
     except OSError as error:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import common
-from plumbing import probe
+from plumbing import probe, quantize
 from plumbing.launch import check_flags
 
 
@@ -75,6 +75,7 @@ def _needs_fsdp(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> bool:
 
 def _move(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Trained weights become fp32 and frozen ones `dtype`. Buffers, such as rotary frequencies, are not cast."""
+    quantize.apply(module, dtype, device)
     for owner in module.modules():
         for parameter in owner.parameters(recurse=False):
             if not isinstance(parameter, DTensor):
@@ -83,12 +84,31 @@ def _move(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
             setattr(owner, name, buffer.to(device))
 
 
+def _reach_every_expert(model: nn.Module) -> None:
+    """Where each expert is a module, one that gets no token gets a gradient of 0. FSDP needs the same on every rank."""
+
+    def join(experts: list[Any], block: nn.Module, inputs: Any, outputs: Any) -> Any:
+        weights = [weight for each in experts for weight in each.parameters() if weight.requires_grad]
+        if not (weights and torch.is_grad_enabled()):
+            return outputs
+        nothing = torch.cat([weight.flatten()[:0] for weight in weights]).sum()
+        return outputs + nothing if isinstance(outputs, torch.Tensor) else (outputs[0] + nothing, *outputs[1:])
+
+    for block in probe.blocks(model):
+        lists = [
+            (name, each) for name, each in block.named_modules() if isinstance(each, nn.ModuleList | nn.ModuleDict)
+        ]
+        if experts := [each for name, each in lists if "expert" in name and "lora_" not in name]:
+            block.register_forward_hook(functools.partial(join, experts))
+
+
 def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
     """Yield each block for `fully_shard` as it reaches the device, then the root, which keeps tied weights together.
 
     If FSDP has nothing to do, the model is moved and nothing is yielded. Every rank must call this.
     """
     probe.agree(model)
+    _reach_every_expert(model)
     if _needs_fsdp(model, args, dtype):
         for module in (*probe.blocks(model), model):  # frozen blocks too: the root would gather them all at once
             _move(module, dtype, device)

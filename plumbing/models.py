@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +13,12 @@ import torch
 import transformers
 from torch import nn
 from transformers.activations import NewGELUActivation
-from transformers.modeling_layers import GenericForSequenceClassification
 
 import common
 from fastpath.paths import Paths, WithPaths
-from plumbing import chat, checkpoints, probe, sources, templates
+from fastpath.positions import max_positions as max_positions
+from plumbing import adapters, chat, checkpoints, families, probe, quantize, sources, templates
+from plumbing.adapters import import_peft as import_peft
 from plumbing.console import UserError, say, warn
 from plumbing.launch import check_flags
 from plumbing.sources import adapter_base as adapter_base
@@ -42,6 +42,8 @@ class ModelArgs:
     """Of computation and frozen weights; auto is bf16 on a GPU that has it, else fp32. Trained weights are fp32."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the frozen linear layers of every model in this many bits. Training then needs --lora-rank."""
 
     def __post_init__(self) -> None:
         check_flags(self, above_zero="lora_alpha", at_least_zero="lora_rank train_top_layers")
@@ -50,14 +52,6 @@ class ModelArgs:
     def dtype(self) -> torch.dtype:
         native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if self.precision == "bf16" or (self.precision == "auto" and native) else torch.float32
-
-
-def import_peft() -> Any:
-    try:
-        import peft.helpers
-    except ImportError:
-        raise UserError("LoRA needs peft: pip install peft") from None
-    return peft
 
 
 @contextlib.contextmanager
@@ -104,14 +98,24 @@ def _configured_stops(name: str, config: Any) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def check(args: ModelArgs) -> None:
+def check(args: ModelArgs, trains: bool = True) -> None:
     """Before the data is tokenised: refuse what can be refused with no weights in memory."""
     config, name = load_config(args.model, args.trust_remote_code), args.model
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+    if not families.is_causal(config):
         raise UserError(f"{name} ({config.model_type}) is not a causal LM")
+    families.widen(config, name, quiet=True)
+    if trains:
+        _check_trainable(args)
+    if args.quantize:
+        quantize.import_bitsandbytes()
+    check_files(name)
+
+
+def _check_trainable(args: ModelArgs) -> None:
+    if args.quantize and not args.lora_rank:
+        raise UserError("--quantize needs --lora-rank, such as 16: quantised weights cannot be trained")
     if args.lora_rank:
         import_peft()
-    check_files(name)
 
 
 def check_files(name: str) -> None:
@@ -144,16 +148,6 @@ def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     return templates.saved_tokenizer(tokenizer_source(name), trust_remote_code)
 
 
-def max_positions(config: Any) -> int | None:
-    config = config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this it changes frequencies for a whole batch, so a sequence's result would depend on its neighbours.
-        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return limit if limit and limit > 0 else None
-
-
 def fit_length(args: ModelArgs, max_length: int) -> int:
     """`max_length`, lowered to the positions that the model has."""
     limit = max_positions(load_config(args.model, args.trust_remote_code)) or max_length
@@ -166,19 +160,9 @@ def is_classifier(name: str, trust_remote_code: bool = False) -> bool:
     """Was it saved with a score head? No weights are read."""
     if found := sources.checkpoint(name):
         return found.is_reward
-    if adapter_base(name):
-        return json.loads(Path(name, "adapter_config.json").read_text()).get("task_type") == "SEQ_CLS"
+    if folder := sources.adapter_folder(name):
+        return json.loads((folder / "adapter_config.json").read_text()).get("task_type") == "SEQ_CLS"
     return any("Classification" in kind for kind in load_config(name, trust_remote_code).architectures or ())
-
-
-def _classifier_class(config: Any) -> Any:
-    """transformers has no sequence classifier for some causal families, but its generic one fits them."""
-    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map"):
-        return transformers.AutoModelForSequenceClassification
-    family = transformers.MODEL_MAPPING[type(config)].__base__
-    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
-    members = {"__module__": family.__module__, "base_model_prefix": family.base_model_prefix}
-    return type(name, (GenericForSequenceClassification, family), members)
 
 
 def load_pretrained(
@@ -192,33 +176,43 @@ def load_pretrained(
     with _loading(name):
         if found := sources.checkpoint(name):
             return _load_checkpoint(found, classifier, trust_remote_code)
-        if base := adapter_base(name):
-            peft = import_peft()
-            saved = peft.load_peft_weights(name, device="cpu")
-            heads = {k.removeprefix("base_model.model."): v for k, v in saved.items() if "lora_" not in k}
-            if "score.weight" in heads:
-                overrides["num_labels"] = len(heads["score.weight"])
-            lm, missing = load_pretrained(base, classifier, torch.float32, trust_remote_code, **overrides)
-            _fit_embeddings(lm, len(transformers.AutoTokenizer.from_pretrained(tokenizer_source(name))))
-            adapter = peft.PeftConfig.from_pretrained(name)
-            adapter.task_type = adapter.task_type if "score.weight" in heads else None
-            return peft.PeftModel.from_pretrained(lm, name, config=adapter).merge_and_unload(), missing - set(heads)
+        if folder := sources.adapter_folder(name):
+            return _load_adapter(folder, classifier, trust_remote_code, overrides)
         for key, value in overrides.items():
             setattr(config, key, value)
-        model_class = _classifier_class(config) if classifier else transformers.AutoModelForCausalLM
-        lm, report = model_class.from_pretrained(
+        families.widen(config, name)
+        lm, report = families.model_class(config, classifier).from_pretrained(
             name,
             config=config,
             dtype=dtype if dtype == torch.float32 else "auto",
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+        quantize.load_factors(lm, Path(name))
+    if not classifier:
+        lm.generation_config = families.savable(lm.generation_config, name)
     for module in list(lm.modules()):
         for attribute, child in module.named_children():
             if isinstance(child, NewGELUActivation):
                 setattr(module, attribute, nn.GELU("tanh"))  # the same function in one pass over memory
     # Evaluation mode for good: it is the one switch that turns off every kind of dropout.
     return lm.eval(), set(report["missing_keys"])
+
+
+def _load_adapter(folder: Path, classifier: bool, trust_remote_code: bool, overrides: dict) -> tuple[Any, set[str]]:
+    """On the host: left to itself, peft would use the first GPU on every rank."""
+    peft, name = import_peft(), str(folder)
+    saved = peft.load_peft_weights(name, device="cpu")
+    heads = {key.removeprefix("base_model.model."): value for key, value in saved.items() if "lora_" not in key}
+    if "score.weight" in heads:
+        overrides["num_labels"] = len(heads["score.weight"])
+    lm, missing = load_pretrained(str(adapter_base(name)), classifier, torch.float32, trust_remote_code, **overrides)
+    _fit_embeddings(lm, len(transformers.AutoTokenizer.from_pretrained(tokenizer_source(name))))
+    quantize.round_weights(lm, quantize.kind_of(folder))
+    adapter = peft.PeftConfig.from_pretrained(name)
+    adapter.task_type = adapter.task_type if "score.weight" in heads else None
+    wrapped = peft.PeftModel.from_pretrained(lm, name, config=adapter, torch_device="cpu")
+    return adapters.merged(wrapped), missing - set(heads)
 
 
 def _load_checkpoint(found: sources.Checkpoint, classifier: bool, trust_remote_code: bool) -> tuple[Any, set[str]]:
@@ -229,11 +223,12 @@ def _load_checkpoint(found: sources.Checkpoint, classifier: bool, trust_remote_c
     args = ModelArgs(found.start, *lora, trust_remote_code=trust_remote_code)
     tokenizer = _own_tokenizer(str(found.path), trust_remote_code)
     lm = load_start(args, tokenizer, classifier, torch.float32)
+    quantize.round_weights(lm, found.settings.get("quantize"))
     wrapped = import_peft().get_peft_model(lm, lora_config(args, lm)) if args.lora_rank else None
     needs_head = classifier and not found.is_reward  # a policy under a new score head: only its trunk is read
     only = f"{lm.base_model_prefix}." if needs_head else ""
     checkpoints.read_weights(found.path, "reward" if found.is_reward else "policy", lm, only)
-    lm = lm if wrapped is None else wrapped.merge_and_unload()
+    lm = lm if wrapped is None else adapters.merged(wrapped)
     if found.is_reward:
         lm.config.score_mean = found.score_mean()
     elif not classifier:
@@ -267,21 +262,16 @@ def load_start(args: ModelArgs, tokenizer: Any, classifier: bool, dtype: torch.d
 
 
 def lora_config(args: ModelArgs, lm: Any, task_type: str | None = None) -> Any:
-    inside = [(name, layer) for block in probe.blocks(lm) for name, layer in block.named_modules()]
-    linear = {name: layer for name, layer in inside if isinstance(layer, nn.Linear | transformers.Conv1D)}
-    return import_peft().LoraConfig(
-        r=args.lora_rank,
-        lora_alpha=args.lora_alpha or 2 * args.lora_rank,
-        target_modules=r".*\.\d+\.(" + "|".join(map(re.escape, sorted(linear))) + ")",
-        fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear.values()),
-        task_type=task_type,
-    )
+    return adapters.config(lm, args.lora_rank, args.lora_alpha or 2 * args.lora_rank, task_type)
 
 
 def choose_trainable(lm: Any, args: ModelArgs) -> None:
     """Add LoRA adapters and freeze layers as the flags say. A score head always trains."""
+    _check_trainable(args)
     lm.requires_grad_(True)
+    families.freeze_all_but_text(lm)
     if args.lora_rank:
+        adapters.describe(lm)
         torch.manual_seed(torch.initial_seed())  # the adapters depend on --seed, not on what loading drew
         import_peft().inject_adapter_in_model(lora_config(args, lm), lm).eval()
     if args.train_top_layers:
@@ -323,10 +313,12 @@ def load_policy(
     `paths` are those of a copy that is already loaded, and spare a second check.
     """
     lm = load_start(args, tokenizer, False, args.dtype)
+    quantize.mark(lm, args.quantize, args.model)
     policy = common.Policy(lm, value_head).eval()
     _take_paths(policy, args, max_length, paths)
     if frozen:
         return policy.requires_grad_(False)
+    families.rehearse_export(lm, tokenizer, args.model)
     choose_trainable(lm, args)
     terminator = chat.stop_ids(tokenizer)[0]
     if not lm.get_input_embeddings().weight.requires_grad and terminator not in _own_stop_ids(lm):
@@ -348,7 +340,9 @@ def load_scorer(
 ) -> common.Scorer:
     """As `load_policy`, under a scalar head: the checkpoint's own, or else a new one as in `load_start`."""
     scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain), offset).eval()
+    quantize.mark(scorer.lm, args.quantize, args.model)
     _take_paths(scorer, args, max_length, paths)
+    families.rehearse_export(scorer.lm, tokenizer, args.model)
     choose_trainable(scorer.lm, args)
     return scorer
 

@@ -14,7 +14,8 @@ import common
 from fastpath import attention, decoding
 from fastpath.paths import Paths, WithPaths
 from fastpath.paths import blocks as blocks
-from plumbing import launch, trials
+from fastpath.positions import steady_positions
+from plumbing import launch, quantize, trials
 from plumbing.console import UserError, warn
 
 _ATTENTION = {
@@ -38,9 +39,11 @@ _SHORT_WINDOW = 4
 def _on_device(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Lend the model frozen copies of its weights, as it will compute with them.
 
-    Once they fill half of a GPU's free memory, later blocks share an earlier one's. Every layer still runs.
+    Once they fill half of a GPU's free memory, later blocks share an earlier one's. Every layer still runs. In a
+    model that is to be quantised, all share the first's.
     """
     room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else float("inf")
+    room = 0 if device.type != "cpu" and quantize.is_marked(model) else room
     alike: dict[tuple[str, torch.Size], Tensor] = {}
     with contextlib.ExitStack() as undo:
         for name, parameter in model.named_parameters():
@@ -69,8 +72,14 @@ def _short_window(config: Any, max_length: int) -> Iterator[bool]:
         yield reached
 
 
+def _changes_frequencies(config: Any, max_length: int) -> bool:
+    return (steady_positions(config) or max_length) < max_length
+
+
 def _unknown_window(config: Any, max_length: int) -> str | None:
     """Any other limit on attention is too long for a trial to meet, so read the config."""
+    if _changes_frequencies(config, max_length):
+        return f"its rotary frequencies change past {steady_positions(config)} tokens, below --max-length {max_length}"
     for name, size in config.to_dict().items():
         if name == "attention_chunk_size" and size and size < max_length:
             return f"its {name} of {size} is below --max-length {max_length}"
@@ -171,7 +180,7 @@ def _choose(model: WithPaths, max_length: int, name: str, device: torch.device) 
             yield f"no packing, because {reason}"
         else:
             yield from _choose_attention(model, own, windowed, device)
-        if isinstance(model, common.Policy):
+        if isinstance(model, common.Policy) and not _changes_frequencies(config, max_length):
             yield from _choose_sampler(model, device)
 
 

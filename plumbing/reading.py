@@ -205,7 +205,9 @@ def load(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -> Sto
     version = source.version()
     key = token_cache.key(style.tokenizer, style.stops, recipe, source.title, version)
     if shared and len(set(launch.gather((version, repr(recipe), source.fraction)))) > 1:
-        raise UserError(f"{source.title}: the ranks have different rows or flags for it; give them all the same")
+        raise UserError(
+            f"{source.title}: the ranks have different data, or read it differently: give them all the same"
+        )
     store = token_cache.load(key, recipe.answers) if version else None
     is_cached = all(launch.gather(store is not None)) if shared else store is not None
     if store is None or not is_cached:

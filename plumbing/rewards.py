@@ -4,9 +4,8 @@ import copy
 import functools
 import math
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +15,8 @@ from torch import Tensor
 
 import common
 from fastpath.paths import Paths, WithPaths
-from plumbing import chat, launch, models, probe, sources, user_code
+from fastpath.positions import steady_positions
+from plumbing import chat, launch, models, probe, quantize, shared_base, sources, user_code
 from plumbing.console import UserError, say, warn
 from plumbing.reward_logs import Logs
 
@@ -59,11 +59,13 @@ class Reward:
     input: Input = "auto"
     mean: float | None = None  # of the scores of a model that reward.py trained; None for all others
     source: str = ""  # a model's name or folder
+    guest: shared_base.Guest | None = None  # in place of `model`, for an adapter on the policy's base
 
     @property
     def paths(self) -> Paths | None:
         """What the start-up check chose, if it ran: it does for reward.py's models."""
-        return None if self.model is None or self.mean is None else self.model.paths
+        model = self.guest or self.model
+        return None if model is None or self.mean is None else model.paths
 
 
 @dataclass(frozen=True)
@@ -88,21 +90,17 @@ def _find_label(config: Any, name: str, label: str) -> int | None:
 
 
 def _longest_text(lm: Any, tokenizer: Any) -> int:
-    limit = min(tokenizer.model_max_length, models.max_positions(lm.config) or 2**20)
+    limit = min(tokenizer.model_max_length, steady_positions(lm.config) or models.max_positions(lm.config) or 2**20)
     if hasattr(getattr(lm.base_model, "embeddings", None), "padding_idx"):
         return min(limit, lm.config.max_position_embeddings - 2)  # RoBERTa's positions start at 2
     return limit
 
 
-def _split(spec: str) -> tuple[str, str]:
-    """A model and its label, or a file and its function."""
-    name, _, label = spec.rpartition(":") if ":" in spec and not Path(spec).exists() else (spec, "", "")
-    return name, label
-
-
 def code_version(rewards: Sequence[Reward]) -> str:
     """Changes when the file of a reward function does."""
-    return " ".join(str(sources.file_hash(_split(reward.name)[0])) for reward in rewards if reward.function)
+    return " ".join(
+        str(sources.file_hash(sources.split_label(reward.name)[0])) for reward in rewards if reward.function
+    )
 
 
 def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Input]) -> list[Reward]:
@@ -113,7 +111,7 @@ def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[I
     default: Input = "auto"
     named = []
     for spec, weight, input in zip(specs, weights or [1.0] * len(specs), inputs or [default] * len(specs)):
-        name, label = _split(spec)
+        name, label = sources.split_label(spec)
         if not name.endswith(".py"):
             named.append(Reward(spec, weight, input=input, source=name))
         elif label:
@@ -136,7 +134,7 @@ def check(
         if not models.is_classifier(reward.source, trust_remote_code) and (is_stock or not is_whole):
             raise UserError(f"--reward {reward.source} has no trained score head: run reward.py")
         if is_whole:
-            _find_label(config, *_split(reward.name))
+            _find_label(config, *sources.split_label(reward.name))
     return named
 
 
@@ -146,16 +144,22 @@ def require(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Inp
         raise UserError(_NONE_GIVEN)
 
 
-def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool) -> Reward:
-    """A function stays as it is. A model is loaded on the host."""
+def _adapter_mean(name: str) -> float | None:
+    folder = sources.adapter_folder(name)
+    path = folder and folder / "score_mean.json"
+    return float(path.read_text()) if path and path.is_file() else None
+
+
+def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits: str | None = None) -> Reward:
+    """A function stays as it is. A model is loaded on the host. `bits` is --quantize's."""
     if reward.function is not None:
         return reward
-    name, label = _split(reward.name)
+    name, label = sources.split_label(reward.name)
     lm, missing = models.load_pretrained(name, True, dtype, trust_remote_code)
     if missing:
         raise UserError(f"--reward {name} has no trained {min(missing)}, so it would score at random: run reward.py")
-    adapter_mean = Path(name, "score_mean.json")
-    mean = float(adapter_mean.read_text()) if adapter_mean.is_file() else getattr(lm.config, "score_mean", None)
+    quantize.mark(lm, bits, name)
+    mean = getattr(lm.config, "score_mean", None) if _adapter_mean(name) is None else _adapter_mean(name)
     tokenizer = models.stored_tokenizer(name, trust_remote_code)
     model = Classifier(lm, _find_label(lm.config, name, label), reads_last_token=mean is not None)
     if mean is not None:
@@ -172,8 +176,29 @@ def load(
     return [with_model(reward, dtype, trust_remote_code) for reward in _name_all(specs, weights, inputs)]
 
 
+def load_beside(
+    host: common.Policy | None,
+    args: models.ModelArgs,
+    specs: Sequence[str],
+    weights: Sequence[float],
+    inputs: Sequence[Input],
+) -> Iterator[Reward]:
+    """As `load`, one at a time. An adapter from reward.py on the base of `host`, the starting model, shares that."""
+    if not specs:
+        raise UserError(_NONE_GIVEN)
+    for reward in _name_all(specs, weights, inputs):
+        if host and reward.name == reward.source and (mean := _adapter_mean(reward.source)) is not None:
+            tokenizer = models.stored_tokenizer(reward.source, args.trust_remote_code)
+            if guest := shared_base.guest(reward.source, tokenizer, host, args):
+                yield replace(reward, guest=guest, tokenizer=tokenizer, mean=mean)
+                continue
+        yield with_model(reward, args.dtype, args.trust_remote_code, args.quantize)
+
+
 def can_be_critic(reward: Reward, policy: common.Policy, tokenizer: Any, max_length: int) -> bool:
     """Is it a causal scalar model that can read whatever the policy writes?"""
+    if reward.guest:
+        return tokenizer.get_vocab().items() <= reward.tokenizer.get_vocab().items()
     if reward.model is None or not hasattr(reward.model.lm, "score") or reward.model.lm.config.num_labels != 1:
         return False
     lm = reward.model.lm
@@ -201,7 +226,7 @@ def _encode_foreign(reward: Reward, prompt: Any, answer: Any, limit: int) -> dic
 
 
 def _score_with_model(
-    reward: Reward, model: Classifier, prompts: list[Any], answers: list[Any], max_tokens: int, device: torch.device
+    reward: Reward, model: Any, prompts: list[Any], answers: list[Any], max_tokens: int, device: torch.device
 ) -> dict[int, float]:
     limit = _longest_text(model.lm, reward.tokenizer)
     if reward.mean is None:
@@ -304,9 +329,9 @@ def judge(
         shares: list[Any] = _score_with_functions(rewards, columns, step, logs, timeout)
     table: list[list[float | None]] = []
     for reward, mine in zip(rewards, shares):
-        if reward.model is not None:
+        if model := reward.guest or reward.model:
             try:
-                mine = _score_with_model(reward, reward.model, prompts, answers, max_tokens, device)
+                mine = _score_with_model(reward, model, prompts, answers, max_tokens, device)
             except UserError as error:  # from the texts, which every rank encodes
                 raise user_code.Failure(f"{_title(reward, step)} {error}") from None
         scores = {i: value for part in launch.gather(mine) for i, value in part.items()}

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from plumbing import best, branches, checkpoints, data, folders, launch, sources, trackers, user_code
+from plumbing import best, branches, checkpoints, data, folders, launch, signals, sources, trackers, user_code
 from plumbing.console import UserError, say, warn
 from plumbing.memory import MemoryArgs
 
@@ -57,6 +57,7 @@ _MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in datacl
 _MAY_CHANGE |= {"cache_gib", "trust_remote_code", "data", "eval_data"}  # the rows are compared, not their paths
 _MAY_CHANGE |= {"reward_timeout", "log_kl", "map", _READER}
 _MAY_CHANGE = _MAY_CHANGE - {"start_from"} | {_STARTED_FROM, sources.TEMPLATE_HASH}
+_EACH_RANKS_OWN = {"out", "data", "eval_data", "map", "cache_gib", "track", "profile", *sources.PLACES}
 
 
 @contextlib.contextmanager
@@ -73,18 +74,21 @@ def phase(name: str, metrics: Metrics | None = None) -> Iterator[None]:
 
 def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_names: Sequence[str]) -> dict[str, Any]:
     """What flags do not pin down: the script, and what is in the files that they name."""
+    named = [parts for parts in map(sources.split_label, model_names) if not parts[0].endswith(".py")]
     return {
         "script": script,
         _READER: 2,  # it rises when rows that were misread come to read differently
         "training data": f"{len(train)} rows with hash {train.fingerprint[:12]}",
         "held-out data": f"{len(held_out)} rows with hash {held_out.fingerprint[:12]}",
         sources.HASHES: " ".join(map(sources.fingerprint, model_names)),
+        "hash of the rewards with a label": " ".join(sources.fingerprint(name) for name, label in named if label),
     }
 
 
 def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
     """Before the data is tokenised: refuse what `Run` would, as far as the flags alone can tell. Nothing is written."""
     settings = folders.flat(flags) | {"script": script}
+    _refuse_unless_ranks_agree(settings)
     with launch.together(), contextlib.ExitStack() as held:
         if dist.get_rank() == 0 and not settings.get("dry_run"):
             trackers.check(args.track)
@@ -95,12 +99,22 @@ def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
                 branches.check(args.start_from, args.out, settings)
 
 
+def _refuse_unless_ranks_agree(settings: Mapping[str, Any]) -> None:
+    """Paths may differ from machine to machine, since what is in the files is compared."""
+    first, *others = launch.gather(dict(settings))
+    for rank, other in enumerate(others, 1):
+        if names := folders.differences(first, other, _EACH_RANKS_OWN):
+            listed = "; ".join(f"{name} is {first[name]} on rank 0 and {other[name]} on rank {rank}" for name in names)
+            raise UserError(f"the ranks were started differently ({listed}): give them all the same command and files")
+
+
 def _how_to_go_on(out: Path) -> str:
     return f"To train on from it, use --start-from {out} with a new --out."
 
 
 def _refuse_changes(out: Path, stored: Mapping[str, Any], settings: Mapping[str, Any], is_new: bool) -> None:
-    changes = folders.differences({"start_from": None, **stored}, settings, _MAY_CHANGE) if stored else {}
+    ignored = _MAY_CHANGE | sources.respelt(stored, settings)
+    changes = folders.differences({"start_from": None, "quantize": None, **stored}, settings, ignored) if stored else {}
     if not changes:
         return
     advice = "" if "script" in changes or is_new else f". {_how_to_go_on(out)}"
@@ -123,6 +137,10 @@ def weighted_means(parts: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str
             totals[name] = totals.get(name, 0) + value * weight
             weights[name] = weights.get(name, 0) + weight
     return {name: total / weights[name] for name, total in totals.items() if weights[name]}
+
+
+def _is_broken(line: Mapping[str, Any]) -> bool:
+    return None in (line.get("loss", 0), line.get("grad_norm", 0))
 
 
 def _peak_gib(device: torch.device) -> float:
@@ -162,6 +180,7 @@ class Run(contextlib.ExitStack):
 
     def __enter__(self) -> "Run":
         out = self._args.out
+        _refuse_unless_ranks_agree(self._settings)
         with contextlib.ExitStack() as held:
             with launch.together():
                 if self._writes:
@@ -173,7 +192,8 @@ class Run(contextlib.ExitStack):
                 raise SystemExit(0)
             self.is_new, self._source = launch.gather((self.is_new, self._source))[0]
             if self._source:
-                changes = folders.differences(self._source.settings, self._settings, _MAY_CHANGE | {"start_from"})
+                ignored = _MAY_CHANGE | {"start_from"} | sources.respelt(self._source.settings, self._settings)
+                changes = folders.differences(self._source.settings, self._settings, ignored)
                 self.steps_before, self.changed = self._source.step, changes.keys()
                 say(f"starting from {self._source.path}" + "".join(f"; {change}" for change in changes.values()))
             with launch.together():
@@ -246,7 +266,8 @@ class Run(contextlib.ExitStack):
                     for line in folders.logged(self._source.run / "metrics.jsonl", done)[-1:]:
                         self._best.offer(0, line)  # the value to beat
                 self._best.mark()
-        self._best = launch.gather(self._best)[0]
+        last = folders.logged(out / "metrics.jsonl", done)[-1:] if self._writes else []
+        self._best, self._was_broken = launch.gather((self._best, any(map(_is_broken, last))))[0]
         self._first_step = done + 1
         return done
 
@@ -254,8 +275,7 @@ class Run(contextlib.ExitStack):
         """The steps still to do, with a progress bar. From here on, SIGTERM and Ctrl-C wait for `end_step`."""
         with contextlib.ExitStack() as stack:
             self.callback(stack.close)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            stack.enter_context(signals.caught(self._on_signal))
             bar = tqdm(total=self._steps, initial=self._first_step - 1, unit="step", disable=not self._writes)
             self._bar = stack.enter_context(bar)
             for step in range(self._first_step, self._steps + 1):
@@ -278,7 +298,8 @@ class Run(contextlib.ExitStack):
             raise KeyboardInterrupt
         self._signal = number
         if self._writes:
-            os.write(2, b"\nsaving after this step; Ctrl-C twice leaves at once\n")
+            with contextlib.suppress(OSError):  # Ctrl-C may have ended what reads our output
+                os.write(2, b"\nsaving after this step; Ctrl-C twice leaves at once\n")
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self._steps or (every > 0 and step % every == 0)
@@ -337,7 +358,13 @@ class Run(contextlib.ExitStack):
         if step == 0:
             return
         self._bar.set_postfix({k: line[k] for k in ("loss", "accuracy", "score", "kl") if k in line}, refresh=False)
-        broken = None in (line.get("loss", 0), line.get("grad_norm", 0))
+        broken, was_broken, self._was_broken = _is_broken(line), self._was_broken, False
+        if broken and (was_broken or (step == self._steps and line.get("eval/loss", line.get("loss", 0)) is None)):
+            when = "for the second step running" if was_broken else "and no step follows"
+            raise UserError(
+                f"step {step}: the loss or gradient is not finite, {when}"
+                ", so the run has diverged. Start again with a lower --lr, or --start-from an earlier checkpoint."
+            )
         if broken or refusal or is_best or self._agreed_signal or self._is_due(step, self._args.save_every):
             self._save(step, is_best)
         if broken:

@@ -19,8 +19,8 @@ import common
 from fastpath import attention, dealing, decoding
 from fastpath.head import compiled
 from fastpath.paths import blocks
+from fastpath.positions import max_positions
 from plumbing.console import UserError, say
-from plumbing.models import max_positions
 
 _SHARE_OF_FREE = 0.8  # the rest is for prefill's activations and the recorded step
 # A prompt's last tag, if it opens reasoning: <think>, [THINK], <|START_THINKING|>, <|channel>thought

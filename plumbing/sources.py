@@ -1,16 +1,21 @@
 """What a model's name points at: a transformers model, a LoRA adapter on another, or a run's checkpoint."""
 
+import functools
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import huggingface_hub
 
 from plumbing import checkpoints, folders
 from plumbing.console import UserError, say
 
 HASHES = "hash of the starting models"  # in a run's settings; the first is --model's
+PLACES = ("model", "reference", "reward", "chat_template", "environment", "start_from")  # settings that name files
 TEMPLATE_HASH = "hash of the chat template's file"
 _ON_THE_HUB = hashlib.sha256().hexdigest()[:12]  # the fingerprint of a name that is no folder
 
@@ -101,10 +106,62 @@ def checkpoint(name: str | Path) -> Checkpoint | None:
     return Checkpoint(path, settings)
 
 
+@functools.cache
+def _on_the_hub(name: str, filename: str) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, filename))
+    except Exception:  # there is no such file, or no such model, which loading it will report
+        return None
+
+
+def file(name: str, filename: str) -> Path | None:
+    """Of a model in a folder or on the hub."""
+    if Path(name).exists():
+        return Path(name, filename) if Path(name, filename).is_file() else None
+    return _on_the_hub(name, filename)
+
+
+@functools.cache
+def _fetched(name: str) -> Path:
+    patterns = ["adapter_*", "*.json", "*.jinja", "*.txt", "*.model"]
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def adapter_folder(name: str) -> Path | None:
+    """None unless `name` is an adapter, in a folder or on the hub."""
+    if file(name, "adapter_config.json") is None:
+        return None
+    return Path(name) if Path(name).exists() else None if file(name, "config.json") else _fetched(name)
+
+
 def adapter_base(name: str) -> str | None:
-    """If `name` is an adapter's folder, the model that the adapter goes on."""
-    path = Path(name, "adapter_config.json")
-    return json.loads(path.read_text())["base_model_name_or_path"] if path.is_file() else None
+    """If `name` is an adapter, the model that it goes on."""
+    folder = adapter_folder(name)
+    return json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] if folder else None
+
+
+def is_same(one: str, other: str) -> bool:
+    """A folder is known by its content, and a hub model by its name."""
+    return one == other or _ON_THE_HUB != fingerprint(one) == fingerprint(other)
+
+
+def split_label(spec: str) -> tuple[str, str]:
+    """A model and its label, or a file and its function."""
+    name, _, label = spec.rpartition(":") if ":" in spec and not Path(spec).exists() else (spec, "", "")
+    return name, label
+
+
+def respelt(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> set[str]:
+    """The settings that name the same files as they did, in another spelling, or the same model in another place."""
+
+    def places(value: Any) -> list[Any]:
+        parts = [split_label(str(each)) for each in (value if isinstance(value, list) else [value])]
+        return [(Path(name).resolve() if Path(name).exists() else name, label) for name, label in parts]
+
+    names = {name for name in PLACES if places(stored.get(name)) == places(settings.get(name))}
+    if isinstance(model := settings.get("model"), str) and HASHES in stored:
+        names |= {"model"} if _ON_THE_HUB != fingerprint(model) == stored[HASHES].split()[0] else set()
+    return names
 
 
 def base_of(name: str) -> str | None:
@@ -114,8 +171,8 @@ def base_of(name: str) -> str | None:
 
 
 def tokenizer_source(name: str) -> str:
-    base = base_of(name)
-    return tokenizer_source(base) if base and not Path(name, "tokenizer_config.json").is_file() else name
+    base, folder = base_of(name), str(adapter_folder(name) or name)
+    return tokenizer_source(base) if base and not Path(folder, "tokenizer_config.json").is_file() else folder
 
 
 def file_hash(name: str | None) -> str | None:
@@ -128,7 +185,7 @@ def fingerprint(name: str) -> str:
     found, base = checkpoint(name), adapter_base(name)
     digest = hashlib.sha256((found.start_hash if found else fingerprint(base) if base else "").encode())
     patterns = ("*.safetensors", "*model*.bin", "*.distcp")
-    for path in sorted(path for pattern in patterns for path in Path(name).glob(pattern)):
+    for path in sorted(path for pattern in patterns for path in (adapter_folder(name) or Path(name)).glob(pattern)):
         with path.open("rb") as file:
             for part in range(64):
                 file.seek(path.stat().st_size * part // 64)

@@ -67,7 +67,8 @@ def test_we_and_the_plain_loop_do_the_same_work(stage, llama, judge):
 
 
 def test_the_gpu_benchmark_runs_tiny_and_a_failed_row_stops_no_other(tmp_path, monkeypatch, capsys):
-    job = gpu._job
+    job, find_spec = gpu._job, gpu.importlib.util.find_spec
+    monkeypatch.setattr(gpu.importlib.util, "find_spec", lambda name, *rest: name != "trl" and find_spec(name, *rest))
     monkeypatch.setattr(gpu, "_job", lambda args, name: replace(job(args, name), **BROKEN.get(name, {})))
     with pytest.raises(SystemExit, match="True"):
         gpu.main(gpu.Args(tiny=True, out=tmp_path))

@@ -1,0 +1,107 @@
+"""LoRA through peft: which layers get adapters, merging them, and a reward's adapter on another model's weights."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from fastpath.paths import blocks
+from plumbing import quantize
+from plumbing.console import UserError, say, warn
+
+# These families read some layers' weights without calling the layers, so an adapter there would do nothing.
+_STATE_SPACE = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_NOT_PLAIN = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters", "lora_bias")
+Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: down, and up with its scale
+
+
+def import_peft() -> Any:
+    try:
+        import peft.helpers
+    except ImportError:
+        raise UserError("LoRA needs peft: pip install peft") from None
+    return peft
+
+
+def _targets(lm: Any) -> dict[str, nn.Module]:
+    skipped = ("out_proj", "dt_proj") if lm.config.model_type in _STATE_SPACE else ()
+    inside = [(name, layer) for block in blocks(lm) for name, layer in block.named_modules()]
+    return {n: x for n, x in inside if isinstance(x, nn.Linear | transformers.Conv1D) and not n.endswith(skipped)}
+
+
+def config(lm: Any, rank: int, alpha: float, task_type: str | None) -> Any:
+    layers, linear = blocks(lm), _targets(lm)
+    path = next(name for name, module in lm.named_modules() if module is layers)  # a vision tower has layers too
+    return import_peft().LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=rf"(.*\.)?{re.escape(path)}\.\d+\.({'|'.join(map(re.escape, sorted(linear)))})",
+        fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear.values()),
+        task_type=task_type,
+    )
+
+
+def describe(lm: Any) -> None:
+    """Say which layers will have adapters, and which weights that are more than a vector will not."""
+    targets = _targets(lm)
+    others = {name for block in blocks(lm) for name, weight in block.named_parameters() if weight.dim() > 1}
+    others = {name.removesuffix(".weight") for name in others} - set(targets)
+    listed = [", ".join(sorted({re.sub(r"\.\d+", ".N", name) for name in names})) for names in (targets, others)]
+    say(f"LoRA adapters are on {listed[0]}")
+    if others:
+        warn(f"these get no adapter, and stay as they are: {listed[1]}. To train them, leave out --lora-rank.")
+
+
+def merged(wrapped: Any) -> Any:
+    """A peft model's plain one. Each layer keeps a note of what was added to it, for --quantize."""
+    for layer in wrapped.modules():
+        for name, down in getattr(layer, "lora_A", {}).items():
+            if isinstance(down, nn.Linear) and not layer.lora_variant and not hasattr(layer, "parameter_name"):
+                quantize.note_merge(
+                    layer.base_layer, down.weight.data, layer.lora_B[name].weight.data * layer.scaling[name]
+                )
+    return wrapped.merge_and_unload()
+
+
+def read(folder: Path) -> tuple[Factors, dict[str, Tensor]] | None:
+    """A saved adapter's factors and its other tensors. None unless it is plain LoRA."""
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    if settings.get("peft_type") != "LORA" or any(settings.get(name) for name in _NOT_PLAIN):
+        return None
+    saved = import_peft().load_peft_weights(str(folder), device="cpu")
+    saved = {key.removeprefix("base_model.model."): tensor for key, tensor in saved.items()}
+    names, scale = [key.removesuffix(".lora_A.weight") for key in saved if ".lora_A." in key], settings["lora_alpha"]
+    factors = {
+        n: (saved.pop(f"{n}.lora_A.weight"), saved.pop(f"{n}.lora_B.weight") * scale / settings["r"]) for n in names
+    }
+    return factors, saved
+
+
+class Overlay:
+    """Factors on a model that is already on its device. They count only inside `with overlay():`."""
+
+    def __init__(self, lm: Any, changes: list[Factors], dtype: torch.dtype, device: torch.device) -> None:
+        self._is_on = False
+        for name, factors in (each for change in changes for each in change.items()):
+            # The hooks stay: a compiled block would not notice one that came later.
+            down, up = (factor.to(device, dtype) for factor in factors)
+            lm.get_submodule(name).register_forward_hook(functools.partial(self._add, down, up))
+
+    def _add(self, down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+        return outputs + F.linear(F.linear(inputs[0], down), up) if self._is_on else outputs
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        self._is_on = True
+        try:
+            yield
+        finally:
+            self._is_on = False

@@ -9,10 +9,9 @@ A group is several responses to one prompt. The prompt is computed once for all 
     torchrun --nproc-per-node 8 grpo.py --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/grpo
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -93,9 +92,9 @@ class Args:
     loss_average: Literal["token", "response", "constant"] = "token"
     """Over all tokens; within each response and then over them; or over responses times --max-new-tokens."""
     clip_high: float | None = None
-    """--clip for ratios above 1. None is the same as below."""
+    """--clip for ratios above 1. By default they have the same."""
     kl_estimator: Literal["k1", "k3", "full"] = "k3"
-    """k1, the log-ratio, is taken from the score. k3 and full, the sum over the vocabulary, are terms of the loss."""
+    """k1, the log-ratio, is subtracted from the score. k3 and full, a sum over the vocabulary, join the loss."""
     log_kl: bool = False
     """At --kl-coef 0, load the reference all the same, to report `kl`."""
     resample: int = 0
@@ -168,14 +167,14 @@ def shape_scores(args: Args, rollout: Rollout) -> Tensor:
 
 
 def group_advantages(
-    scores: Tensor, leave_one_out: bool, deviation: str = "auto", scored: Tensor | None = None
+    scores: Tensor, leave_one_out: bool, deviation: str = "auto", has_score: Tensor | None = None
 ) -> Tensor:
-    """All are [prompts, group_size]. Where `scored` is 0, an episode is no part of its group."""
-    scored = torch.ones_like(scores) if scored is None else scored
-    count = scored.sum(1, keepdim=True).clamp(min=1)
+    """All are [prompts, group_size]. Where `has_score` is 0, an episode is no part of its group."""
+    has_score = torch.ones_like(scores) if has_score is None else has_score
+    count = has_score.sum(1, keepdim=True).clamp(min=1)
     others = (count - 1).clamp(min=1)
-    centred = (scores - (scores * scored).sum(1, keepdim=True) / count) * scored
-    advantages = centred * count / others if leave_one_out else centred  # the same as less the mean of the others
+    centred = (scores - (scores * has_score).sum(1, keepdim=True) / count) * has_score
+    advantages = centred * count / others if leave_one_out else centred  # a score less the mean of the others
     if deviation == "on" or (deviation == "auto" and not leave_one_out):
         return advantages / ((centred.square().sum(1, keepdim=True) / others).sqrt() + 1e-4)
     return advantages
@@ -188,7 +187,7 @@ def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_hi
 def loss_weights(args: Args, mask: Tensor) -> Tensor:
     """Each token's share of a minibatch's loss. Both are [episodes, max_new_tokens]."""
     tokens, responses = mask.sum(1, keepdim=True), mask.amax(1).sum()
-    divisors = {"token": tokens.sum(), "response": responses * tokens, "constant": responses * args.max_new_tokens}
+    divisors = {"token": tokens.sum(), "response": responses * tokens, "constant": mask.new_full((), mask.numel())}
     return mask / divisors[args.loss_average].clamp(min=1)
 
 
@@ -200,47 +199,50 @@ def micro_batches(
     return common.micro_batches(examples, max_tokens, packed, device, args.max_new_tokens, cut_groups=True)
 
 
+def dynamic_sampling(
+    args: Args, episodes: rollouts.Episodes, generate: Callable[..., rollouts.Episodes], size: int, step: int
+) -> rollouts.Episodes:
+    """DAPO's: a group of equal scores gives way to one of another batch, drawn from the `size` training prompts."""
+    rng, groups = np.random.default_rng([args.seed, step, 2]), len(episodes.examples)
+    for _ in range(args.resample):
+        if episodes.is_equal.any():
+            uniforms = common.to_device(rng.random(episodes.mask.shape, np.float32), episodes.mask.device)
+            others = generate(rng.choice(size, groups, replace=groups > size), uniforms)
+            episodes = rollouts.replace_groups(episodes, episodes.is_equal, others, ~others.is_equal)
+    return episodes
+
+
 @torch.no_grad()
 def collect(
-    args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int
+    args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int, trains: bool = False
 ) -> tuple[Rollout, runs.Metrics]:
     """Sample and score responses to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
-    device, options = uniforms.device, (args.temperature, step, args.memory, args.cache_gib, args.episode)
-    generate = functools.partial(rollouts.generate, nets.policy, nets.tokenizer, nets.rewards, prompts)
-    episodes = first = generate(rows, uniforms, *options)  # each rank takes a share, and all gather the whole
 
-    equal_share = float(first.is_equal.mean())
-    rng, extra_groups = np.random.default_rng([args.seed, step, 2]), 0
-    for _ in range(args.resample if len(uniforms) > len(rows) else 0):  # evaluation has no groups
-        if not len(places := np.flatnonzero(episodes.is_equal)):
-            break
-        count = min(len(rows), math.ceil(len(places) / max(1 - equal_share, 1e-3)))  # enough, at the rate so far
-        draws = common.to_device(rng.random((count * args.group_size, args.max_new_tokens), np.float32), device)
-        others = generate(rng.choice(len(prompts), count, replace=count > len(prompts)), draws, *options)
-        episodes = rollouts.replace_groups(episodes, places, others, np.flatnonzero(~others.is_equal))
-        extra_groups += count
+    def generate(rows: np.ndarray, uniforms: Tensor) -> rollouts.Episodes:  # each rank takes a share; all get the whole
+        options = (args.temperature, step, args.memory, args.cache_gib, args.episode)
+        return rollouts.generate(nets.policy, nets.tokenizer, nets.rewards, prompts, rows, uniforms, *options)
 
+    first = generate(rows, uniforms)
+    episodes = dynamic_sampling(args, first, generate, len(prompts), step) if trains else first
     metrics: runs.Metrics = episodes.metrics | {
-        "score": first.mean(first.scores),  # these describe the first draw, which no filter has biased
+        "score": first.mean(first.scores),  # of the first draw, which no filter has biased
         "entropy": common.masked_mean(first.entropy, first.mask),
         "length": first.mean(first.mask.sum(1)),
         "eos_rate": first.mean(first.finished),
-        "equal_groups": equal_share,
+        "equal_groups": float(first.is_equal.mean()),
+        "equal_groups_left": float(episodes.is_equal.mean()),
     }
-    if args.resample:
-        metrics |= {"extra_groups": extra_groups, "equal_groups_left": float(episodes.is_equal.mean())}
-
     with runs.phase("logprobs", metrics):
-        scored = torch.zeros(2, *uniforms.shape, device=device)
-        for batch in micro_batches(args, nets, episodes.examples, device):
-            scored[:, batch.sequences] = nets.policy(batch, args.temperature)[0]
+        both = torch.zeros(2, *uniforms.shape, device=uniforms.device)
+        for batch in micro_batches(args, nets, episodes.examples, uniforms.device):
+            both[:, batch.sequences] = nets.policy(batch, args.temperature)[0]  # with no reference, the KL is then 0
             if nets.reference:
                 with models.without_adapters(nets.reference):
-                    scored[1, batch.sequences] = nets.reference(batch, args.temperature)[0]
-        dist.all_reduce(scored)  # each episode was filled in by one rank
-        logprobs, reference_logprobs = scored
+                    both[1, batch.sequences] = nets.reference(batch, args.temperature)[0]
+        dist.all_reduce(both)  # each episode was filled in by one rank
+        logprobs, reference_logprobs = both
 
-    gap = logprobs - episodes.logprobs
+    gap = logprobs - episodes.logprobs  # the trainer's, less the sampler's
     metrics["sampler_gap"] = common.masked_mean(gap.abs(), episodes.mask)
     if nets.reference:
         metrics["kl"] = episodes.mean(common.kl_k1(logprobs, reference_logprobs).sum(1))
@@ -251,7 +253,7 @@ def collect(
 
 def logprobs_and_kl(args: Args, nets: Models, batch: common.Batch, reference_logprobs: Tensor) -> tuple[Tensor, Tensor]:
     """The second is the loss's KL term. Both are [sequences, max_new_tokens]."""
-    if nets.reference and args.kl_estimator == "full":
+    if nets.reference and args.kl_coef and args.kl_estimator == "full":
         with torch.no_grad(), models.without_adapters(nets.reference):
             _, _, reference = nets.reference(batch, args.temperature, whole=True)
         logprobs, _, distribution = nets.policy(batch, args.temperature, whole=True)
@@ -320,11 +322,11 @@ def train_step(
     # The step is all the random state that a checkpoint needs. The 1 keeps this stream apart from `Order`'s.
     rng = np.random.default_rng([args.seed, step, 1])
     uniforms = common.to_device(rng.random((len(rows) * args.group_size, args.max_new_tokens), np.float32), device)
-    rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
+    rollout, metrics = collect(args, nets, prompts, rows, uniforms, step, trains=True)
     rollouts.require_scores(rollout.lines, step)
 
-    scores, scored = (x.view(-1, args.group_size) for x in (shape_scores(args, rollout), rollout.mask.amax(1)))
-    advantages = group_advantages(scores, args.leave_one_out, args.group_deviation, scored).view(-1, 1)
+    scores, has_score = (x.view(-1, args.group_size) for x in (shape_scores(args, rollout), rollout.mask.amax(1)))
+    advantages = group_advantages(scores, args.leave_one_out, args.group_deviation, has_score).view(-1, 1)
     advantages = advantages * rollout.importance  # a positive weight on the advantage is one on the clipped loss
     if args.mask_overlong:
         rollout = replace(rollout, mask=rollout.mask * rollout.finished[:, None])
@@ -403,9 +405,9 @@ def main(args: Args) -> None:
             rows, evaluates = order.rows(step), run.evaluation_due(step)
             metrics = train_step(args, nets, optimizer, train, rows, step, device, show=evaluates)
             run.log(metrics | {"lr": lr})
-            idle_steps = idle_steps + 1 if metrics["equal_groups"] >= 0.9 else 0
+            idle_steps = idle_steps + 1 if metrics["equal_groups_left"] >= 0.9 else 0
             if idle_steps == min(5, steps):
-                warn("nearly every group has equal scores, and teaches nothing: see docs/grpo.md, A sick run")
+                warn("nearly every group has equal scores, so the reward teaches nothing: see docs/grpo.md, A sick run")
             if evaluates:
                 evaluate(args, nets, held_out, run, step, device)
             run.end_step(step)

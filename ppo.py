@@ -27,7 +27,7 @@ from torch.distributed.fsdp import fully_shard
 import common
 from plumbing import data, export, launch, memory, models, rewards, rollouts, runs, sampling, sources, token_page
 from plumbing.checkpoints import State
-from plumbing.console import say, warn
+from plumbing.console import UserError, say, warn
 from plumbing.environments import EpisodeArgs
 from plumbing.memory import MemoryArgs
 from plumbing.order import Order, in_turn
@@ -105,9 +105,9 @@ class Args:
     cache_gib: float | None = None if torch.cuda.is_available() else 1.0
     """Memory only: sample in groups whose KV cache fits in this, on each rank. What is free on CUDA, 1 on CPU."""
     clip_high: float | None = None
-    """--clip for ratios above 1. None is the same as below."""
+    """--clip for ratios above 1. By default they have the same."""
     kl_estimator: Literal["k1", "k3", "full"] = "k1"
-    """k1, the log-ratio, is taken from the reward. k3 and full, the sum over the vocabulary, are terms of the loss."""
+    """k1, the log-ratio, is subtracted from the reward. k3 and full, a sum over the vocabulary, join the loss."""
     critic_warmup: int = 0
     """For this many steps only the critic learns: with --critic shared, only its head."""
     episode: EpisodeArgs = EpisodeArgs()
@@ -180,7 +180,7 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float, mask: 
     if mask is not None:  # an environment's tokens are no time steps: close the gaps, and open them again
         order = mask.argsort(dim=1, descending=True, stable=True)
         closed = gae((rewards * mask).gather(1, order), (values * mask).gather(1, order), gamma, gae_lambda)
-        return closed.scatter(1, order, closed)
+        return torch.zeros_like(closed).scatter(1, order, closed)
     deltas = rewards + gamma * F.pad(values[:, 1:], (0, 1)) - values
     advantages = deltas.clone()
     for t in reversed(range(deltas.shape[1] - 1)):
@@ -333,7 +333,7 @@ def train_step(
     centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # only reward.py's models have a mean
     scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments, rollout.mask.amax(1))
     kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
-    paid = token_rewards(scores, kl, rollout.mask, kl_coef * (args.kl_estimator == "k1"))  # the others are in the loss
+    paid = token_rewards(scores, kl if args.kl_estimator == "k1" else torch.zeros_like(kl), rollout.mask, kl_coef)
     advantages = gae(paid, rollout.values, args.gamma, args.gae_lambda, rollout.mask)
     returns = advantages + rollout.values
     advantages = common.whiten(advantages, rollout.mask)
@@ -423,6 +423,8 @@ def main(args: Args) -> None:
     settings = asdict(args) | runs.identity("ppo", train, held_out, [args.weights.model, *args.reward])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
+        if "critic_warmup" in run.changed and 0 < args.critic_warmup <= run.steps_before:
+            raise UserError(f"--critic-warmup counts from the first run's start: add its {run.steps_before} steps")
         nets = load_models(args, tokenizer, max_length, device)
         learners = {"policy": nets.policy} | ({"critic": nets.critic} if nets.critic else {})
         trained = [p for model in learners.values() for p in model.parameters() if p.requires_grad]

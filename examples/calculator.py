@@ -9,6 +9,7 @@ import json
 import operator
 import random
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -44,20 +45,25 @@ def calculate(expression: str) -> Fraction:
         raise ValueError(str(error)) from None
 
 
-def tool(completion: str) -> str | None:
+def tool(completion: str, messages: Sequence[dict[str, Any]] = ()) -> str | None:
     """For `--stop =`: answers a turn that ends as "so 12 * (3 + 4) =" does. With no sum there, the model goes on."""
-    before, equals, after = completion.rpartition("=")
-    if not equals or after.strip():
+    if "=" not in completion:
         return None
-    text = re.sub(r"(?<=\d),(?=\d{3})", "", before[-2 * _LONGEST :]).translate(_SPELLINGS)
+    result_before = messages[-2]["content"] if len(messages) > 1 and messages[-2].get("inline") else ""
+    before, _, after = (result_before + completion).rpartition("=")
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", before.rstrip()[-2 * _LONGEST :]).translate(_SPELLINGS)
     text = re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", text)
     *_, expression = re.split(r"[^0-9.+\-*/() ]|\. ", text)
+    # Part of a longer sum, as in "2^3 + 1" or "5 pens - 2 + 1", would give a wrong number.
+    is_part = re.search(r"[\w^%]$", text.removesuffix(expression)) and not re.match(r" +-?[\d(.]", expression)
+    if after.strip() or is_part or not re.search(r"[\d)] *[-+*/]", expression):
+        return ""
     try:
         result = calculate(expression)
     except ValueError:
         return ""
     written = str(result) if result.denominator == 1 else f"{float(result):.4f}".rstrip("0").rstrip(".")
-    return " " * (not after) + written if re.search(r"[\d)] *[-+*/]", expression) else ""
+    return " " * (not after) + written
 
 
 def final_number(text: str) -> Decimal | None:

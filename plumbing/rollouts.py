@@ -137,10 +137,10 @@ def generate(
     return Episodes(examples, completions, mask, logprobs, entropy, finished, scores, lines, metrics)
 
 
-def replace_groups(episodes: Episodes, places: np.ndarray, others: Episodes, picks: np.ndarray) -> Episodes:
-    """The groups at `places` give way to those of `others` at `picks`, as far as both go. Times add up."""
+def replace_groups(episodes: Episodes, unwanted: np.ndarray, others: Episodes, wanted: np.ndarray) -> Episodes:
+    """`unwanted` groups give way to the `wanted` ones of `others`, as far as those go. Times add up."""
     size, groups = len(episodes.lines) // len(episodes.examples), np.arange(len(episodes.examples))
-    for place, pick in zip(places, picks):
+    for place, pick in zip(np.flatnonzero(unwanted), np.flatnonzero(wanted)):
         groups[place] = len(groups) + pick
     rows = (groups[:, None] * size + np.arange(size)).ravel()
 
@@ -152,8 +152,9 @@ def replace_groups(episodes: Episodes, places: np.ndarray, others: Episodes, pic
         return [both[i] for i in (groups if name == "examples" else rows)]
 
     times = {name: x + others.metrics[name] for name, x in episodes.metrics.items() if name.startswith("time/")}
+    extra = episodes.metrics.get("extra_groups", 0) + len(others.examples)
     fields = {name: mixed(name) for name in vars(episodes) if name != "metrics"}
-    return Episodes(**fields, metrics=episodes.metrics | times)
+    return Episodes(**fields, metrics=episodes.metrics | times | {"extra_groups": extra})
 
 
 def count_scored(lines: Sequence[dict[str, Any]]) -> int:

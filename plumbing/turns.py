@@ -81,7 +81,7 @@ class Writer:
         ends = bisect.bisect(range(1, len(ids) + 1), False, key=lambda n: self._has_stop(before, ids[:n]))
         at_string, ids = ends < len(ids), ids[: ends + 1]
         at_id = ids[-1] in self.stop_ids
-        kept = ids[:-1] if at_id and not at_string else ids
+        kept = ids[:-1] if at_id and self._text(before, ids[-1:]) not in self._stop else ids
         text = sampling.as_written(self._tokenizer, before, kept.tolist(), self._keeps_special)
         transcript.add(ids.tolist(), [{"role": "assistant", "content": text}], sampled=True)
         transcript.finished = at_string or at_id

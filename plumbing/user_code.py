@@ -90,7 +90,7 @@ def blamed(title: str, subject: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{title} {error}, {subject}") from None
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         place = _place(list(traceback.walk_tb(error.__traceback__)))
         raise UserError(f"{title} failed with {error!r}{place}, {subject}") from None
 
@@ -164,6 +164,7 @@ def run(calls: Sequence[Call], timeout: float | None) -> list[Any]:
             if tasks:
                 loop.run_until_complete(asyncio.gather(*tasks))
         finally:
-            for task in tasks:
+            for task in tasks:  # after a failure. Their own errors would only repeat it.
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
                 task.cancel()
     return [results[index] for index in range(len(calls))]

@@ -254,7 +254,7 @@ def test_every_module_can_be_the_first_import():
         f"{path.parent.name}.{path.stem}" for folder in ("plumbing", "fastpath") for path in ROOT.glob(f"{folder}/*.py")
     ]
     code = f"""
-import importlib, sys, torch
+import importlib, sys, torch, common
 torch.library.custom_op = lambda *_, **__: lambda function: type("", (), {{"register_fake": print}})
 for name in {names}:
     for loaded in [each for each in sys.modules if each.split(".")[0] in ("plumbing", "fastpath", "common")]:

@@ -160,6 +160,14 @@ def test_messages_follow_a_turn_as_the_template_writes_them(template, end, metas
         following(chat_tokenizer(template.replace("in messages", "in messages if m.role != 'tool'")), "2=", tool)
 
 
+def test_a_stop_string_is_not_found_inside_a_stop_tokens_spelling():
+    tokenizer = chat_tokenizer()
+    for stop, text in ((">", "one"), ("<|im_end|>", "one<|im_end|>")):
+        transcript, ids = turns.Transcript(np.arange(3), {}), tokenizer.encode("one<|im_end|>")
+        turns.Writer(tokenizer, ids[-1:], [stop], True).add_turn(transcript, np.array(ids))
+        assert transcript.finished and transcript.messages[0]["content"] == text
+
+
 def test_an_environments_text_forges_no_control_token():
     tokenizer = chat_tokenizer()
     tokenizer.add_tokens(["<|User|>"])  # not marked special
@@ -219,11 +227,12 @@ FAULTS = {
     "re.match('(a+)+$', 'a' * 99 + '!')": "no answer within --reward-timeout 1 at .*my.py:6",
     "await asyncio.sleep(999)": "no answer within --reward-timeout 1 at .*my.py:6",
     "await asyncio.sleep(0) or sys.exit()": "failed with SystemExit.* at .*my.py:6",
+    "await (future := asyncio.Future(), future.cancel())[0]": "failed with CancelledError.* at .*my.py:6",
     "5": "returned 5|returned '5'",
 }
 
 
-@pytest.mark.parametrize(("role", "fault"), list(zip(itertools.cycle(["environment", "reward"]), [*FAULTS, *FAULTS])))
+@pytest.mark.parametrize(("role", "fault"), list(itertools.product(["environment", "reward"], FAULTS)))
 def test_a_failure_on_one_rank_names_its_line_and_saves(role, fault, flags, two_ranks, tmp_path):
     code = f"""
     {"async " * ("await" in fault)}def mine(**given):

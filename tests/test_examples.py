@@ -92,12 +92,20 @@ def test_grpo_still_runs_under_its_earlier_name(command, flags, tmp_path):
         ("2 (3 + 4) =", ""),
         ("1" + "+1" * 500 + " =", ""),
         ("__import__('os').getpid() + 1 =", ""),
-        ("2 + 2 = 4", None),
+        ("2 + 2 =-", ""),
+        ("2^3 + 1 =", ""),
+        ("5 pens - 2 + 1 =", ""),
+        ("so 958 + 677\n=", " 1635"),
         ("Done.", None),
     ],
 )
 def test_the_calculator_tool(turn, reply):
     assert calculator.tool(turn) == reply
+
+
+def test_the_calculator_goes_on_from_its_last_result():
+    messages = [{"role": "tool", "content": " 7", "inline": True}, {"role": "assistant", "content": " - 2 + 5 ="}]
+    assert calculator.tool(" - 2 + 5 =", messages) == " 10"
 
 
 def test_word_problems_are_right_and_held_apart():

@@ -158,7 +158,7 @@ def test_a_text_file_is_one_prompt_a_line(tmp_path):
         ("a.csv", "prompt,prompt\na,b\n", "'prompt' twice"),
         ("a.csv", "prompt\nHi\n".encode("utf-16-le"), "UTF-16 with no mark"),
         ("a.tsv", 'prompt\tcompletion\n"a\tb\nc\td\n12"\te\n', "line 2: a quote here joins 3 lines"),
-        ("a.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot be read"),
+        ("a.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", b"PAR1 and no more", "not readable Parquet"),
         ("a.jsonl", '{"text": ' + "[" * 101 + "]" * 101 + ', "b": ' + "[" * 102 + "]" * 102 + "}", "nests deeper"),
     ],

@@ -102,7 +102,7 @@ def test_a_recipe_has_its_papers_loss_and_gradient(name, llama, monkeypatch):
     rollout = grpo.Rollout(
         **rollout_fields(episodes, GROUP), importance=padded(episodes, "importance") if weighted else 1
     )
-    monkeypatch.setattr(grpo, "collect", lambda *_: (rollout, {}))
+    monkeypatch.setattr(grpo, "collect", lambda *_, **__: (rollout, {}))
 
     for e in (e for e in episodes if e["score"] is not None):
         e["reward"] = e["score"] - (0 if name in RECIPES else not e["finished"])
@@ -123,7 +123,7 @@ def test_a_recipe_has_its_papers_loss_and_gradient(name, llama, monkeypatch):
     loss = {
         "token": torch.cat(losses).mean(),
         "response": sum(each.mean() for each in losses) / len(losses),
-        "constant": torch.cat(losses).sum() / len(losses) / WIDTH,
+        "constant": torch.cat(losses).sum() / len(episodes) / WIDTH,
     }[want("average")]
     assert_same_gradients(lambda o: grpo.train_step(args, nets, o, None, np.arange(2), 1, CPU), nets, plain, loss)
 
@@ -260,6 +260,8 @@ def test_in_warm_up_only_the_critic_learns(critic, flags, llama, two_ranks, tmp_
     assert len({line["kl_coef"] for line in metrics(one)[1:4]}) == 1
     frozen = metrics(run("ppo", **of("frozen", max_steps=4, lr=0)))
     assert metrics(one)[2]["score"] == frozen[2]["score"] and metrics(one)[2]["value_loss"] != frozen[2]["value_loss"]
+    with pytest.raises(launch.UserError, match="add its 4 steps"):
+        run("ppo", **of("branch", max_steps=9, start_from=one) | dict(critic_warmup=3))
     assert two_ranks.call(run_until, 1, "ppo", of("resumed", max_steps=4)) == [143, 143]
     assert_same_run(one, run("ppo", **of("resumed", max_steps=4)))
 

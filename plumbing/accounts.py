@@ -10,32 +10,40 @@ from plumbing import messages
 # By its last word, a field that describes a row and is no part of it.
 _QUIET = re.compile(
     r"(?:^|_)(?:u?u?ids?|guid|key|idx|index|number|no|hash|sources?|origin|dataset|split|subset|categor(?:y|ies)|"
-    r"topic|domain|tags?|lang|language|licen[sc]e|url|date|time|timestamp|at|version|state|model|author|"
+    r"topic|domain|tags?|lang|language|licen[sc]e|url|date|time|timestamp|at|version|tree_state|turn|model|model_name|author|"
     r"meta|metadata|signature|unnamed_\d+|level_\d+|parallel_tool_calls|cache_control)$"
 )
-_IN_ANSWER = ", an answer"
+_IN_ANSWER = " (in an answer)"
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_quiet(name: str) -> bool:
+def _describes(name: str) -> bool:
     return bool(_QUIET.search(re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()))
+
+
+def is_quiet(name: str, value: Any) -> bool:
+    """Empty, or an id or the like. A `source` that holds a sentence is content."""
+    is_prose = isinstance(value, str) and (value.count(" ") > 3 or value.endswith((".", "?", "。")))
+    return messages.is_blank(value) or (_describes(name) and not is_prose)
 
 
 def _unknown_fields(value: Any, path: str) -> Iterator[str]:
     """Within messages, at any depth."""
     for item in value if isinstance(value, list) else [value]:
-        for name, inner in item.items() if isinstance(item, dict) else ():
-            if name not in messages.FIELDS or (name == "weight" and inner not in (0, 1, "0", "1")):
-                if not messages.is_blank(inner) and not _is_quiet(str(name)):
-                    yield f"{path}.{name}"
-            elif isinstance(inner, list | dict) and name not in messages.OPAQUE and item.get("role") != "tool":
+        if not isinstance(item, dict) or item.keys() == {"role", "content"} and isinstance(item["content"], str):
+            continue
+        read, is_result = messages.fields_read(item), item.get("role") == "tool" or item.get("type") == "tool_result"
+        for name, inner in item.items():
+            if name not in read or (name == "weight" and inner not in (0, 1, "0", "1")):
+                yield from () if is_quiet(str(name), inner) else [f"{path}.{name}"]
+            elif name not in ("arguments", "parameters", "input", "tools") and not is_result:  # passed on whole
                 yield from _unknown_fields(inner, f"{path}.{name}")
 
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, list | dict):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from () if name in ("role", "from", "type") or _is_quiet(str(name)) else _strings(inner)
+            yield from () if name in ("role", "from", "type") or is_quiet(str(name), inner) else _strings(inner)
     elif not messages.is_blank(value):
         yield str(value).strip()
 
@@ -49,10 +57,12 @@ def _repeats(value: Any, read: list[str]) -> bool:
 def unused(row: dict[str, Any], used: Collection[str], sides: list[Any]) -> Iterator[str]:
     """The columns that are not `used`, unless they only repeat one that is, or what was read into `sides`."""
     for name, value in row.items():
-        if name in used or _is_quiet(name) or messages.is_blank(value):
+        if name in used or is_quiet(name, value):
             continue
-        if not _repeats(value, list(_strings([sides, [row[each] for each in used]]))):
-            yield f"have the column {name!r}, which is not used; --columns 'NAME={name}' or --map would use it"
+        read = list(_strings([row[each] for each in used]))
+        is_summary = isinstance(value, str) and len(read) > 1 and all(text in value for text in read)  # Alpaca's `text`
+        if not is_summary and not _repeats(value, read + list(_strings(sides))):
+            yield f"have the column {name!r}, which is not used; --map would use it, or --columns, as in context={name}"
 
 
 def doubts(cells: dict[str, Any], sides: list[Any]) -> Iterator[str]:
@@ -69,10 +79,12 @@ def doubts(cells: dict[str, Any], sides: list[Any]) -> Iterator[str]:
             for path in dict.fromkeys(_unknown_fields(inside, name)):
                 yield f"have the field {path!r}, which is not used; --map would use it"
     prompt, *answers = [side if isinstance(side, str) else side[-1]["content"] if side else "" for side in sides]
-    if answers and " " in prompt.strip() and all(answer.lstrip().startswith(prompt.strip()) for answer in answers):
-        yield "have answers that begin by repeating the prompt, so it comes twice; --map can take it off"
+    is_telling = " " in (asked := prompt.strip()) or len(asked.encode()) > 11
+    if is_telling and any(answer.find(asked, 0, len(asked) + 12) >= 0 for answer in answers):
+        echo = "" if isinstance(sides[0], str) else _IN_ANSWER
+        yield f"begin by repeating the prompt{echo}, so that it comes twice; --map can take it off"
 
 
 def is_worth_saying(finding: str, count: int, rows: int) -> bool:
-    """Now and then an answer is a list. Where most are, the column may wrap the answers."""
+    """Now and then an answer is a list, or echoes its question. Where most do, the column is misread."""
     return _IN_ANSWER not in finding or 2 * count >= rows

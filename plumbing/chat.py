@@ -14,7 +14,7 @@ from common import Example
 from plumbing import targets
 from plumbing.console import UserError
 from plumbing.layouts import Content, continued, is_empty
-from plumbing.messages import Chat, Unusable
+from plumbing.messages import Chat, Unusable, is_blank
 from plumbing.pieces import Cutter, Tokens
 from plumbing.templates import Style as Style
 from plumbing.templates import find_style as find_style
@@ -201,7 +201,7 @@ def _remarks(job: _Job, content: Content, text: str) -> list[str]:
         targets.check_results(style, chat, content.options)
         lost = {t["role"] for t in chat if t["role"] in ("system", "user") and not holds(text, t["content"])}
         remarks += [f"have a {role} message that the template changes or leaves out" for role in sorted(lost)]
-    for name in (name for name, value in content.options.items() if value is not None):
+    for name in (name for name, value in content.options.items() if not is_blank(value)):
         if is_raw or name not in str(style.tokenizer.chat_template):
             what = "list tools" if name == "tools" else f"set {name}"
             remarks.append(f"{what}, which {'raw text' if is_raw else 'the chat template'} leaves out")

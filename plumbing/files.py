@@ -15,7 +15,7 @@ from typing import Any
 
 import charset_normalizer
 
-from plumbing import headers
+from plumbing import accounts, headers
 from plumbing.console import UserError, say, warn
 from plumbing.messages import is_message
 
@@ -27,6 +27,7 @@ _MAX_EXPANSION = 250  # real data expands 3 to 20 times
 _ALWAYS_EXPANDS_TO = 16_000_000  # bytes: a small file may be as repetitive as it likes
 # UTF-16 and UTF-32 need their byte-order mark: without it, short UTF-8 files pass for them.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+_warn_once = functools.cache(warn)  # a source is read more than once
 _TOO_LARGE = f"the row is longer than the limit of {_MAX_ROW:,} characters; split or remove it"
 _TOO_DEEP = f"the row nests deeper than the limit of {_MAX_DEPTH} levels; flatten or remove it"
 
@@ -143,6 +144,8 @@ def _choose_reader(path: str, lines: Iterator[str], known: Collection[str]) -> C
         )
     if is_json or extension in (".json", ".jsonl", ".ndjson"):
         return lambda lines: _json_rows(path, lines, known)
+    if head and sum(plain_name(cell) in known for cell in head[0].split(",")) == head[0].count(",") + 1 > 1:
+        warn(f"{path}: line 1 is read as a prompt; if it is a header, name the file .csv")
     return functools.partial(_prompt_rows, path)
 
 
@@ -155,7 +158,8 @@ def _prompt_rows(path: str, lines: Iterator[str]) -> Rows:
 def _swallows_rows(cells: list[str], separator: str) -> bool:
     """Would each line be a whole row, were the quotes plain text? Prose has a space after its commas, and no tabs."""
     rows = [line.split(separator) for line in separator.join(cells).split("\n")]
-    is_plain = all(re.match(r'[^\s"][^"]*$', cell) for row in rows for cell in row)
+    plain = '[^"]*' if separator == "\t" else r'[^\s"][^"]*'
+    is_plain = all(re.fullmatch(plain, cell) for row in rows for cell in row)
     return len(cells) > 1 and is_plain and all(len(row) == len(cells) for row in rows)
 
 
@@ -190,7 +194,7 @@ def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -
                     doubt = f"{where}: a quote here joins {reader.line_num - last_line} lines that each look like a row"
                     if separator == "\t":  # such files are often written with no quoting at all
                         raise UserError(f"{doubt}; quote that cell, doubling its quotes, or save the table as JSONL")
-                    warn(f"{doubt}; they are read as one")
+                    _warn_once(f"{doubt}; they are read as one")
                 yield where, {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
             where, size, last_line = f"{path}, line {skipped + reader.line_num + 1}", 0, reader.line_num
     except csv.Error as error:
@@ -236,13 +240,15 @@ def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
                 raise UserError(f"{where}: {_TOO_LARGE}")
         line += buffer.count("\n", position, end)
         position = end
-        if in_array and row is not None and (chat or (is_message(row) and "parent_id" not in row)):
+        if in_array and row is not None and (chat or _is_only_a_message(row, known)):
             chat_where = chat_where if chat else f"{path}, line {line}"
             chat.append(row)
         elif chat and not in_array:
             yield chat_where, chat
             chat = []
-        elif not in_array and (wrapped := _unwrap(row, known)):
+        elif not in_array and row and (wrapped := _unwrap(row, known)):
+            if beside := [name for name, x in row.items() if x is not wrapped and not accounts.is_quiet(name, x)]:
+                _warn_once(f"{path}: the rows are those inside it, and {beside} beside them are not used")
             yield from ((f"{where} (item {number})", item) for number, item in enumerate(wrapped, 1))
         elif row is not None and row != {}:
             count += 1
@@ -251,12 +257,27 @@ def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
         raise UserError(f"{path}, line {line}: the array never closes, so the file may be cut off; fetch it again")
 
 
+def _is_only_a_message(row: Any, known: Collection[str]) -> bool:
+    return is_message(row) and not any(plain_name(name) in known for name in row.keys() - {"role", "text"})
+
+
 def _unwrap(row: Any, known: Collection[str]) -> list | None:
     """The rows inside an export such as {"version": 1, "data": [...]}."""
-    if not isinstance(row, dict) or any(plain_name(name) in known for name in row):
+    if not isinstance(row, dict) or any(plain_name(name) in known for name in row.keys() - {"label", "history"}):
         return None
     lists = [value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    return lists[0] if len(lists) == 1 and any(plain_name(name) in known for name in lists[0][0]) else None
+    names = {plain_name(name) for name in lists[0][0]} if len(lists) == 1 else set()
+    return lists[0] if "role" not in names and not names.isdisjoint(known) else None
+
+
+def _unpadded(row: dict) -> dict:
+    """Arrow gives every tool call the arguments of all the others, as nulls."""
+    turns = [turn for cell in row.values() if isinstance(cell, list) for turn in cell if isinstance(turn, dict)]
+    for call in (call for turn in turns if isinstance(turn.get("tool_calls"), list) for call in turn["tool_calls"]):
+        function = (call.get("function") or call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(function.get("arguments"), dict):
+            function["arguments"] = {name: x for name, x in function["arguments"].items() if x is not None}
+    return row
 
 
 def _parquet_rows(path: str, opener: Any) -> Rows:
@@ -266,7 +287,7 @@ def _parquet_rows(path: str, opener: Any) -> Rows:
         file = pyarrow.parquet.ParquetFile(opener(path, "rb"))
         expanded = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
         _check_expansion(path, expanded, os.path.getsize(path))
-        rows = (row for batch in file.iter_batches(batch_size=16) for row in batch.to_pylist())
+        rows = (_unpadded(row) for batch in file.iter_batches(batch_size=16) for row in batch.to_pylist())
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: is not readable Parquet ({error}); fetch it again") from None
@@ -290,4 +311,4 @@ def _open_dataset(source: str, default_split: str) -> tuple[Callable[[], Rows], 
             raise UserError(f"{source}: has no split {split!r}; write {name}::SPLIT with one of {', '.join(data)}")
         data = data[split]
     stored_in = [each["filename"] for each in getattr(data, "cache_files", [])]
-    return lambda: ((f"{source}, row {number}", row) for number, row in enumerate(data, 1)), stored_in
+    return lambda: ((f"{source}, row {number}", _unpadded(row)) for number, row in enumerate(data, 1)), stored_in

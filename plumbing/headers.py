@@ -27,23 +27,23 @@ def _filled(cells: list[str]) -> int:
 
 
 def _fits(head: list[str], header: Header, is_named_a_table: bool, is_known: Callable[[str], bool]) -> bool:
-    """A header names a column that we read, is wider than the title just above it, and as wide as the rows below."""
+    """A header names a column that we read, has only a title above it, and is as wide as the rows below."""
     cells, *below = _rows(head[header.line :], header.separator) or [[]]
-    known = sum(map(is_known, cells))
-    for line in reversed(head[: header.line]):
-        above = _rows([line], header.separator)
-        if not above:
-            break
-        if _filled(above[0]) >= _filled(cells) and not line.startswith("sep="):
-            return False
-    if is_named_a_table:
+    known, width = sum(map(is_known, cells)), _filled(cells)
+    above = _rows([line for line in head[: header.line] if not line.startswith("sep=")], header.separator)
+    is_set_apart = len(above) <= 2 and not _rows(head[header.line - 1 : header.line], header.separator)
+    widest_title = width - 1 if known > 1 else min(1, width - 1)
+    if not (is_set_apart or known == width > 1 or all(_filled(row) <= widest_title for row in above)):
+        return False
+    has_tabs = header.separator == "\t" and len(cells) > 1  # prose has none
+    if is_named_a_table or (has_tabs and known):
         return known > 0 and (not below or _filled(below[0]) <= len(cells) or header.line == 0 < known - 1)
     # The file may be prose, which has long phrases, a space after each comma, and lines of every width.
-    are_names = all(re.fullmatch(r"[\w .\-/()#:]{0,40}(?<!\.)", cell) for cell in cells)
-    are_tight = len(cells) > 1 and all(re.fullmatch(r"([^\W\d]\S*( \S+){0,2})?", cell) for cell in cells)
+    name = r"\S.{0,40}(?<![.!])|" if known > 1 else r"[^\W\d]\w*( \w+){0,2}|" if known or has_tabs else r"[a-z_]\w*"
+    are_names = all(re.fullmatch(name, cell) for cell in cells)
     is_even = 2 * sum(len(row) == len(cells) for row in below) > len(below)
-    is_one_column = header.separator == "\t" and [cell.strip().lower() for cell in cells] == ["prompt"]
-    return are_names and is_even and (known > 1 or (header.line == 0 and (are_tight or is_one_column)))
+    is_first_of_several = header.line == 0 and (len(cells) > 1 or cells[0].lower() == "prompt")
+    return are_names and is_even and (known > 1 or is_first_of_several)
 
 
 def find(head: list[str], extension: str, is_known: Callable[[str], bool]) -> Header | None:

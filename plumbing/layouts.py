@@ -37,7 +37,7 @@ class Content:
     @property
     def options(self) -> dict[str, Any]:
         """For the chat template."""
-        return (self.template_kwargs or {}) | {"tools": self.tools}
+        return {"tools": None} | (self.template_kwargs or {}) | ({"tools": self.tools} if self.tools else {})
 
 
 def _number(value: Any, field: str) -> float:
@@ -48,8 +48,8 @@ def _number(value: Any, field: str) -> float:
     raise UserError(f"field {field!r} is not a finite number such as 0.5: {str(value)[:40]}")
 
 
-def _text_or_chat(row: _Row, field: str) -> str | Chat:
-    return messages.text_or_chat(row.get(field), field)
+def _text_or_chat(row: _Row, field: str, takes_one: bool = False) -> str | Chat:
+    return messages.text_or_chat(row.get(field), field, takes_one)
 
 
 def _transcript(text: str | Chat) -> str | Chat:
@@ -74,7 +74,8 @@ def _join(prompt: str | Chat, answers: list[str | Chat]) -> Content:
     for answer in answers:
         turns = [new_turn("assistant", answer)] if isinstance(answer, str) else answer
         whole = turns and turns[0]["role"] != "assistant" and (isinstance(prompt, str) or question in turns)
-        chats.append(turns if whole else opening + turns)
+        system = [turn for turn in opening[:1] if turn["role"] == "system" and turns and turns[0]["role"] != "system"]
+        chats.append(system + turns if whole else opening + turns)
     if not chats:
         return Content(opening)
     shared = 0
@@ -84,7 +85,8 @@ def _join(prompt: str | Chat, answers: list[str | Chat]) -> Content:
 
 
 def _prompted(row: _Row, prompt_field: str, *answer_fields: str) -> Content:
-    prompt, answers = _text_or_chat(row, prompt_field), [_text_or_chat(row, field) for field in answer_fields]
+    prompt = _text_or_chat(row, prompt_field, takes_one=True)
+    answers = [_text_or_chat(row, field, isinstance(prompt, list)) for field in answer_fields]
     if len(answers) == 2:
         answers = [_transcript(answer) for answer in answers]
     if all(isinstance(part, str) for part in (prompt, *answers)) and "system" not in row and _history(row) is None:
@@ -109,12 +111,19 @@ def _conversation(row: _Row, field: str, *answer_fields: str) -> Content:
     chat = messages.chat(row.get(field), field)
     if not answer_fields and chat and chat[-1]["role"] == "assistant" and not chat[-1].get("prefix"):
         return Content(chat[:-1], (chat[-1:],))
-    return _join(chat, [_text_or_chat(row, field) for field in answer_fields])
+    answers = [_text_or_chat(row, field, takes_one=True) for field in answer_fields]
+    if not answers and chat and chat[-1]["role"] == "user":  # its answer may be in a column
+        answers = [
+            row[name] for name in ("completion", "response", "output", "answer") if isinstance(row.get(name), str)
+        ][:1]
+    elif chat and any(chat[-1:] == ([new_turn("assistant", x)] if isinstance(x, str) else x) for x in answers):
+        chat = chat[:-1]  # it already ends in one of the two
+    return _join(chat, answers)
 
 
 def _with_rejected(row: _Row, field: str, rejected: str) -> Content:
     chosen = _conversation(row, field)
-    return _join(chosen.prompt, [*chosen.answers, _text_or_chat(row, rejected)])
+    return _join(chosen.prompt, [*chosen.answers, _text_or_chat(row, rejected, takes_one=True)])
 
 
 def _history(row: _Row) -> Chat | None:
@@ -300,9 +309,12 @@ def _with_options(content: Content, row: _Row, answers: int, used: set[str]) -> 
     """Adds the columns that it reads to `used`."""
     row, prompt = {name: value for name, value in row.items() if not is_blank(value)}, content.prompt
     for name in row.keys() & {"label", "kto_tag"} if answers == 1 and not content.document else ():
-        if messages.is_no(row[name]):
-            raise Unusable(f"its {name} says that the answer is bad")
-        used |= {name} if str(row[name]).strip().lower() in ("true", "1", "1.0", "yes", "good") else set()
+        label = str(row[name]).strip().lower()
+        if name == "label" and label not in ("true", "false") and used & {"instruction", "question", "input"}:
+            continue  # beside a question, a number or a word is more often a class
+        if messages.is_no(label):
+            raise Unusable(f"its {name} says that the answer is bad; if it means something else, remove it by --map")
+        used |= {name} if label in ("true", "1", "1.0", "yes", "good", "desirable") else set()
     if isinstance(prompt, list) and (history := _history(row)):
         opening = list(itertools.takewhile(lambda turn: turn["role"] == "system", prompt))
         is_there = prompt[len(opening) :][: len(history)] == history

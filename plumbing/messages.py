@@ -17,14 +17,31 @@ class Unusable(Exception):
 
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES |= {"developer": "system", "human": "user", "prompter": "user", "observation": "tool", "function": "tool"}
-_ROLES |= dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant")
+_ROLES |= {"developer": "system", "human": "user", "prompter": "user"}
+_ROLES |= dict.fromkeys(("observation", "function", "tool_response", "ipython"), "tool")
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant")
+_EXCHANGES = (("input", "output"), ("human", "assistant"), ("query", "response"))  # two messages in one object
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _PASSED_ON = ("name", "tool_call_id", *REASONING, "weight", "prefix")
-_TRAIN_MARKS = ("weight", "loss", "train", "training", "trainable", "loss_mask")
-OPAQUE = {"arguments", "parameters", "input", "tools"}  # what is under these is passed on whole
-FIELDS = {*_PASSED_ON, *_TRAIN_MARKS, *OPAQUE, "role", "from", "content", "value", "text", "type", "full_text"}
-FIELDS |= {"tool_calls", "function_call", "function", "messages"}
+_TRAIN_MARKS, _SKIP_MARKS = (
+    ("weight", "loss", "train", "training", "trainable", "loss_mask", "label"),
+    ("mask", "masked"),
+)
+_TEXTS = ("content", "value", "text")  # the first that is there is read
+_OTHER_CONTENT = {"tool_calls", "function_call"}
+_SPEAKER = re.compile(r"""\[\s*\{.*["'](role|from)["']:\s*["'](user|assistant|human|gpt)["']""", re.DOTALL)
+_PARTS = ("text", "input_text", "output_text")
+
+
+def fields_read(item: dict) -> set[str]:
+    """Of a message, or of an object within one."""
+    text = {name for name in _TEXTS if item.get(name) is not None}
+    text = {min(text, key=_TEXTS.index)} if text else text
+    if "role" in item or "from" in item:
+        return {"role", "from", "tool_calls", "function_call", *text, *_PASSED_ON, *_TRAIN_MARKS, *_SKIP_MARKS}
+    exchange = next((names for names in _EXCHANGES if item.keys() >= set(names)), ())
+    call = {"function", "name", "arguments", "parameters", "input"}
+    return {"type", "thinking", "messages", "tools", "full_text", *text, *call, *exchange}
 
 
 def is_blank(value: Any) -> bool:
@@ -37,7 +54,7 @@ def is_blank(value: Any) -> bool:
 
 
 def is_no(value: Any) -> bool:
-    return str(value).strip().lower() in ("false", "0", "0.0", "-1", "no", "bad")
+    return str(value).strip().lower() in ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable")
 
 
 def as_text(value: Any, field: str) -> str:
@@ -62,7 +79,7 @@ def parsed(value: Any) -> Any:
 
 def objects(value: Any, field: str) -> list[dict]:
     value = parsed(value)
-    items = [value] if isinstance(value, dict) else value
+    items = [value] if isinstance(value, dict) else list(map(parsed, value)) if isinstance(value, list) else value
     if isinstance(items, list) and all(isinstance(item, dict) for item in items):
         return items
     if isinstance(value, str) and re.match(r"\s*\[\s*\{'", value) and re.search(r"\}\s+\{|array\(", value):
@@ -92,28 +109,46 @@ def _tool_call(call: dict, field: str) -> dict[str, Any]:
     return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
 
 
+def _text_of(item: dict, default: Any = None) -> Any:
+    return next((item[name] for name in _TEXTS if item.get(name) is not None), default)
+
+
+def _are_parts(result: list | dict) -> bool:
+    """And not a tool's own records."""
+    kinds = [part.get("type") or [*part] if isinstance(part, dict) else None for part in result]
+    return bool(kinds) and all(kind in (*_PARTS, "image", "image_url", ["text"]) for kind in kinds)
+
+
 def _message(raw: dict, field: str) -> Chat:
     """One message, after any tool results that were among its parts."""
     raw = {key: value for key, value in raw.items() if value is not None}  # Parquet fills absent keys with null
-    speaker, content = str(raw.get("role", raw.get("from"))).strip().lower(), raw.get("content", raw.get("value"))
+    for names in (names for names in _EXCHANGES if raw.keys() >= set(names) and "role" not in raw):
+        return [
+            new_turn(role, as_text(raw[name], f"{field}.{name}")) for role, name in zip(("user", "assistant"), names)
+        ]
+    speaker, content = str(raw.get("role", raw.get("from"))).strip().lower(), _text_of(raw)
+    if not raw.keys() & {"role", "from"} or (content is None and len(raw) > 1 and not raw.keys() & _OTHER_CONTENT):
+        raise UserError(f"field {field!r} has {', '.join(raw)[:80]}, and needs a role and content; see --map")
     if speaker not in _ROLES:
         raise UserError(f"field {field!r} has the role {speaker[:40]!r}; use system, user, assistant or tool")
     extras, results = {key: raw[key] for key in _PASSED_ON if key in raw}, []
     extras |= {key: as_text(raw[key], f"{field}.{key}") for key in REASONING if key in raw}
-    if any(is_no(raw[key]) for key in _TRAIN_MARKS if key in raw) and extras.get("weight") != 0:
+    is_skipped = any(is_no(raw.get(key)) for key in _TRAIN_MARKS) or any(
+        raw.get(key) in (1, "true") for key in _SKIP_MARKS
+    )
+    if is_skipped and extras.get("weight") != 0:
         extras["weight"] = 0
-    if speaker == "function_call":
+    if speaker in ("function_call", "tool_call"):
         raw["tool_calls"], content = content, ""
-    calls = objects(raw.get("tool_calls") or raw.get("function_call") or [], f"{field}.tool_calls")
-    is_parts = isinstance(content, list) and all(isinstance(p, dict) and p.keys() & {"type", "text"} for p in content)
-    if _ROLES[speaker] == "tool" and isinstance(content, list | dict) and not is_parts:
+    calls = raw.get("tool_calls") or raw.get("function_call") or []
+    calls = objects([] if calls == "null" else calls, f"{field}.tool_calls")
+    if _ROLES[speaker] == "tool" and isinstance(content, list | dict) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
         parts, content = objects(content, f"{field}.content"), ""
         for part in parts:
-            kind, said = part.get("type") or "text", (part.get(key) for key in ("text", "value", "content", "thinking"))
-            words = next((each for each in said if each is not None), None)
-            if kind in ("text", "input_text", "output_text"):
+            kind, words = part.get("type") or "text", _text_of(part, part.get("thinking"))
+            if kind in _PARTS:
                 content += as_text(words, f"{field}.content.text")
             elif kind in ("thinking", "reasoning"):
                 extras["reasoning_content"] = extras.get("reasoning_content", "") + as_text(words, f"{field}.content")
@@ -134,11 +169,11 @@ def chat(value: Any, field: str) -> Chat:
     return [each for index, raw in enumerate(objects(value, field)) for each in _message(raw, f"{field}[{index}]")]
 
 
-def text_or_chat(value: Any, field: str) -> str | Chat:
-    """Text that spells messages, as a table's cell does, is those messages."""
+def text_or_chat(value: Any, field: str, takes_one: bool = False) -> str | Chat:
+    """Text that spells a list of messages, as a table's cell does, is those. With `takes_one`, so is one message."""
     if isinstance(value, str) and re.match(r"""\s*(\[\s*)?\{\s*["']""", value):
         inside = parsed(value)
-        is_broken = inside is value and re.match(r"""\[\s*\{.*["']role["']:\s*["'](user|assistant)""", value, re.DOTALL)
-        if is_broken or any(map(is_message, inside if isinstance(inside, list) else [inside])):
+        is_broken = inside is value and _SPEAKER.match(value)
+        if is_broken or any(map(is_message, inside if isinstance(inside, list) else [inside] * takes_one)):
             return chat(inside, field)
     return chat(value, field) if isinstance(value, list | dict) else as_text(value, field)

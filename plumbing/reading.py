@@ -56,6 +56,8 @@ def _follow(row: dict, path: str) -> Any:
     """A dotted path, through objects, lists and cells of JSON. None where it leads nowhere."""
     value: Any = row
     for step in path.split("."):
+        if isinstance(value, str) and re.match(r"""\[('[^']*'|"[^"]*")\s+['"]""", value):
+            raise UserError(f"--columns {path} meets Python's printout of an array; save the data as JSONL or Parquet")
         value = messages.parsed(value)
         if isinstance(value, list) and len(value) == 1 and not re.fullmatch(r"-?\d+", step):
             value = value[0]

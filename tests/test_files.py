@@ -106,6 +106,8 @@ def test_a_table_inside_a_cell_is_not_the_header(tmp_path):
         "Define this\ninput, output\nName a river\n",
         "question\nanswer\ntext\n",
         "1,000\n2,000\n",
+        "Paris,France\nLima,Peru\n",
+        "Input, output\nHello, world\n",
     ],
 )
 def test_prose_is_never_a_table(tmp_path, text):
@@ -118,6 +120,9 @@ def test_prose_is_never_a_table(tmp_path, text):
         ("a.txt", "id\tprompt\n1\tHi, you\n", [{"id": "1", "prompt": "Hi, you"}]),
         ("a.txt", "Query\tReply\nHi\tNo\n", [{"query": "Hi", "reply": "No"}]),
         ("a.txt", 'Prompt\nHi, you\n"a ""b"""\n', [{"prompt": "Hi, you"}, {"prompt": 'a "b"'}]),
+        ("a.txt", "No.\tQuestion\tIs it good?\n1\tHi\n", [{"no": "1", "question": "Hi", "isitgood": None}]),
+        ("a.csv", ",q,kind\n0,Hi,text\n", [{"q": "Hi", "kind": "text"}]),
+        ("a.csv", "Quiz,2024\nquestion,answer\nQ,A\n", [{"question": "Q", "answer": "A"}]),
         ("a.csv", "prompt,a,b\nx,question,text\n", [{"prompt": "x", "a": "question", "b": "text"}]),
         ("a.csv", "q,a,b\nx,question,text\ny,z,z\n", [dict(q="x", a="question", b="text"), dict(q="y", a="z", b="z")]),
     ],

@@ -28,6 +28,7 @@ _PAIRS = [
 ]
 _PAIRS[:0] = [
     {"messages": chat("Q", "good"), "rejected_response": "bad"},
+    {"messages": chat("Q", "good"), "chosen": "good", "rejected": "bad"},
     {
         "role": "prompter",
         "text": "Q",
@@ -47,6 +48,8 @@ _DEMONSTRATIONS = [
     {"messages": [{"role": "user", "content": [{"type": "text", "value": "Q"}]}, *_GOOD]},
     {"instruction": "Q", "context": "", "response": "good"},
     {"Question": "Q", "Answer": "good"},
+    {"messages": chat("Q"), "response": "good"},
+    {"conversation": [{"input": "Q", "output": "good"}]},
 ]
 
 
@@ -152,7 +155,7 @@ def test_a_mapped_column_wins_over_one_with_our_name():
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 0, r"messages\[0\].content.*'image'"),
         ({"messages": "[{'role': 'user', 'content': 'Q'}\n {'role': 'x'}]"}, 1, "printout of an array.*JSONL"),
         ({"task": "Q", "items": [{"in": 1}]}, 1, r"task, items.0.in.*--columns.*--map"),
-        (_PAIRS[4] | {"margin": "1,250"}, 2, "'margin' is not a finite number"),
+        (_PAIRS[5] | {"margin": "1,250"}, 2, "'margin' is not a finite number"),
         ({"parent_id": None, "role": "prompter", "text": "Q"}, 1, "trees file"),
     ],
 )

@@ -11,10 +11,11 @@ from data_fixtures import CHATML, TOOLS, chat, make_tokenizer, targets, write_js
 from helpers import make_model, read_rows, run
 
 from benchmarks import templates as sweep
-from plumbing import data, models, reading, sampling, templates, token_cache, turns
+from plumbing import data, files, models, reading, sampling, templates, token_cache, turns
 from plumbing.chat import encode_answers
 from plumbing.console import UserError
 from plumbing.messages import Unusable
+from plumbing.messages import chat as as_chat
 from plumbing.pieces import Cutter
 
 LOADERS = [data.load_prompts, data.load_demonstrations, data.load_pairs]
@@ -40,9 +41,14 @@ def read(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("row", "warning"),
     [
-        ({"question": "Q", "answer": "A", "passage": "P"}, "2 have the column 'passage'.*--columns 'NAME=passage'"),
+        ({"question": "Q", "answer": "A", "passage": "P"}, "2 have the column 'passage'.*--map.*--columns"),
         ({"question": "Q", "answer": "A", "correct": False}, "the column 'correct'"),
         ({"prompt": "Q", "completion": "A", "context": "C"}, "the column 'context'"),
+        ({"instruction": "I", "output": "A", "source": "The cat sat."}, "the column 'source'"),
+        ({"instruction": "I", "output": "negative", "label": 0}, "the column 'label'"),
+        ({"messages": chat("Q", [{"type": "text", "text": "A", "train": False}])}, "'messages.content.train'"),
+        ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "value": "B"}]}, "'messages.value'"),
+        ({"prompt": "今天天气", "completion": "问: 今天天气很好"}, "repeating the prompt"),
         ({"text": "T", "label": 0}, "the column 'label'"),
         ({"messages": chat("Q", "A", system="S"), "system": "Another"}, "the column 'system'"),
         ({"prompt": "Another", "completion": chat("Q", "A")}, "the column 'prompt'"),
@@ -75,7 +81,7 @@ def test_zero_and_false_are_content_and_every_part_of_a_question_is_asked(read):
 
 @pytest.mark.parametrize("bad", [False, 0, "False"])
 def test_what_a_row_marks_as_bad_is_not_learnt(read, bad):
-    rows = [{"question": "Q", "answer": "no", "label": bad}, {"question": "Q", "answer": "yes", "label": True}]
+    rows = [{"prompt": chat("Q"), "completion": text, "label": label} for text, label in (("no", bad), ("yes", True))]
     [(_, learnt)], [said], _ = read(rows)
     assert learnt == ["yes<|im_end|>"] and "1 dropped: its label" in said and len(read(rows, 0)[0]) == 2
     for mark in ("loss", "weight", "train"):
@@ -100,6 +106,14 @@ def test_older_spellings_read_as_todays(read):
     whole = read([{"messages": chat("Q", "A", "R", "B", system="S")}])[:2]
     for history in ([["Q", "A"]], chat("Q", "A"), '[["Q", "A"]]'):
         assert read([{"system": "S", "history": history, "instruction": "R", "output": "B"}])[:2] == whole
+
+
+def test_a_tools_records_are_kept_whole_and_parquet_adds_no_arguments(tmp_path):
+    datasets, records = pytest.importorskip("datasets"), [{"text": "Lima", "score": 1}, {"text": "Quito", "score": 2}]
+    assert as_chat({"role": "tool", "content": records}, "")[0]["content"] == json.dumps(records)
+    rows = [{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {x: 1}}]}]} for x in "ab"]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
+    assert [row for _, row in files.read_rows(str(tmp_path / "a.parquet"), ())] == rows
 
 
 def test_a_begun_turn_is_continued(read):

@@ -7,6 +7,7 @@ import gzip
 import itertools
 import json
 import math
+import operator
 import os
 import re
 import zlib
@@ -43,13 +44,18 @@ def read_rows(source: str, known: Collection[str], default_split: str = "train")
     yield from open_rows(source, known, default_split)[0]()
 
 
-def open_rows(source: str, known: Collection[str], default_split: str) -> tuple[Callable[[], Rows], list[str]]:
-    """A function that gives the rows, as often as it is called, and the files that hold them."""
+def open_rows(
+    source: str, known: Collection[str], default_split: str, encoding_of: Callable = operator.call
+) -> tuple[Callable[[], Rows], list[str]]:
+    """A function that gives the rows, as often as it is called, and the files that hold them.
+
+    `encoding_of` is given the function that finds a text file's encoding, which reads all of it.
+    """
     if re.search(r"\.(jsonl?|ndjson|csv|tsv|txt|gz|parquet)$", source, re.IGNORECASE) and not os.path.exists(source):
         raise UserError(f"{source}: no such file; check the path")
     with _reading(source):
         if os.path.isfile(source):
-            rows, stored_in = _open_file(source, known), [source]
+            rows, stored_in = _open_file(source, known, encoding_of), [source]
         else:
             rows, stored_in = _open_dataset(source, default_split)
 
@@ -94,7 +100,7 @@ def _check_expansion(path: str, expanded: int, stored: int) -> None:
         raise UserError(f"{path}: expands past the limit of {_MAX_EXPANSION} times its size; store it uncompressed")
 
 
-def _open_file(path: str, known: Collection[str]) -> Callable[[], Rows]:
+def _open_file(path: str, known: Collection[str], encoding_of: Callable) -> Callable[[], Rows]:
     with open(path, "rb") as raw:
         opener: Any = gzip.open if raw.peek().startswith(b"\x1f\x8b") else open
         if opener is gzip.open:
@@ -110,16 +116,21 @@ def _open_file(path: str, known: Collection[str]) -> Callable[[], Rows]:
             raise UserError(f"{path}: is a spreadsheet or an archive; unpack it, or save it as CSV or JSONL")
         if start.startswith(b"PAR1"):
             return lambda: _parquet_rows(path, opener)
-        stream.seek(0)
-        options: dict[str, Any] = {"cp_isolation": _ENCODINGS, "threshold": math.inf, "preemptive_behaviour": False}
+    encoding = encoding_of(functools.partial(_encoding, path, opener))
+    if encoding == "cp1252":
+        warn(f"{path}: is read as Windows-1252; if its text then looks wrong, save it as UTF-8")
+    lines = functools.partial(_lines, path, opener, encoding)
+    read = _choose_reader(path, lines(), known)
+    return lambda: read(lines())
+
+
+def _encoding(path: str, opener: Any) -> str:
+    options: dict[str, Any] = {"cp_isolation": _ENCODINGS, "threshold": math.inf, "preemptive_behaviour": False}
+    with opener(path, "rb") as stream:
         match = charset_normalizer.from_bytes(stream.read(), **options).best()
     if match is None:
         raise UserError(f"{path}: is not text in UTF-8, UTF-16, UTF-32 or Windows-1252; save it as UTF-8")
-    if match.encoding == "cp1252":
-        warn(f"{path}: is read as Windows-1252; if its text then looks wrong, save it as UTF-8")
-    lines = functools.partial(_lines, path, opener, "utf_8" if match.encoding == "ascii" else match.encoding)
-    read = _choose_reader(path, lines(), known)
-    return lambda: read(lines())
+    return match.encoding
 
 
 def _lines(path: str, opener: Any, encoding: str) -> Iterator[str]:

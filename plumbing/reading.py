@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import operator
 import os
 import pickle
 import re
@@ -23,6 +24,7 @@ from plumbing.messages import Unusable
 from plumbing.pieces import Cutter
 from plumbing.store import TEMPLATE_KWARGS, Store
 
+_LARGE_FILE = 2**24  # bytes
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000  # the tokenizer needs hundreds of bytes a character as it works
 
 
@@ -47,7 +49,8 @@ class Recipe:
 class Source:
     title: str
     rows: Callable[[], Rows] = field(repr=False)  # each call starts again
-    version: Callable[[], str | None]  # a hash of the rows' content; None where there is none to be had
+    version: str  # a hash of the rows' content; empty where there is none to be had
+    is_unchanged: Callable[[], bool]
     fraction: float
     read: Callable[[dict], list[layouts.Content]]
 
@@ -80,7 +83,7 @@ def _with_paths(rows: Rows, paths: list[str]) -> Rows:
         yield where, row | {path: value for path, value in found.items() if value is not None}
 
 
-def _mapped(path: str, rows: Rows, spec: str) -> tuple[Callable[[], Rows], Callable[[], str]]:
+def _mapped(path: str, rows: Rows, spec: str) -> tuple[Callable[[], Rows], str]:
     """The function runs once on each row, in order. Its results wait in a temporary file, and are what is hashed."""
     function, spool, digest = user_code.load("--map", spec), tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115
     sizes = []
@@ -103,7 +106,7 @@ def _mapped(path: str, rows: Rows, spec: str) -> tuple[Callable[[], Rows], Calla
         spool.seek(0)
         return (row for _ in sizes for row in pickle.load(spool))
 
-    return again, digest.hexdigest
+    return again, digest.hexdigest()
 
 
 def open_source(source: str, split: str, recipe: Recipe, map_spec: str | None) -> Source:
@@ -115,15 +118,19 @@ def open_source(source: str, split: str, recipe: Recipe, map_spec: str | None) -
     path = os.path.expanduser(path)
     dotted = [item.partition("=")[2] for item in recipe.columns if "." in item.partition("=")[2]]
     known = {*recipe.names, *(plain_name(each.partition(".")[0]) for each in dotted)}
-    rows, stored_in = files.open_rows(path, known, split)
+    own = token_cache.hash_files([path]) if os.path.isfile(path) else None
+    is_large = own and os.path.getsize(path) > _LARGE_FILE
+    encoding_of = functools.partial(token_cache.remembered, f"encoding {own}") if is_large else operator.call
+    rows, stored_in = files.open_rows(path, known, split, encoding_of)
+    version = own or token_cache.hash_files(stored_in)
 
-    def version() -> str | None:
-        return f"{split} {token_cache.hash_files(stored_in)}" if stored_in else None
+    def is_unchanged() -> bool:
+        return bool(map_spec) or token_cache.hash_files(stored_in) == version
 
-    plain, hashed = _mapped(path, rows(), map_spec) if map_spec else (rows, version)
+    plain, hashed = _mapped(path, rows(), map_spec) if map_spec else (rows, version and f"{split} {version}")
     again = (lambda: _with_paths(plain(), dotted)) if dotted else plain
     layout, read = layouts.find_layout(*next(again()), recipe.names, recipe.answers)
-    return Source(f"{source}: {layout}", again, hashed, fraction, read)
+    return Source(f"{source}: {layout}", again, hashed, is_unchanged, fraction, read)
 
 
 def _batches(source: Source, seed: int) -> Iterator[list[tuple[str, dict]]]:
@@ -204,7 +211,7 @@ def _tokenise(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -
 
 def load(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -> Store:
     """From the cache, or else made and put there. It says what became of the rows."""
-    version = source.version()
+    version = source.version
     key = token_cache.key(style.tokenizer, style.stops, recipe, source.title, version)
     if shared and len(set(launch.gather((version, repr(recipe), source.fraction)))) > 1:
         raise UserError(
@@ -215,7 +222,7 @@ def load(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -> Sto
     if store is None or not is_cached:
         had, store = store is not None, _tokenise(source, recipe, style, shared)
         # One process on each machine writes, unless the rows changed as they were read.
-        if version and not had and os.environ.get("LOCAL_RANK", "0") == "0" and source.version() == version:
+        if version and not had and os.environ.get("LOCAL_RANK", "0") == "0" and source.is_unchanged():
             token_cache.save(key, store)
 
     read_count = store.counts.pop("read")

@@ -8,7 +8,7 @@ import os
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +34,23 @@ def hash_files(paths: Iterable[str | Path]) -> str:
     return " ".join(digests)
 
 
+def _name(*settings: Any) -> str:
+    code = hash_files(sorted(Path(__file__).parent.glob("*.py")))  # forks edit it
+    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
+    return hashlib.sha256(json.dumps([code, versions, settings], default=str).encode()).hexdigest()
+
+
 def key(tokenizer: Any, *settings: Any) -> str:
     """Of the tokenizer, the code that reads, and `settings`, which must say the rest."""
-    code = hash_files(sorted(Path(__file__).parent.glob("*.py")))  # forks edit it
     own = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
-    switches = (type(tokenizer).__name__, tokenizer.split_special_tokens)
-    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
-    return hashlib.sha256(json.dumps([code, own, switches, versions, settings], default=str).encode()).hexdigest()
+    return _name(own, type(tokenizer).__name__, tokenizer.split_special_tokens, settings)
+
+
+def remembered(what: str, find: Callable[[], str]) -> str:
+    """A word that is slow to find, kept as the one column of a store with no rows. `what` is all that decides it."""
+    if (store := load(_name(what), 0)) is None:
+        save(_name(what), store := Store(0, columns={find(): None}))
+    return next(iter(store.columns))
 
 
 def load(name: str, answers: int) -> Store | None:
@@ -80,7 +90,7 @@ def save(name: str, store: Store) -> None:
             with zipfile.ZipFile(Path(partial, "tokens"), "w") as archive:
                 for member in BUFFERS:
                     with archive.open(f"{name}/{member}", "w", force_zip64=True) as file:
-                        file.write(memoryview(getattr(store, member)).cast("B"))
+                        file.write(memoryview(getattr(store, member)))
                 summary = {"columns": store.columns, "counts": store.counts, "places": store.places}
                 archive.writestr(f"{name}/summary", json.dumps(summary))
             Path(partial, "tokens").replace(folder / f"{name}.tokens")

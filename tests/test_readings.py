@@ -293,6 +293,14 @@ def test_the_cache_is_used_and_follows_all_that_decides_the_tokens(tmp_path):
     assert fingerprint(path, **changes[-1])[0] != first[-1][0]
 
 
+def test_a_large_files_encoding_is_found_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(reading, "_LARGE_FILE", 0)
+    (tmp_path / "a.txt").write_text("Café au lait\nThé\n", "cp1252")
+    expected = fingerprint(str(tmp_path / "a.txt"))[0]
+    monkeypatch.setattr(files, "_encoding", lambda *_: 1 / 0)
+    assert fingerprint(str(tmp_path / "a.txt")) == (expected, 0) and capsys.readouterr().out.count("Windows-1252") == 2
+
+
 def test_a_torn_misplaced_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": f"Q{n}"} for n in range(9)])
     monkeypatch.setenv("PLAIN_RLHF_CACHE", "")

@@ -59,6 +59,11 @@ def text_part(model: nn.Module) -> nn.Module:
     return next((part for name, part in model.named_modules() if name.split(".")[-1] == "language_model"), model)
 
 
+def plain_path(name: str) -> str:
+    """A layer's or a weight's name, alike in a multimodal class and in the class of its text part alone."""
+    return name.replace("language_model.", "")
+
+
 def blocks(model: nn.Module) -> nn.ModuleList:
     """A transformer's layers: its largest list of modules."""
     lists = [module for module in text_part(model).modules() if isinstance(module, nn.ModuleList)]

@@ -13,7 +13,8 @@ def _rope(config: Any) -> dict[str, Any]:
     return getattr(config, "rope_parameters", None) or {}
 
 
-def _stated(config: Any) -> int | None:
+def stated_positions(config: Any) -> int | None:
+    config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return limit if limit and limit > 0 else None
 
@@ -21,7 +22,7 @@ def _stated(config: Any) -> int | None:
 def max_positions(config: Any) -> int | None:
     """With RoPE scaling, the scaled length. Some configs state that, and some the length before scaling."""
     config = config.get_text_config()
-    rope, stated = _rope(config), _stated(config)
+    rope, stated = _rope(config), stated_positions(config)
     if not stated or rope.get("rope_type", "default") in ("default", "proportional"):
         return stated
     original = rope.get("original_max_position_embeddings") or stated
@@ -33,7 +34,7 @@ def steady_positions(config: Any) -> int | None:
     config = config.get_text_config()
     if _rope(config).get("rope_type") == "longrope":
         return _rope(config).get("original_max_position_embeddings") or config.original_max_position_embeddings
-    return _stated(config) if _rope(config).get("rope_type") == "dynamic" else None
+    return stated_positions(config) if _rope(config).get("rope_type") == "dynamic" else None
 
 
 @contextlib.contextmanager

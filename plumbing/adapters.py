@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from fastpath.paths import blocks
+from fastpath.paths import blocks, plain_path
 from plumbing import quantize
 from plumbing.console import UserError, say, warn
 
@@ -31,6 +31,10 @@ def import_peft() -> Any:
     return peft
 
 
+def layers(lm: nn.Module) -> dict[str, Any]:
+    return {plain_path(name): layer for name, layer in lm.named_modules()}
+
+
 def _targets(lm: Any) -> dict[str, nn.Module]:
     skipped = ("out_proj", "dt_proj") if lm.config.model_type in _STATE_SPACE else ()
     inside = [(name, layer) for block in blocks(lm) for name, layer in block.named_modules()]
@@ -38,8 +42,8 @@ def _targets(lm: Any) -> dict[str, nn.Module]:
 
 
 def config(lm: Any, rank: int, alpha: float, task_type: str | None) -> Any:
-    layers, linear = blocks(lm), _targets(lm)
-    path = next(name for name, module in lm.named_modules() if module is layers)  # a vision tower has layers too
+    own, linear = blocks(lm), _targets(lm)
+    path = next(name for name, module in lm.named_modules() if module is own)  # a vision tower has layers too
     return import_peft().LoraConfig(
         r=rank,
         lora_alpha=alpha,
@@ -85,15 +89,40 @@ def read(folder: Path) -> tuple[Factors, dict[str, Tensor]] | None:
     return factors, saved
 
 
+def merge_renamed(lm: Any, folder: Path, saved: Collection[str]) -> bool:
+    """An adapter from a multimodal class for its text part alone, or the reverse, which peft would silently pass over.
+
+    Returns False, and does nothing, if the names of the `saved` tensors need no such help.
+    """
+    names = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in saved if ".lora_" in key}
+    ours = layers(lm)
+    if names & dict(lm.named_modules()).keys() or not any(plain_path(name) in ours for name in names):
+        return False
+    factors, others = read(folder) or ({}, {})
+    if not factors or others.keys() - dict(lm.named_parameters()).keys():
+        raise UserError(f"{folder} is for another class than {type(lm).__name__}: merge it with peft, and give that")
+    if absent := [name for name in factors if plain_path(name) not in ours]:
+        warn(
+            f"{folder} also adapts {len(absent)} layers outside the text part, such as {absent[0]}, which are left out"
+        )
+    for name, (down, up) in factors.items():
+        if name not in absent:
+            ours[plain_path(name)].weight.data += up.float() @ down.float()
+            quantize.note_merge(ours[plain_path(name)], down, up)
+    lm.load_state_dict(others, strict=False)
+    return True
+
+
 class Overlay:
     """Factors on a model that is already on its device. They count only inside `with overlay():`."""
 
     def __init__(self, lm: Any, changes: list[Factors], dtype: torch.dtype, device: torch.device) -> None:
         self._is_on = False
+        torch._dynamo.config.skip_nnmodule_hook_guards = False  # or another model's compiled block would serve for ours
         for name, factors in (each for change in changes for each in change.items()):
             # The hooks stay: a compiled block would not notice one that came later.
             down, up = (factor.to(device, dtype) for factor in factors)
-            lm.get_submodule(name).register_forward_hook(functools.partial(self._add, down, up))
+            layers(lm)[plain_path(name)].register_forward_hook(functools.partial(self._add, down, up))
 
     def _add(self, down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
         return outputs + F.linear(F.linear(inputs[0], down), up) if self._is_on else outputs

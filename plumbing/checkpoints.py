@@ -22,6 +22,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fastpath.paths import plain_path
 from plumbing import launch
 from plumbing.console import UserError, warn
 
@@ -181,7 +182,8 @@ def _weights(stored: Mapping[str, torch.Size], ours: Collection[str]) -> dict[st
 def read_weights(path: Path, model: str, lm: nn.Module, only: str = "") -> None:
     """Put one model's trained weights, or those whose names start with `only`, in a whole `lm`. One rank is enough."""
     prefix = f"weights/{model}.lm."
-    named = {prefix + name: weight.detach() for name, weight in lm.named_parameters()}
+    spellings = {plain_path(key): key for key in shapes(path)}
+    named = {spellings.get(plain_path(prefix + name), ""): weight.detach() for name, weight in lm.named_parameters()}
     stored = {key: shape for key, shape in _weights(shapes(path), named).items() if key.startswith(prefix + only)}
     ours = {key: weight for key, weight in named.items() if key in stored}
     if not stored:

@@ -75,16 +75,22 @@ def _give_own_pad(lm: Any, tokenizer: Any) -> None:
     tokenizer.padding_side = "right"
 
 
+def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs) -> None:
+    whole = lm if hasattr(lm, "score") else families.as_its_source(lm, start.model, start.trust_remote_code)
+    whole.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    families.copy_processor_files(start.model, folder)
+    if start.quantize:
+        quantize.save_factors(lm, folder)
+
+
 def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, tokenizer: Any, out: Path) -> Any:
     """Returns the merged model."""
     base, stored = args.model, models.load_config(args.model, args.trust_remote_code)
     if sources.base_of(base) or len(tokenizer) > stored.get_text_config().vocab_size:
         # The adapter was trained on a model that exists nowhere else: merged with another, or with new tokens.
         with _atomically(out / "base") as folder:
-            lm.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-            if args.quantize:
-                quantize.save_factors(lm, folder)
+            _fill(folder, lm, tokenizer, args)
         base = str(out / "base")
         say(f"the adapter goes on {base}, which is the model that this run started from")
     config = models.lora_config(args, lm, "SEQ_CLS" if "score.weight" in weights else "CAUSAL_LM")
@@ -118,12 +124,7 @@ def _write(lm: Any, tokenizer: Any, classifier: bool, start: models.ModelArgs, o
     if classifier:
         _give_own_pad(lm, tokenizer)
     with _atomically(out) as folder:
-        whole = lm if classifier else families.as_its_source(lm, start.model, start.trust_remote_code)
-        whole.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        families.copy_processor_files(start.model, folder)
-        if start.quantize:
-            quantize.save_factors(lm, folder)
+        _fill(folder, lm, tokenizer, start)
 
 
 def save(

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.modeling_layers import GenericForSequenceClassification
 
-from fastpath.paths import text_part
+from fastpath.paths import plain_path, text_part
 from plumbing import sources
 from plumbing.console import UserError, say, warn
 
@@ -78,9 +78,14 @@ def as_its_source(lm: Any, name: str, trust_remote_code: bool) -> Any:
         return lm
     widen(config, name, quiet=True)
     whole = transformers.AutoModelForImageTextToText.from_pretrained(_source(name), config=config, dtype=torch.float32)
-    whole.resize_token_embeddings(len(lm.get_input_embeddings().weight), mean_resizing=False)
-    text_part(whole).load_state_dict(lm.base_model.state_dict())
-    whole.get_output_embeddings().load_state_dict(lm.get_output_embeddings().state_dict())
+    if len(lm.get_input_embeddings().weight) > len(whole.get_input_embeddings().weight):
+        whole.resize_token_embeddings(len(lm.get_input_embeddings().weight), mean_resizing=False)
+    places = {plain_path(key): weight for key, weight in whole.named_parameters(remove_duplicate=False)}
+    if any(key not in places or places[key].shape != weight.shape for key, weight in lm.named_parameters()):
+        warn(f"the text part of {name} does not fit back into its class, so it is exported alone")
+        return lm
+    for key, weight in lm.named_parameters():
+        places[key].data = weight.data
     whole.generation_config = lm.generation_config
     return whole
 
@@ -118,6 +123,9 @@ def savable(settings: Any, name: str) -> Any:
 def rehearse_export(lm: Any, tokenizer: Any, name: str) -> None:
     """Write all of it but the weights, so that what would fail after the last step fails before the first."""
     with tempfile.TemporaryDirectory() as folder:
+        copy_processor_files(name, Path(folder))
+        if _is_multimodal(lm.config) and not any(Path(folder).iterdir()):
+            warn(f"no processor files were found for {name}, so its export will have none")
         try:
             for part in filter(None, (copy.deepcopy(lm.config), getattr(lm, "generation_config", None), tokenizer)):
                 part.save_pretrained(folder)

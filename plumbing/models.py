@@ -17,6 +17,7 @@ from transformers.activations import NewGELUActivation
 import common
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import max_positions as max_positions
+from fastpath.positions import stated_positions
 from plumbing import adapters, chat, checkpoints, families, probe, quantize, sources, templates
 from plumbing.adapters import import_peft as import_peft
 from plumbing.console import UserError, say, warn
@@ -150,7 +151,10 @@ def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
 
 def fit_length(args: ModelArgs, max_length: int) -> int:
     """`max_length`, lowered to the positions that the model has."""
-    limit = max_positions(load_config(args.model, args.trust_remote_code)) or max_length
+    config = load_config(args.model, args.trust_remote_code)
+    limit, stated = max_positions(config) or max_length, stated_positions(config) or max_length
+    if stated < min(limit, max_length):
+        say(f"{args.model} states {stated} positions, and its RoPE scaling is taken to make that {limit}")
     if limit < max_length:
         say(f"{args.model} has {limit} positions, so --max-length is {limit}, not {max_length}")
     return min(limit, max_length)
@@ -188,7 +192,7 @@ def load_pretrained(
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
-        quantize.load_factors(lm, Path(name))
+        quantize.load_factors(lm, sources.file(name, quantize.FACTORS))
     if not classifier:
         lm.generation_config = families.savable(lm.generation_config, name)
     for module in list(lm.modules()):
@@ -209,6 +213,8 @@ def _load_adapter(folder: Path, classifier: bool, trust_remote_code: bool, overr
     lm, missing = load_pretrained(str(adapter_base(name)), classifier, torch.float32, trust_remote_code, **overrides)
     _fit_embeddings(lm, len(transformers.AutoTokenizer.from_pretrained(tokenizer_source(name))))
     quantize.round_weights(lm, quantize.kind_of(folder))
+    if adapters.merge_renamed(lm, folder, saved):
+        return lm, missing - set(heads)
     adapter = peft.PeftConfig.from_pretrained(name)
     adapter.task_type = adapter.task_type if "score.weight" in heads else None
     wrapped = peft.PeftModel.from_pretrained(lm, name, config=adapter, torch_device="cpu")

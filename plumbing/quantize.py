@@ -21,7 +21,7 @@ from plumbing import launch
 from plumbing.console import UserError, say, warn
 
 _MARK = "quantization.json"  # in an adapter's folder: it was trained on a base rounded like this
-_FACTORS = "low_rank.tensors"  # in a merged model's folder: the part of each weight that came from adapters
+FACTORS = "low_rank.tensors"  # in a merged model's folder: the part of each weight that came from adapters
 _BLOCK = 64
 
 
@@ -99,7 +99,7 @@ def _layers(lm: Any) -> Iterator[tuple[str, Any]]:
     inside = set(blocks(lm).modules())
     for name, layer in lm.named_modules():
         is_linear = type(layer) in (nn.Linear, transformers.Conv1D) or type(layer).__name__ == "FalconLinear"
-        if is_linear and layer in inside and not name.endswith((".gate", ".router")):
+        if is_linear and layer in inside and {"gate", "router"}.isdisjoint(name.split(".")):
             yield name, layer
 
 
@@ -149,17 +149,15 @@ def note_merge(layer: Any, down: Tensor, up: Tensor) -> None:
 
 
 def save_factors(lm: Any, folder: Path) -> None:
-    noted = [(name, layer.low_rank) for name, layer in lm.named_modules() if hasattr(layer, "low_rank")]
-    prefix = f"{lm.base_model_prefix}."
-    tensors = {f"{name.removeprefix(prefix)}:{i}": x.contiguous() for name, pair in noted for i, x in enumerate(pair)}
-    if tensors:
-        save_file(tensors, folder / _FACTORS)
+    noted = [(name, layer.low_rank) for name, layer in blocks(lm).named_modules() if hasattr(layer, "low_rank")]
+    if noted:
+        save_file({f"{name}:{i}": x.contiguous() for name, pair in noted for i, x in enumerate(pair)}, folder / FACTORS)
 
 
-def load_factors(lm: Any, folder: Path) -> None:
-    tensors = load_file(folder / _FACTORS) if (folder / _FACTORS).is_file() else {}
+def load_factors(lm: Any, file: Path | None) -> None:
+    tensors = load_file(file) if file else {}
     for name in {key.partition(":")[0] for key in tensors}:
-        note_merge(lm.base_model.get_submodule(name), tensors[f"{name}:0"], tensors[f"{name}:1"])
+        note_merge(blocks(lm).get_submodule(name), tensors[f"{name}:0"], tensors[f"{name}:1"])
 
 
 def save_kind(kind: str | None, folder: Path) -> None:

@@ -57,7 +57,7 @@ _MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in datacl
 _MAY_CHANGE |= {"cache_gib", "trust_remote_code", "data", "eval_data"}  # the rows are compared, not their paths
 _MAY_CHANGE |= {"reward_timeout", "log_kl", "map", _READER}
 _MAY_CHANGE = _MAY_CHANGE - {"start_from"} | {_STARTED_FROM, sources.TEMPLATE_HASH}
-_EACH_RANKS_OWN = {"out", "data", "eval_data", "map", "cache_gib", "track", "profile", *sources.PLACES}
+_EACH_RANKS_OWN = {"out", "data", "eval_data", "map", "cache_gib", "track", "profile"}
 
 
 @contextlib.contextmanager
@@ -101,7 +101,9 @@ def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
 
 def _refuse_unless_ranks_agree(settings: Mapping[str, Any]) -> None:
     """Paths may differ from machine to machine, since what is in the files is compared."""
-    first, *others = launch.gather(dict(settings))
+    first, *others = launch.gather(
+        {name: sources.portable(x) if name in sources.PLACES else x for name, x in settings.items()}
+    )
     for rank, other in enumerate(others, 1):
         if names := folders.differences(first, other, _EACH_RANKS_OWN):
             listed = "; ".join(f"{name} is {first[name]} on rank 0 and {other[name]} on rank {rank}" for name in names)
@@ -297,6 +299,8 @@ class Run(contextlib.ExitStack):
         if self._signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
+        if number == signal.SIGTERM:
+            user_code.note_sigterm()
         if self._writes:
             with contextlib.suppress(OSError):  # Ctrl-C may have ended what reads our output
                 os.write(2, b"\nsaving after this step; Ctrl-C twice leaves at once\n")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import common
+from fastpath.paths import plain_path
 from plumbing import adapters, launch, models, quantize, sources
 from plumbing.console import say
 
@@ -42,8 +43,8 @@ def guest(name: str, tokenizer: Any, host: common.Policy, weights: models.ModelA
         return None
     # Where the policy started from an adapter of its own on that base, that one is taken off again.
     folders = [folder, own] if is_beside and own else [folder]
-    found, layers = [adapters.read(each) for each in folders], dict(host.lm.named_modules())
-    parts = [part for part in found if part and part[0].keys() <= layers.keys()]
+    found, layers = [adapters.read(each) for each in folders], adapters.layers(host.lm)
+    parts = [part for part in found if part and set(map(plain_path, part[0])) <= layers.keys()]
     can_share = (
         len(parts) == len(found)
         and [set(others) for _, others in parts] == [{"score.weight"}, set()][: len(parts)]

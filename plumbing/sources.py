@@ -151,6 +151,14 @@ def split_label(spec: str) -> tuple[str, str]:
     return name, label
 
 
+def portable(value: Any) -> Any:
+    """One of `PLACES`, as it is on any machine: a file by its content. A folder is left to the models' hashes."""
+    if isinstance(value, list):
+        return list(map(portable, value))
+    name, label = split_label(str(value))
+    return f"{file_hash(name) or 'a folder'} {label}".strip() if Path(name).exists() else value
+
+
 def respelt(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> set[str]:
     """The settings that name the same files as they did, in another spelling, or the same model in another place."""
 

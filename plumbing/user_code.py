@@ -24,6 +24,8 @@ from typing import Any
 from plumbing.console import UserError, printable
 
 _FIRST_REPORT = 60.0  # seconds. Each later one comes after twice as long.
+_GRACE = 10.0  # seconds after SIGTERM. torchrun waits 30, and the save needs some.
+_terminations: list[float] = []
 _modules: dict[Path, ModuleType] = {}
 
 
@@ -47,6 +49,11 @@ class Call:
 def forget() -> None:
     """A new run imports the files anew."""
     _modules.clear()
+
+
+def note_sigterm() -> None:
+    """torchrun sends it to a reward's pool too. A call that was running may then never return."""
+    _terminations.append(time.monotonic())
 
 
 def load(flag: str, spec: str) -> Callable[..., Any]:
@@ -100,11 +107,16 @@ def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | 
     """Interrupt the main thread to report a long wait, and to end one that is over `timeout`."""
     started, done, report_at, limit = time.monotonic(), threading.Event(), _FIRST_REPORT, timeout or math.inf
 
+    def is_overtaken() -> bool:
+        return any(started < moment < time.monotonic() - _GRACE for moment in _terminations)
+
     def look(_: int, frame: FrameType | None) -> None:
         nonlocal report_at
         waited = 0 if done.is_set() else time.monotonic() - started
         if waited >= limit:
             raise _Late(describe(frame, f"gave no answer within --reward-timeout {limit:g}"))
+        if waited and is_overtaken():
+            raise _Late(describe(frame, "gave no answer after SIGTERM, which may have ended its workers"))
         if waited >= report_at:
             line = describe(frame, f"has kept rank {os.environ.get('RANK', 0)} waiting for {waited:.0f} s")
             os.write(2, printable(f"\nwarning: {line}. --reward-timeout sets a limit.\n").encode())
@@ -112,7 +124,7 @@ def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | 
 
     def wake(thread: int) -> None:
         while not done.wait(0.2):
-            if time.monotonic() - started >= min(limit, report_at):
+            if time.monotonic() - started >= min(limit, report_at) or is_overtaken():
                 signal.pthread_kill(thread, signal.SIGVTALRM)
 
     # The thread wakes a call that sleeps. The timer counts CPU time, for one that holds the GIL, as a regex does.

@@ -50,6 +50,19 @@ def test_a_reward_can_use_a_pool_and_async_ones_run_together(flags, tmp_path):
     assert [line["score/2"] for line in lines[1:]] == [2] * 3 and lines[1]["score/1"] > 0
 
 
+def test_a_reward_that_sigterm_leaves_stuck_does_not_lose_the_save(flags, tmp_path, monkeypatch):
+    code = """
+    def score(completions, trainer_state):
+        if trainer_state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(999)
+        return [len(text) for text in completions]
+    """
+    monkeypatch.setattr(launch.user_code, "_GRACE", 0.1)
+    with pytest.raises(UserError, match="no answer after SIGTERM.*Step 2 is saved"):
+        run("ppo", **flags("ppo", tmp_path / "out", reward=f"{write(tmp_path, code)}:score"))
+
+
 def test_ranks_wait_for_a_reward_in_a_group_with_no_practical_timeout(two_ranks):
     assert two_ranks.call(gather_beside_an_impatient_world) == [[0, 1]] * 2
 
@@ -165,6 +178,8 @@ def test_ranks_that_were_started_differently_all_say_how(flags, two_ranks, tmp_p
     other = write_rows(tmp_path / "d.jsonl", make_pairs(7, seed=3))
     differences = [(dict(lr=0.5), "lr is 0.001 on rank 0 and 0.5 on rank 1"), (dict(data=other), "different data")]
     differences += [(dict(model=make_model(tmp_path / "lm", seed=3)), "hash of the starting models is")]
+    (tmp_path / "own.jinja").write_text("{{ messages[-1].content }}")
+    differences += [(dict(chat_template=tmp_path / "own.jinja"), "chat_template is None on rank 0")]
     for changes, message in differences:
         errors = two_ranks.call(run_own, [flags("sft", tmp_path / "out"), flags("sft", tmp_path / "out", **changes)])
         assert all(isinstance(error, UserError) and message in str(error) for error in errors), errors

@@ -70,6 +70,21 @@ def test_a_multimodal_checkpoint_is_a_reward_model_and_a_policy(family, flags, t
     assert line["grad_norm"] > 0 and line["sampler_gap"] < 1e-3
 
 
+def test_qwen_loads_alike_under_the_names_of_its_text_class_and_of_the_whole(flags, tmp_path, capsys):
+    start, small = make_multimodal(tmp_path / "start", "qwen3_5"), dict(lora_rank=2, quantize="8bit", max_steps=1)
+    sft = run("sft", **flags("sft", tmp_path / "sft", model=start, **small))
+    names = (sft / "model", sft / "adapter", sft / "checkpoints/step-1")
+    trunks = [models.load_pretrained(str(name), True, torch.float32, num_labels=1)[0].model for name in names]
+    for trunk in trunks[1:]:
+        torch.testing.assert_close(trunk.state_dict(), trunks[0].state_dict())
+    reward = run("reward", **flags("reward", tmp_path / "reward", model=sft / "model", **small))
+    changes = dict(model=sft / "model", reward=reward / "adapter", max_new_tokens=3, ppo_epochs=1)
+    shared = run("ppo", **flags("ppo", tmp_path / "shared", **changes | small))
+    assert "shares the policy's base" in capsys.readouterr().out
+    apart = run("ppo", **flags("ppo", tmp_path / "apart", **changes | small | dict(reward=reward / "model")))
+    assert metrics(shared)[1]["score"] == pytest.approx(metrics(apart)[1]["score"], abs=1e-4)
+
+
 def test_a_checkpoint_that_holds_an_untrained_tower_still_resumes(flags, tmp_path, monkeypatch):
     settings = flags("sft", tmp_path / "first", model=make_multimodal(tmp_path / "start", "gemma3"), save_every=1)
     with monkeypatch.context() as patch:

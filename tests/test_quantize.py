@@ -12,7 +12,7 @@ from helpers import CPU, assert_same_run, load_lm, make_model, metrics, read_row
 from test_resume import run_until
 
 import common
-from plumbing import export, memory, models, quantize, rewards
+from plumbing import adapters, export, memory, models, quantize, rewards
 from plumbing.console import UserError
 
 SMALL = dict(lora_rank=2, quantize="4bit", lr=1e-2)
@@ -48,7 +48,8 @@ def test_four_bits_are_bitsandbytes_own_nf4():
 def test_a_quantised_run_learns_and_resumes_on_two_ranks(script, flags, two_ranks, tmp_path):
     one = run(script, **flags(script, tmp_path / "one", **SMALL))
     assert metrics(one)[-1]["grad_norm"] > 0 and metrics(one)[-1]["eval/loss"] != metrics(one)[0]["eval/loss"]
-    assert two_ranks.call(run_until, 2, script, flags(script, tmp_path / "two", **SMALL)) == [143, 143]
+    levers = dict(activation_checkpointing=True, cpu_offload=True)
+    assert two_ranks.call(run_until, 2, script, flags(script, tmp_path / "two", **SMALL, **levers)) == [143, 143]
     assert_same_run(one, run(script, **flags(script, tmp_path / "two", **SMALL)), 1e-3)
 
 
@@ -112,6 +113,16 @@ def test_a_rewards_adapter_shares_the_base_and_scores_the_same(
     assert_same_run(shared, two_ranks.run(script, **flags(script, tmp_path / "two", **changes)), 2e-3)
     monkeypatch.setattr(rewards.shared_base, "guest", lambda *_: None)
     assert_same_run(shared, run(script, **flags(script, tmp_path / "apart", **changes)), 2e-3)
+
+
+def test_an_overlay_survives_a_graph_that_was_compiled_for_another_model():
+    host, other = (torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(2))
+    overlay = adapters.Overlay(host, [{"0": (torch.ones(1, 4), torch.ones(4, 1))}], torch.float32, CPU)
+    call, inputs = torch.compile(lambda model, x: model(x), backend="eager"), torch.ones(4)
+    call(other, inputs)
+    bare = call(host, inputs)
+    with overlay():
+        torch.testing.assert_close(call(host, inputs), bare + 4)
 
 
 def test_an_adapter_on_the_hub_loads_as_a_folder_does_and_on_the_host(flags, tmp_path, monkeypatch):

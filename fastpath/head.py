@@ -64,13 +64,15 @@ class Distribution(NamedTuple):  # a tuple, so that FSDP finds the tensor in a m
     def measure(self, function: Callable[..., Tensor], *others: "Distribution") -> Tensor:
         """`function` takes each distribution's log-probs, [chunk, vocabulary], to [chunk]. Returns [sequences, length].
 
-        One chunk's are alive at a time, and the backward pass computes them again.
+        One chunk's are alive at a time, and the backward pass computes them again. Heads that are padded to different
+        sizes, as within one family, are compared on the rows that all have.
         """
         heads = [each.head for each in (self, *others)]
         vocabulary = self.hidden.shape[1] if self.head is None else len(self.head.weight)
 
         def of_chunk(*hidden: Tensor) -> Tensor:
-            return function(*((x if head is None else head.logits(x)).log_softmax(1) for head, x in zip(heads, hidden)))
+            logits = [x if head is None else head.logits(x) for head, x in zip(heads, hidden)]
+            return function(*(x[:, : min(x.shape[1] for x in logits)].log_softmax(1) for x in logits))
 
         size = max(1, _CHUNK // 4 // vocabulary)  # autograd holds several tensors of this size
         chunks = zip(*(each.hidden.split(size) for each in (self, *others)))

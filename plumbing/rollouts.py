@@ -37,7 +37,7 @@ class Episodes:
     @property
     def is_equal(self) -> np.ndarray:
         """For each group, on the host: are its scores all the same, but for rounding?"""
-        scores = np.array([line["score"] for line in self.lines], float).reshape(len(self.examples), -1)
+        scores = np.array([line.get("score", 0) for line in self.lines], float).reshape(len(self.examples), -1)
         return ~(np.fmax.reduce(scores, 1) - np.fmin.reduce(scores, 1) > 1e-5)  # these pass over a missing score
 
 
@@ -158,7 +158,7 @@ def replace_groups(episodes: Episodes, unwanted: np.ndarray, others: Episodes, w
 
 
 def count_scored(lines: Sequence[dict[str, Any]]) -> int:
-    return sum(line["score"] is not None for line in lines)
+    return sum(line.get("score", 0) is not None for line in lines)
 
 
 def require_scores(lines: Sequence[dict[str, Any]], step: int) -> None:

@@ -15,7 +15,7 @@ from plumbing import launch
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HEADERS = [ROOT / f"{script}.py" for script in (*SCRIPTS, "sample", "grpo", "plumbing/export")]
-OURS = r"(?:sft|reward|dpo|ppo|grpo|sample)(?:\.py)?|(?:examples|benchmarks|plumbing)\.\w+"
+OURS = r"(?:sft|reward|dpo|ppo|grpo|sample)(?:\.py)?|(?:examples|benchmarks|plumbing)\.[\w.]+"
 COMMAND = re.compile(
     rf"(?:^ *|`|srun )(?:\S*python|torchrun)(?: --\S+ \S+)*(?: +-m)? +({OURS})(?=[ `]|$)([^`\n]*)", re.M
 )

@@ -153,7 +153,7 @@ def test_it_runs_once_for_each_distinct_model(flags, llama, tmp_path, capsys):
     capsys.readouterr()
     run("ppo", **flags("ppo", tmp_path / "ppo", reward=reward, critic="separate", max_steps=0))
     lines = [line for line in capsys.readouterr().out.splitlines() if " path for " in line]
-    assert [line.partition(": ")[0] for line in lines] == [f"fast path for {name}" for name in (reward, llama)]
+    assert [line.partition(": ")[0] for line in lines] == [f"fast path for {name}" for name in (llama, reward)]
 
 
 def test_a_gpu_without_bf16_computes_in_fp32_and_says_so(llama, monkeypatch, capsys):

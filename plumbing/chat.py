@@ -12,7 +12,7 @@ import numpy as np
 
 from common import Example
 from plumbing import targets
-from plumbing.console import UserError
+from plumbing.console import UserError, warn_once
 from plumbing.layouts import Content, continued, is_empty
 from plumbing.messages import Chat, Unusable, is_blank
 from plumbing.pieces import Cutter, Tokens
@@ -270,6 +270,7 @@ def encode_answers(tokenizer: Any, prompts: list[str | Chat], answers: list[Any]
     for content, encoded in zip(contents, encode(style, contents, max_length, every_turn=False)):
         if isinstance(content.prompt, list) and (isinstance(encoded, Unusable) or encoded.earlier):
             # A sample must get a score whatever it holds: here, as far as the template shows it.
+            warn_once("the reward model's template cannot show all of some samples, so it scores the part that it can")
             plain = [turn | {"content": style.control.sub("", turn["content"])} for turn in content.answers[0]]
             job = _Job(style, Cutter(style), max_length, every_turn=False, checks=False)
             (encoded,) = _encode(job, [replace(content, answers=(plain,))])

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 # Control characters other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_said: set[str] = set()
 
 
 class UserError(Exception):
@@ -28,3 +29,19 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}")
+
+
+def say_once(text: str) -> None:
+    """For what every step, or every reading of a file, would say again."""
+    if text not in _said:
+        _said.add(text)
+        say(text)
+
+
+def warn_once(text: str) -> None:
+    say_once(f"warning: {text}")
+
+
+def forget() -> None:
+    """A new run says it all anew."""
+    _said.clear()

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from plumbing import launch, messages, user_code
-from plumbing.console import UserError
+from plumbing.console import UserError, say_once, warn_once
 from plumbing.messages import Chat
 from plumbing.turns import Transcript, Writer
 
@@ -86,8 +86,10 @@ def reply(
         transcript = transcripts[i]
         if transcript.turns == args.max_turns:  # a turn that closed itself is an end; one that awaits a result is not
             transcript.finished = transcript.ids[-1] in writer.stop_ids
+            say_once("some episodes end at --max-turns, without the environment's last reply")
         elif len(transcript.ids) + len(ids) >= max_tokens:
             transcript.finished = False
+            warn_once("some episodes end unfinished, since the environment's reply does not fit in --max-new-tokens")
         else:
             transcript.add(ids, said, sampled=False)
             going_on.append(i)

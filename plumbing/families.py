@@ -1,7 +1,6 @@
 """What differs among checkpoints: their class, a vision tower, quantised storage, and settings that will not save."""
 
 import copy
-import functools
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,10 +12,9 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from fastpath.paths import plain_path, text_part
 from plumbing import sources
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say_once, warn, warn_once
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_say_once, _warn_once = functools.cache(say), functools.cache(warn)
 
 
 def _is_multimodal(config: Any) -> bool:
@@ -53,7 +51,7 @@ def widen(config: Any, name: str, quiet: bool = False) -> None:
         raise UserError(f"{name} is quantised with {method}, which cannot be read: give its wide model, and --quantize")
     stored["dequantize"] = True
     if not quiet:
-        _say_once(f"{name} is stored in {method}, and is widened as it loads")
+        say_once(f"{name} is stored in {method}, and is widened as it loads")
 
 
 def freeze_all_but_text(lm: Any) -> None:
@@ -64,7 +62,7 @@ def freeze_all_but_text(lm: Any) -> None:
     others = set(lm.parameters()) - {weight for part in (text_part(lm), *heads) for weight in part.parameters()}
     for weight in others:
         weight.requires_grad_(False)
-    _say_once(f"only the text part trains: the other {sum(x.numel() for x in others):,} weights stay as they are")
+    say_once(f"only the text part trains: the other {sum(x.numel() for x in others):,} weights stay as they are")
 
 
 def _source(name: str) -> str:
@@ -116,7 +114,7 @@ def savable(settings: Any, name: str) -> Any:
         candidate = copy.deepcopy(kept)
         setattr(candidate, key, value)
         kept, lost = (candidate, lost) if is_valid(candidate) else (kept, [*lost, f"{key}={value}"])
-    _warn_once(f"an export of {name} leaves out generation settings that transformers will not save: {', '.join(lost)}")
+    warn_once(f"an export of {name} leaves out generation settings that transformers will not save: {', '.join(lost)}")
     return kept
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import charset_normalizer
 
 from plumbing import accounts, headers
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say, warn, warn_once
 from plumbing.messages import is_message
 
 Rows = Iterator[tuple[str, Any]]  # each row with its place, such as "train.jsonl, line 3"
@@ -28,7 +28,6 @@ _MAX_EXPANSION = 250  # real data expands 3 to 20 times
 _ALWAYS_EXPANDS_TO = 16_000_000  # bytes: a small file may be as repetitive as it likes
 # UTF-16 and UTF-32 need their byte-order mark: without it, short UTF-8 files pass for them.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
-_warn_once = functools.cache(warn)  # a source is read more than once
 _TOO_LARGE = f"the row is longer than the limit of {_MAX_ROW:,} characters; split or remove it"
 _TOO_DEEP = f"the row nests deeper than the limit of {_MAX_DEPTH} levels; flatten or remove it"
 
@@ -205,7 +204,7 @@ def _table_rows(path: str, lines: Iterator[str], skipped: int, separator: str) -
                     doubt = f"{where}: a quote here joins {reader.line_num - last_line} lines that each look like a row"
                     if separator == "\t":  # such files are often written with no quoting at all
                         raise UserError(f"{doubt}; quote that cell, doubling its quotes, or save the table as JSONL")
-                    _warn_once(f"{doubt}; they are read as one")
+                    warn_once(f"{doubt}; they are read as one")
                 yield where, {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
             where, size, last_line = f"{path}, line {skipped + reader.line_num + 1}", 0, reader.line_num
     except csv.Error as error:
@@ -259,7 +258,7 @@ def _json_rows(path: str, lines: Iterator[str], known: Collection[str]) -> Rows:
             chat = []
         elif not in_array and row and (wrapped := _unwrap(row, known)):
             if beside := [name for name, x in row.items() if x is not wrapped and not accounts.is_quiet(name, x)]:
-                _warn_once(f"{path}: the rows are those inside it, and {beside} beside them are not used")
+                warn_once(f"{path}: the rows are those inside it, and {beside} beside them are not used")
             yield from ((f"{where} (item {number})", item) for number, item in enumerate(wrapped, 1))
         elif row is not None and row != {}:
             count += 1

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import transformers
 import tyro
 
-from plumbing import signals, user_code
+from plumbing import console, signals, user_code
 from plumbing.console import UserError, printable
 
 _Args = TypeVar("_Args")
@@ -79,6 +79,7 @@ def start(seed: int) -> torch.device:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
     user_code.forget()
+    console.forget()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a plan for each new shape, and ours change at every step
     backend = "gloo"
     if torch.cuda.is_available():

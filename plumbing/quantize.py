@@ -4,7 +4,6 @@ A weight is stored small and widened for each product, so training, sampling and
 An adapter that was merged into a weight is taken out again and kept exact: rounding would wipe out most of it.
 """
 
-import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from fastpath.paths import blocks
 from plumbing import launch
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say_once, warn_once
 
 _MARK = "quantization.json"  # in an adapter's folder: it was trained on a base rounded like this
 FACTORS = "low_rank.tensors"  # in a merged model's folder: the part of each weight that came from adapters
@@ -112,16 +111,9 @@ def mark(lm: Any, kind: str | None, name: str) -> None:
         layer.quantize_as = kind
     share = sum(layer.weight.numel() for _, layer in _layers(lm)) / sum(p.numel() for p in blocks(lm).parameters())
     if share < 0.9:
-        _once(
-            warn, f"--quantize reaches {share:.0%} of the blocks of {name}: the rest, such as fused experts, stay wide"
-        )
+        warn_once(f"--quantize reaches {share:.0%} of the blocks of {name}: the rest, such as fused experts, stay wide")
     else:
-        _once(say, f"the linear layers in the blocks of {name} are held in {kind}")
-
-
-@functools.cache
-def _once(function: Any, text: str) -> None:
-    function(text)
+        say_once(f"the linear layers in the blocks of {name} are held in {kind}")
 
 
 def is_marked(model: nn.Module) -> bool:

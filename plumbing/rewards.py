@@ -17,12 +17,11 @@ import common
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import chat, launch, models, probe, quantize, shared_base, sources, user_code
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say, say_once, warn, warn_once
 from plumbing.reward_logs import Logs
 
 Input = Literal["auto", "joined", "pair", "completion"]
 _NONE_GIVEN = "--reward needs a model, or file.py:function"
-_say_once = functools.cache(say)
 
 
 class Classifier(WithPaths):
@@ -159,7 +158,8 @@ def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits
     if missing:
         raise UserError(f"--reward {name} has no trained {min(missing)}, so it would score at random: run reward.py")
     quantize.mark(lm, bits, name)
-    mean = getattr(lm.config, "score_mean", None) if _adapter_mean(name) is None else _adapter_mean(name)
+    if (mean := _adapter_mean(name)) is None:
+        mean = getattr(lm.config, "score_mean", None)
     tokenizer = models.stored_tokenizer(name, trust_remote_code)
     model = Classifier(lm, _find_label(lm.config, name, label), reads_last_token=mean is not None)
     if mean is not None:
@@ -350,7 +350,7 @@ def judge(
     totals = (weights[:, None] * by_reward).sum(0)
     logged, extras = logs.gathered(len(prompts))
     if step is not None and any(extras):
-        _say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
+        say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
     fields = {"score": [x if has else None for x, has in zip(totals.tolist(), scored)]} if rewards else {}
     fields |= {f"score/{number}": row for number, row in enumerate(table, 1)}
     lines = [{name: values[i] for name, values in fields.items()} | extra for i, extra in enumerate(extras)]
@@ -372,5 +372,5 @@ def score(
         prompt = _tail(records[int(verdict.scored.argmin())]["prompt"])
         raise UserError(f"step {step}: every reward gave None for the prompt {prompt}; one must give a finite number")
     if verdict.logged or any(len(line) > 1 + len(rewards) for line in verdict.lines):
-        _say_once("warning: this script calls rewards.score, which drops what a reward logs; rewards.judge keeps it")
+        warn_once("this script calls rewards.score, which drops what a reward logs; rewards.judge keeps it")
     return common.to_device(verdict.by_reward, device)

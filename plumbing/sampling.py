@@ -20,7 +20,7 @@ from fastpath import attention, dealing, decoding
 from fastpath.head import compiled
 from fastpath.paths import blocks
 from fastpath.positions import max_positions
-from plumbing.console import UserError, say
+from plumbing.console import UserError, say, warn_once
 
 _SHARE_OF_FREE = 0.8  # the rest is for prefill's activations and the recorded step
 # A prompt's last tag, if it opens reasoning: <think>, [THINK], <|START_THINKING|>, <|channel>thought
@@ -127,6 +127,8 @@ def _groups(policy: common.Policy, rooms: np.ndarray, limits: np.ndarray, budget
     # `generate` takes every row as far as the longest limit, which must not carry one past the model's last position.
     furthest = (rooms - limits).max(initial=0) + limits.max(initial=0)
     overruns = not policy.own_cache and furthest > (max_positions(config) or furthest)
+    if overruns:
+        warn_once("near the model's last position the plain path samples one episode at a time, which is slow")
     return dealing.padded_groups(sizes, 0 if policy.paths.sampler == "single" or overruns else budget)
 
 

@@ -63,7 +63,7 @@ def seen(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "cadence"), [("llama", 1), ("gpt2", 8), ("lfm2", 1)])
-def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_path, monkeypatch):
+def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(decoding, "steps_between_checks", lambda _: cadence)
     model, tokenizer = make_model(tmp_path / "model", family), make_tokenizer()
     run("grpo", **flags("grpo", tmp_path / "out", model=model, max_steps=1, batch_size=28, **with_tool(tmp_path)))
@@ -97,6 +97,8 @@ def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_pa
         torch.testing.assert_close(episodes.logprobs[number, : len(ids)], expected, atol=1e-4, rtol=0)
         endings.add(ending)
     assert endings == {"room", "none", "closed", "turns"}
+    said = capsys.readouterr().out
+    assert said.count("end at --max-turns") == said.count("reply does not fit") == 1
 
 
 def test_a_stop_string_ends_the_sampler_early_and_stays_in_the_text(flags, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from data_fixtures import CHATML, TOOLS, chat, make_tokenizer, targets, write_js
 from helpers import make_model, read_rows, run
 
 from benchmarks import templates as sweep
-from plumbing import data, files, models, reading, sampling, templates, token_cache, turns
+from plumbing import console, data, files, models, reading, sampling, templates, token_cache, turns
 from plumbing.chat import encode_answers
 from plumbing.console import UserError
 from plumbing.messages import Unusable
@@ -165,6 +165,14 @@ def test_a_reward_can_tell_reasoning_from_the_answer():
     assert seen(CHATML, "Q <think>", "<|head|>A") == "A"
 
 
+def test_a_sample_that_the_template_would_cut_is_scored_with_a_warning(capsys):
+    tokenizer = make_tokenizer(CHATML.replace("m.content", "m.content.split('|')[0]"))
+    console.forget()
+    for _ in range(2):
+        whole, cut = encode_answers(tokenizer, [chat("Q")] * 2, ["kept", "kept|and lost"], 99)
+    assert whole == cut and capsys.readouterr().out.count("warning: the reward model's template cannot show") == 1
+
+
 def test_no_template_that_trl_ships_teaches_the_wrong_thing():
     verdicts = {}
     for name, file in TRL.items():
@@ -291,6 +299,23 @@ def test_the_cache_is_used_and_follows_all_that_decides_the_tokens(tmp_path):
     assert fingerprint(path + "@0.5", **changes[-1])[0] != first[-1][0]
     write_jsonl(tmp_path / "a.jsonl", rows[::-1])
     assert fingerprint(path, **changes[-1])[0] != first[-1][0]
+
+
+def test_the_cache_follows_the_stop_ids_the_code_and_the_libraries(tmp_path, monkeypatch):
+    path, tokenizer = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("Q", "A")}]), make_tokenizer(CHATML)
+
+    def is_read_anew_once():
+        return [fingerprint(path, tokenizer=tokenizer)[1] for _ in range(2)] == [1, 0]
+
+    assert is_read_anew_once()
+    tokenizer.checkpoint_stops = [tokenizer.convert_tokens_to_ids("<|eot|>")]
+    assert is_read_anew_once()
+    monkeypatch.setattr(token_cache, "__file__", str(tmp_path / "token_cache.py"))
+    for code in ("a fork", "its next version"):
+        (tmp_path / "chat.py").write_text(code)
+        assert is_read_anew_once()
+    monkeypatch.setattr(token_cache.importlib.metadata, "version", lambda _: "99")
+    assert is_read_anew_once()
 
 
 def test_a_large_files_encoding_is_found_once(tmp_path, monkeypatch, capsys):

@@ -220,3 +220,17 @@ def test_training_the_top_layer_leaves_the_rest(flags, llama, tmp_path):
     trained = weights(run("sft", **flags("sft", tmp_path, train_top_layers=1)))
     changed = {name: not torch.equal(trained[name], p) for name, p in load_lm(llama).named_parameters()}
     assert changed == {name: ".layers.1." in name for name in changed}
+
+
+@pytest.mark.parametrize("script", ["sft", "reward", "dpo"])
+def test_an_evaluation_in_several_batches_is_the_next_steps_measure_of_the_same_rows(script, flags, tmp_path):
+    rows = [row | {"margin": n / 4} for n, row in enumerate(make_pairs(7))]
+    data = write_rows(tmp_path / "d.jsonl", rows if script == "reward" else make_pairs(7))
+    changes = dict(data=data, eval_data=data, schedule="constant")
+    first = run(script, **flags(script, tmp_path / "first", batch_size=3, max_steps=1, **changes))
+    second = run(script, **flags(script, tmp_path / "second", batch_size=7, max_steps=2, start_from=first, **changes))
+    evaluated, trained = metrics(first)[-1], metrics(second)[-1]
+    names = [name for name in trained if f"eval/{name}" in evaluated]
+    assert "loss" in names and [evaluated[f"eval/{n}"] for n in names] == pytest.approx(
+        [trained[n] for n in names], abs=1e-4
+    )

@@ -25,7 +25,7 @@ from helpers import (
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import ppo
-from plumbing import launch, rewards
+from plumbing import chat, launch, rewards
 from plumbing.console import UserError
 
 
@@ -221,3 +221,24 @@ def test_rewards_that_cannot_work_are_refused(llama, tmp_path):
     for spec, reason in reasons.items():
         with pytest.raises(UserError, match=reason):
             rewards.load([spec], [], [], torch.float32, False)
+
+
+def test_a_reward_models_mean_is_subtracted_with_its_weight(flags, tmp_path, monkeypatch):
+    seen, pay = [], ppo.token_rewards
+    monkeypatch.setattr(ppo, "token_rewards", lambda *args: seen.append(args[0]) or pay(*args))
+    judge = make_model(tmp_path / "judge", classifier=True, num_labels=1, pad_token_id=255, score_mean=5.0)
+    chat.load_tokenizer(judge).save_pretrained(judge)  # with a template, as reward.py leaves it
+    changes = dict(reward=judge, reward_weights=2, scale_scores=None, missing_eos_penalty=0, max_steps=1)
+    out = run("ppo", **flags("ppo", tmp_path / "out", **changes))
+    assert seen[0].mean().item() == pytest.approx(metrics(out)[1]["score"] - 10, abs=1e-4)
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo"])
+def test_each_step_and_seed_draws_anew_and_evaluations_draw_alike(script, flags, tmp_path, monkeypatch):
+    drawn, generate = [], ppo.rollouts.generate
+    monkeypatch.setattr(ppo.rollouts, "generate", lambda *args: drawn.append(args[5]) or generate(*args))
+    for seed in (0, 1):
+        run(script, **flags(script, tmp_path / str(seed), max_steps=2, seed=seed))
+    assert drawn[0].equal(drawn[3]) and drawn[4].equal(drawn[7])
+    numbers = torch.cat([drawn[i].flatten() for i in (0, 1, 2, 4, 5, 6)])
+    assert len(numbers.unique()) == len(numbers)

@@ -1,0 +1,107 @@
+"""Can the tests fail? Plant real bugs in a copy of the code, one at a time, and run the tests that should see each.
+
+python -m benchmarks.planted_bugs
+
+The tests must pass before it. It exits with 1 if a bug gets through.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+_ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class _Bug:
+    name: str
+    file: str
+    right: str  # it occurs once in the file
+    wrong: str
+    tests: str  # NAME for tests/test_NAME.py
+
+
+_BUGS = (
+    _Bug("The KL penalty's sign", "ppo.py", "- kl_coef * kl) * mask", "+ kl_coef * kl) * mask", "ppo"),
+    _Bug("The margin's sign", "reward.py", "rejected_scores - margins", "rejected_scores + margins", "losses"),
+    _Bug("The value loss takes the lesser", "ppo.py", "torch.maximum((values", "torch.minimum((values", "ppo"),
+    _Bug("Returns without the values", "ppo.py", "advantages + rollout.values", "advantages + 0", "ppo"),
+    _Bug("The reward is not centred", "ppo.py", "rollout.scores - centre", "rollout.scores", "ppo"),
+    _Bug(
+        "The reference ignores the temperature",
+        "grpo.py",
+        "reference(batch, args.temperature)[0]",
+        "reference(batch)[0]",
+        "grpo",
+    ),
+    _Bug("The score comes a token early", "ppo.py", "mask.cumsum(1) == ", "mask.cumsum(1) + 1 == ", "ppo"),
+    _Bug("A second answer starts from the first", "common.py", "path[0] = prompt_end", "pass", "losses"),
+    _Bug("The sampler's window is one too wide", "fastpath/cache.py", "behind < layer", "behind <= layer", "fastpath"),
+    _Bug("A response loses its stop id", "plumbing/sampling.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"),
+    _Bug("DPO's reference is not all-reduced", "dpo.py", "dist.all_reduce(reference)", "pass", "ranks"),
+    _Bug("GRPO's log-probs are not all-reduced", "grpo.py", "dist.all_reduce(both)", "pass", "grpo"),
+    _Bug("sample.py's log-probs are not all-reduced", "sample.py", "dist.all_reduce(totals)", "pass", "sample"),
+    _Bug("SFT's gradient is the ranks' mean", "sft.py", "loss * dist.get_world_size()", "loss", "ranks"),
+    _Bug("The cache's key lacks the template", "plumbing/token_cache.py", " tokenizer.chat_template,", "", "readings"),
+    _Bug("The cache's key lacks the stop ids", "plumbing/reading.py", " style.stops, recipe", " recipe", "readings"),
+    _Bug("The cache's key lacks the code", "plumbing/token_cache.py", "[code, versions,", "[versions,", "readings"),
+    _Bug("Every epoch has one order", "plumbing/order.py", "[seed, epoch]", "[seed, 0]", "losses"),
+    _Bug("Every rollout has one draw", "ppo.py", "[args.seed, step, 1]", "[args.seed, 1, 1]", "ppo"),
+    _Bug(
+        "DPO evaluates on the wrong reference",
+        "dpo.py",
+        "batch, reference[common.to_device(rows, device)]",
+        "batch, reference",
+        "losses",
+    ),
+    _Bug(
+        "The KL coefficient is not saved", "ppo.py", '{"kl_coef": kl_coef, ', '{"kl_coef": kl_coef.clone(), ', "resume"
+    ),
+)
+
+
+def _planted(bug: _Bug, root: Path) -> str:
+    """The file's text, with the bug in it."""
+    text = (root / bug.file).read_text()
+    if text.count(bug.right) != 1:
+        sys.exit(f"error: {bug.file} must hold {bug.right!r} once: mend the entry for {bug.name!r}")
+    return text.replace(bug.right, bug.wrong)
+
+
+def _catcher(bug: _Bug) -> str | None:
+    """The first test that fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(_ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
+        (copy / bug.file).write_text(_planted(bug, copy))
+        command = [sys.executable, "-m", "pytest", "-x", "-q", f"--basetemp={folder}/tmp", f"tests/test_{bug.tests}.py"]
+        result = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    failed = re.search(r"^FAILED \S+::(\w+)", result.stdout, re.M)
+    if result.returncode and not failed:
+        sys.exit(f"error: the tests could not run with {bug.name!r}:\n{result.stdout[-2000:]}{result.stderr}")
+    return failed[1] if failed else None
+
+
+def _main(only: tuple[int, ...] = ()) -> None:
+    """Print a Markdown table.
+
+    Args:
+        only: These bugs, counting from 1.
+    """
+    missed = False
+    print("| | Bug | Caught by |\n|---|---|---|")
+    for number, bug in enumerate(_BUGS, 1):
+        if not only or number in only:
+            test = _catcher(bug)
+            missed |= test is None
+            print(f"| {number} | {bug.name} | {test or '**nothing**'} |", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    tyro.cli(_main)

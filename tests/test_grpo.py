@@ -219,6 +219,11 @@ def test_dynamic_sampling_is_bounded_and_equal_groups_are_warned_of(flags, tmp_p
     assert "equal scores" not in capsys.readouterr().out
 
 
+def test_sampler_policy_and_reference_share_one_temperature(flags, tmp_path):
+    _, first, second = metrics(run("grpo", **flags("grpo", tmp_path, temperature=0.3, max_steps=2)))
+    assert first["sampler_gap"] < 1e-4 and abs(first["kl"]) < 1e-4 < abs(second["kl"])
+
+
 def test_no_kl_means_no_reference_and_the_same_weights(flags, tmp_path, monkeypatch):
     loaded, load_policy = [], models.load_policy
     monkeypatch.setattr(models, "load_policy", lambda *a, **k: loaded.append(a) or load_policy(*a, **k))

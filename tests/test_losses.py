@@ -68,11 +68,12 @@ def test_reward_loss_uses_each_pairs_margin(flags, judge, tmp_path):
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", "ipo", "hinge", "simpo"])
-def test_dpo_losses_and_gradients_are_the_papers(loss, flags, llama, tmp_path):
+def test_dpo_losses_and_gradients_are_the_papers(loss, flags, llama, tmp_path, capsys):
     smoothing = 0.1 if loss in ("sigmoid", "simpo") else 0
     changes = dict(loss=loss, beta=0.3, label_smoothing=smoothing, nll_coef=0.2, batch_size=7, schedule="constant")
     before = run("dpo", **flags("dpo", tmp_path / "one", max_steps=1, **changes))
     second = metrics(run("dpo", **flags("dpo", tmp_path / "two", max_steps=2, **changes)))[2]
+    assert "slower path" not in capsys.readouterr().out  # the start-up check would hide a fault in packing
     policy, reference, total = load_lm(before / "model"), load_lm(llama).requires_grad_(False), 0
     for row in make_pairs(7):
         (c, r), (c0, r0) = (

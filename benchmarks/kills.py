@@ -20,7 +20,7 @@ import tyro
 
 from plumbing import launch
 
-_SCRIPTS = ("sft", "reward", "dpo", "ppo")
+_SCRIPTS = ("sft", "reward", "dpo", "ppo", "grpo")
 # Each attempt forks from a server that has paid for the imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([*_SCRIPTS, "transformers.models.llama.modeling_llama", "torch._dynamo"])
@@ -85,9 +85,10 @@ def main(kills: int = 20, ranks: int = 2, seed: int = 0) -> None:
         data = helpers.write_rows(folder / "pairs.jsonl", helpers.make_pairs(30))
         flags = dict(model=helpers.make_model(folder / "lm"), data=data, batch_size=4, max_steps=8, lr=1e-3)
         judge = helpers.make_model(folder / "judge", classifier=True, num_labels=1)
-        ppo_flags = dict(reward=judge, max_new_tokens=8, ppo_epochs=1, kl_target=1, critic="separate")
+        sampling = dict(reward=judge, max_new_tokens=8, ppo_epochs=1)
+        own = {"ppo": sampling | dict(kl_target=1, critic="separate"), "grpo": sampling | dict(group_size=2)}
         for script in _SCRIPTS:
-            argv = helpers.argv(flags | dict(save_every=1, eval_every=3) | (ppo_flags if script == "ppo" else {}))
+            argv = helpers.argv(flags | dict(save_every=1, eval_every=3) | own.get(script, {}))
             unbroken, started = folder / script, time.monotonic()
             _finish(_start(script, [*argv, "--out", str(unbroken)], ranks, folder))
             seconds, places = min(time.monotonic() - started, 3), Counter[str]()

@@ -1,6 +1,7 @@
 """Peak memory on each device, simulated: the scripts' own steps run on meta tensors, and live storage is counted.
 
 python -m benchmarks.memory            the table in docs/memory.md; needs no GPU and no download
+python -m benchmarks.memory --recipes  the table in docs/recipes.md
 python -m benchmarks.memory --check    the simulation against a real process's memory, on a small model (Linux)
 """
 
@@ -32,7 +33,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import common
-import ppo
 from fastpath.paths import Paths
 from plumbing import chat, launch, memory, models, probe, quantize, rewards, sources
 
@@ -42,6 +42,9 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama-2-7B": ("llama", (32000, 4096, 11008, 32, 32), {}),
     "TinyLlama-1.1B": ("llama", (32000, 2048, 5632, 22, 32), {"num_key_value_heads": 4}),
     "Pythia-1B": ("gpt_neox", (50304, 2048, 8192, 16, 8), {}),
+    "Pythia-2.8B": ("gpt_neox", (50304, 2560, 10240, 32, 32), {}),
+    "DeepSeekMath-7B": ("llama", (102400, 4096, 11008, 30, 32), {}),
+    "GPT-2": ("gpt2", (50257, 768, 3072, 12, 12), {}),
     "distilgpt2": ("gpt2", (50257, 768, 3072, 6, 12), {"activation_function": "gelu_pytorch_tanh"}),
 }
 
@@ -77,6 +80,17 @@ _ROWS = (
     Row("sft", "Llama-2-7B", 1, f"{_LORA} --quantize 8bit {_RECOMPUTE}", 10),
     Row("ppo", "Llama-2-7B", 1, f"--reward Llama-2-7B {_LORA} --quantize 4bit {_RECOMPUTE}", 15),
     Row("ppo", "Llama-2-7B", 1, f"--reward Llama-2-7B {_LORA} --quantize 4bit {_RECOMPUTE} --cache-gib 3", 15),
+)
+_GROUPS = f"--reward {Path(__file__).parent.parent}/examples/calculator.py:correct --group-size 8"
+_RECIPES = (
+    Row("sft", "Pythia-1B", 1, "", 14, response=53),
+    Row("reward", "Pythia-1B", 1, "", 12, response=53),
+    Row("ppo", "Pythia-1B", 1, "--reward Pythia-1B --critic separate", 64, response=53),
+    Row("ppo", "Pythia-1B", 8, "--reward Pythia-1B --critic separate", 64, response=53),
+    Row("grpo", "DeepSeekMath-7B", 4, f"{_GROUPS} {_RECOMPUTE}", 1, response=1024),
+    Row("grpo", "DeepSeekMath-7B", 8, f"{_GROUPS} {_RECOMPUTE}", 1, response=1024),
+    Row("grpo", "DeepSeekMath-7B", 1, f"{_GROUPS} {_LORA} {_RECOMPUTE}", 1, response=1024),
+    Row("ppo", "Pythia-2.8B", 1, "--reward GPT-2 --minibatches 4", 16, prompt=40, response=30),
 )
 _SMALL = "--precision fp32 --micro-batch-tokens 512"
 _CHECKS = (
@@ -204,17 +218,20 @@ def _fast_paths(model: Any, *_: Any) -> str:
 def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device, loaded: Callable[[], None]) -> None:
     """Load and train as the script's `main` does, with stand-ins for files, text and the other ranks' scores."""
     script, count, length = importlib.import_module(row.script), row.per_rank * row.ranks, row.prompt + row.response
-    own = f"--cache-gib 4 --ppo-epochs 1 --max-new-tokens {row.response}" if script is ppo else ""
+    samples = row.script in ("ppo", "grpo")
+    own = f"--cache-gib 4 --ppo-epochs 1 --max-new-tokens {row.response}" if samples else ""
     words = f"--model {row.model} --data - --out - {_CUDA_DEFAULTS} {own} {row.flags}".split()
     args = launch.parse(script.Args, words)
     ids = np.random.default_rng(0).integers(3, 100, (count, length))
-    answers = {"sft": 1, "ppo": 0}.get(row.script, 2)
+    answers = 0 if samples else 1 if row.script == "sft" else 2
     examples: Any = [common.Example(each[: row.prompt], (each[row.prompt :],) * answers) for each in ids]
     tokenizer = MagicMock(model_max_length=length, get_vocab=dict, decode=lambda *_, **__: "")
 
-    all_scores = dict.fromkeys(range(count), 0.0)
+    all_scores = dict.fromkeys(range(count * getattr(args, "group_size", 1)), 0.0)
 
     def load_reward(named: rewards.Reward, *_: Any) -> rewards.Reward:
+        if named.function:
+            return named
         model = rewards.Classifier(build(named.source, True), None, reads_last_token=True)
         quantize.mark(model.lm, args.weights.quantize, named.source)
         _fast_paths(model)
@@ -231,13 +248,15 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        if script is ppo:
+        if samples:
             with device:  # for a value head
-                nets: Any = ppo.load_models(args, tokenizer, length, device)
-            learners = [nets.policy, nets.critic] if nets.critic else [nets.policy]
-            prompts = MagicMock(**{"__getitem__": lambda _, i: examples[i]}, record=lambda _: {"prompt": ""})
+                nets: Any = script.load_models(args, tokenizer, length, device)
+            learners = [nets.policy, nets.critic] if getattr(nets, "critic", None) else [nets.policy]
+            record = {"prompt": "", "answer": 0}
+            prompts = MagicMock(**{"__getitem__": lambda _, i: examples[i]}, record=lambda _: record)
             kl_coef, score_moments = torch.zeros((), device=device), torch.zeros(3, device=device)
-            inputs: tuple[Any, ...] = (prompts, np.arange(count), 1, kl_coef, score_moments)
+            state = (kl_coef, score_moments) if row.script == "ppo" else (device,)
+            inputs: tuple[Any, ...] = (prompts, np.arange(count), 1, *state)
         else:
             load = models.load_scorer if row.script == "reward" else models.load_policy
             nets = load(args.weights, tokenizer, length)
@@ -285,18 +304,19 @@ def _measure(row: Row) -> int:
     return _resident("VmHWM") - before
 
 
-def _main(check: bool = False, rows: tuple[int, ...] = ()) -> None:
+def _main(check: bool = False, rows: tuple[int, ...] = (), recipes: bool = False) -> None:
     """Print a Markdown table.
 
     Args:
         check: Compare with measured memory.
         rows: Only these rows, counting from 1.
+        recipes: The stages of examples/recipes.
     """
     transformers.logging.set_verbosity_error()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # in the measured process, glibc gives freed tensors back at once
     columns = "Simulated, MiB | Measured, MiB | Ratio" if check else "Weights, GiB | Peak, GiB"
     print(f"| Script | Model | Devices | Flags | {columns} |\n{'|---' * (5 + columns.count('|'))}|")
-    for number, row in enumerate(_CHECKS if check else _ROWS, 1):
+    for number, row in enumerate(_CHECKS if check else _RECIPES if recipes else _ROWS, 1):
         if rows and number not in rows:
             continue
         weights, peak = simulate(row)

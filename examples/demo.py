@@ -50,7 +50,7 @@ class Sample:
     kl: float  # log-prob under the model that wrote it, less that under SFT
 
 
-def _run(script: str, *flags: object) -> None:
+def run_script(script: str, *flags: object) -> None:
     """As a user would."""
     command = [f"{ROOT / script}.py", *map(str, flags)]
     say("\n$ python " + shlex.join(command))
@@ -60,14 +60,14 @@ def _run(script: str, *flags: object) -> None:
 
 def train(script: str, model: Path | str, data: Path, out: Path, *flags: object) -> Path:
     """Returns the trained model's folder."""
-    _run(script, "--model", model, "--data", data, "--out", out, *FLAGS[script].split(), *flags)
+    run_script(script, "--model", model, "--data", data, "--out", out, *FLAGS[script].split(), *flags)
     return out / "model"
 
 
 def _compare(models: Sequence[Path], sft: Path, data: Path, out: Path, count: int, seed: int) -> list[list[Sample]]:
     """Each model's samples at temperature 1, `count` for each prompt in turn."""
     flags = ["--reference", sft, "--reward", CLASSIFIER, "--data", data, "--samples", count, "--temperature", 1]
-    _run("sample", "--model", *models, *flags, "--max-new-tokens", NEW_TOKENS, "--seed", seed, "--out", out)
+    run_script("sample", "--model", *models, *flags, "--max-new-tokens", NEW_TOKENS, "--seed", seed, "--out", out)
     samples: dict[str, list[Sample]] = {str(model): [] for model in models}
     for line in map(json.loads, (out / "samples.jsonl").read_text().splitlines()):
         samples[line["model"]].append(

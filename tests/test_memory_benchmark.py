@@ -78,3 +78,8 @@ def test_ppo_counts_every_model(simulate):
     headless = PARAMETERS - VOCABULARY * WIDTH
     assert weights == pytest.approx((4 + 2) * (PARAMETERS + headless) / 4, rel=0.01)  # two train, two are frozen
     assert peak > weights + 12 * (PARAMETERS + headless) / 4
+
+
+def test_grpo_counts_the_policy_and_its_reference(simulate):
+    weights, peak = simulate("grpo", 4, benchmark._GROUPS, per_rank=1)
+    assert weights == pytest.approx((4 + 2) * PARAMETERS / 4, rel=0.01) and peak > weights + 12 * PARAMETERS / 4

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import common
 from benchmarks.memory import LiveBytes
 from fastpath import dealing, decoding, masked, segments
-from plumbing import sampling
+from plumbing import console, sampling
 
 OTHER_ATTENTION = {"gpt_oss": "eager", "gemma2": "eager", "xglm": "mask"}
 
@@ -149,6 +149,20 @@ def test_finished_rows_leave_the_batch(gpu, llama):
         assert list(dict.fromkeys(rows[1:])) == [8, 4, 2, 1]
     else:
         assert sum(rows[1:]) == sum(limits) - len(limits)
+
+
+def test_generate_carries_no_row_past_the_last_position_and_says_what_that_costs(tmp_path, capsys):
+    policy = load(make_model(tmp_path, "gpt2", n_positions=64))
+    prompts, limits = [np.arange(60), np.arange(3)], [4, 10]  # together, the first would go on to position 70
+    uniforms = torch.rand(2, 10, generator=torch.Generator().manual_seed(0))
+    own, _, _ = sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=limits)
+    policy.left_padding = True
+    console.forget()
+    sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=[4, 4])
+    assert "one episode at a time" not in capsys.readouterr().out
+    plain, _, _ = sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=limits)
+    assert "one episode at a time" in capsys.readouterr().out
+    assert all(plain[row, :limit].tolist() == own[row, :limit].tolist() for row, limit in enumerate(limits))
 
 
 def test_on_cuda_the_cache_may_take_what_is_free(monkeypatch):

@@ -119,9 +119,11 @@ def _draw(curves: Mapping[str, Sequence[_Point]], path: Path) -> None:
         kl, proxy, gold, error = np.array([[max(p.kl, 0), p.proxy, p.gold, p.gold_error] for p in points]).T
         proxy_axes.plot(kl, proxy, "o--", label=method, markersize=4)
         gold_axes.errorbar(kl, gold, error, fmt="o-", markersize=4, elinewidth=0.7)
+    most = max(p.kl for points in curves.values() for p in points)
+    ticks = [kl for kl in (0, 1, 4, 10, 25, 50, 100, 200, 400, 800) if kl <= most]
     for axes, title in ((proxy_axes, "Proxy, which is optimised"), (gold_axes, "Gold, which only watches")):
         axes.set_xscale("function", functions=(lambda kl: np.sqrt(np.maximum(kl, 0)), np.square))  # as in the paper
-        axes.set(title=title, xlabel="KL from SFT (nats)", ylabel="Mean score on held-out prompts")
+        axes.set(title=title, xlabel="KL from SFT (nats)", ylabel="Mean score on held-out prompts", xticks=ticks)
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
     proxy_axes.legend()

@@ -1,5 +1,7 @@
 import atexit
+import gc
 import os
+import runpy
 import shutil
 import tempfile
 
@@ -9,6 +11,9 @@ atexit.register(shutil.rmtree, os.environ["PLAIN_RLHF_CACHE"], ignore_errors=Tru
 # The suite compares with CPU arithmetic. tests/test_cuda.py starts processes of its own that see the GPUs.
 os.environ.setdefault("TESTS_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+runpy.run_path(os.path.join(STARTUP, "sitecustomize.py"))
 
 import pytest  # noqa: E402
 from helpers import TwoRanks, make_model, make_pairs, write_rows  # noqa: E402
@@ -19,6 +24,13 @@ from plumbing import launch  # noqa: E402
 @pytest.fixture(scope="session", autouse=True)
 def process_group():
     launch.start(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Or each collection, such as those in sample.py, scans all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

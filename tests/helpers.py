@@ -1,6 +1,7 @@
 """Tiny random models, small data files, and ways to run the scripts on one rank or two."""
 
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -23,6 +24,10 @@ ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 EOS = 256
 SCRIPTS = ("sft", "reward", "dpo", "ppo")
+# The imports take longer than a tiny run, so new processes are forks of one that has done them and nothing else.
+PRELOADED = [*SCRIPTS, "grpo", "sample", "transformers.models.llama.modeling_llama"]
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload([*PRELOADED, "peft"])
 _LLAMA = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 FAMILIES = {
     "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=128),  # dropout 0.1, tied embeddings
@@ -152,10 +157,24 @@ def run(script, **flags):
     return flags["out"]
 
 
+def _run_doomed(script, flags):
+    os.environ["DIE"] = "1"
+    run(script, **flags)
+
+
+def exit_code_when_doomed(script, flags):
+    """Runs in a process of its own, where the variable DIE tells a test's reward to kill it."""
+    process = _FORKS.Process(target=_run_doomed, args=(script, flags), daemon=True)
+    process.start()
+    process.join(180)
+    return process.exitcode
+
+
 def _serve(rank, store, connection):
     os.environ["RANK"] = str(rank)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    gc.freeze()  # as conftest.py does
     while True:
         function, args, kwargs = connection.recv()
         try:
@@ -177,10 +196,9 @@ class TwoRanks:
         """What each rank returned, or the UserError or SystemExit that it raised."""
         if not self.processes:
             self.starts += 1
-            context = multiprocessing.get_context("spawn")
-            self.pipes, ends = zip(*(context.Pipe() for _ in range(2)))
+            self.pipes, ends = zip(*(_FORKS.Pipe() for _ in range(2)))
             store = str(self.folder / f"store{self.starts}")
-            self.processes = [context.Process(target=_serve, args=(r, store, ends[r]), daemon=True) for r in range(2)]
+            self.processes = [_FORKS.Process(target=_serve, args=(r, store, ends[r]), daemon=True) for r in range(2)]
             for process in self.processes:
                 process.start()
         for pipe in self.pipes:

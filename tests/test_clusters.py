@@ -19,7 +19,7 @@ import pytest
 import torch.distributed as dist
 from helpers import ROOT, argv, assert_same_run, make_model, make_pairs, metrics, run, write_rows
 from test_environments import write
-from test_resume import finish, free_port, run_until, saved
+from test_resume import FORKING, finish, free_port, run_until, saved
 
 import sft
 from examples import judge
@@ -226,17 +226,10 @@ def test_two_agents_resume_after_a_worker_is_killed_under_one(flags, tmp_path):
         for number, (prefix, address, interface) in enumerate(machines):
             launcher = f"--nnodes 2 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint {machines[0][1]}:{port}"
             launcher += f" --local-addr {address} --rdzv-conf is_host={int(number == 0)}"
-            command = [
-                *prefix,
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *launcher.split(),
-                tmp_path / "uneven.py",
-            ]
-            own = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": interface, "MACHINE": str(number)}
+            command = [*prefix, sys.executable, *FORKING, *launcher.split(), tmp_path / "uneven.py"]
+            own = {"GLOO_SOCKET_IFNAME": interface, "MACHINE": str(number)}
             pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-            agents.append(subprocess.Popen([*command, *argv(settings)], env=os.environ | own, **pipes))
+            agents.append(subprocess.Popen([*command, *argv(settings)], cwd=ROOT, env=os.environ | own, **pipes))
         output = "".join(map(finish, agents))
     assert [agent.returncode for agent in agents] == [0, 0] and "resuming after step 1" in output, output
     assert_same_run(tmp_path / "two", run("dpo", **settings | dict(out=tmp_path / "one")))

@@ -2,8 +2,6 @@
 
 import itertools
 import re
-import subprocess
-import sys
 import textwrap
 import time
 
@@ -13,9 +11,8 @@ import torch
 from data_fixtures import CHATML, HEADERS, chat
 from data_fixtures import make_tokenizer as chat_tokenizer
 from helpers import (
-    ROOT,
-    argv,
     assert_same_run,
+    exit_code_when_doomed,
     load_lm,
     make_model,
     make_tokenizer,
@@ -128,7 +125,7 @@ def score(completions, trainer_state, score=score):
     assert all(line["turns"] > 1 and line["grad_norm"] > 0 and line["sampler_gap"] < 1e-4 for line in metrics(one)[1:])
     assert_same_run(one, two_ranks.run(script, **flags(script, tmp_path / "two", **changes)))
     killed = flags(script, tmp_path / "killed", **changes)
-    assert subprocess.run(["env", "DIE=1", sys.executable, ROOT / f"{script}.py", *argv(killed)]).returncode == -9
+    assert exit_code_when_doomed(script, killed) == -9
     assert_same_run(one, run(script, **killed), tolerance=0)
 
 

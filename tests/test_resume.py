@@ -15,7 +15,19 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from helpers import ROOT, SCRIPTS, argv, assert_same_run, make_model, make_pairs, metrics, run, weights, write_rows
+from helpers import (
+    PRELOADED,
+    ROOT,
+    SCRIPTS,
+    argv,
+    assert_same_run,
+    make_model,
+    make_pairs,
+    metrics,
+    run,
+    weights,
+    write_rows,
+)
 from safetensors import SafetensorError
 
 import common
@@ -195,9 +207,17 @@ runpy.run_module("ppo", run_name="__main__")
 """
 
 
-def torchrun(*words):
-    command = [sys.executable, "-m", "torch.distributed.run", *map(str, words)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+# torchrun with workers that are forks, so that a restart does not import everything again
+FORKING = [
+    "-c",
+    f"import multiprocessing as m, torch.distributed.run as t; m.set_forkserver_preload({PRELOADED}); t.main()",
+    *("--start-method", "forkserver", "--run-path"),
+]
+
+
+def torchrun(*words, start=("-m", "torch.distributed.run")):
+    command = [sys.executable, *start, *map(str, words)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.Popen(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -219,7 +239,7 @@ def test_torchrun_restarts_after_sigkill_in_a_step_a_save_and_the_export(flags, 
     (tmp_path / "dying.py").write_text(DYING)
     settings = flags("ppo", tmp_path / "out", save_every=1)
     launcher = ["--nproc-per-node", 2, "--max-restarts", 3, "--master-port", free_port()]
-    process = torchrun(*launcher, tmp_path / "dying.py", *argv(settings))
+    process = torchrun(*launcher, tmp_path / "dying.py", *argv(settings), start=FORKING)
     output = finish(process)
     assert process.returncode == 0 and output.count("resuming after step") == 3, output
     assert_same_run(tmp_path / "out", two_ranks.run("ppo", **settings | dict(out=tmp_path / "unbroken")), 0)

@@ -3,10 +3,7 @@
 import itertools
 import json
 import math
-import os
 import signal
-import subprocess
-import sys
 import weakref
 
 import numpy as np
@@ -15,8 +12,7 @@ import torch
 import transformers
 from helpers import (
     EOS,
-    ROOT,
-    argv,
+    exit_code_when_doomed,
     load_classifier,
     load_lm,
     make_model,
@@ -227,8 +223,8 @@ def test_a_mended_reward_scores_every_model_again(compare, tmp_path, monkeypatch
 
 def test_it_goes_on_after_a_real_kill(compare, files, tmp_path):
     flags = compare(tmp_path / "out", reward=f"{files}/my.py:dies", reward_weights=None, batch_size=3)
-    killed = subprocess.run([sys.executable, ROOT / "sample.py", *argv(flags)], env=os.environ | {"DIE": "1"})
-    assert killed.returncode == -signal.SIGKILL and len(read_rows(tmp_path / "out/progress/scores-0.jsonl")) == 3
+    assert exit_code_when_doomed("sample", flags) == -signal.SIGKILL
+    assert len(read_rows(tmp_path / "out/progress/scores-0.jsonl")) == 3
     assert_same_samples(run("sample", **flags), run("sample", **flags | {"out": tmp_path / "whole"}))
 
 

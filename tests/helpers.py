@@ -157,6 +157,11 @@ def run(script, **flags):
     return flags["out"]
 
 
+def importing(folder):
+    """The environment for a new process that imports from this folder first."""
+    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+
 def _run_doomed(script, flags):
     os.environ["DIE"] = "1"
     run(script, **flags)

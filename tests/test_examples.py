@@ -1,13 +1,12 @@
 """The worked fork, the calculator and the demo's arithmetic."""
 
-import os
 import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, argv, assert_same_run, load_lm, metrics, own_logprobs, read_rows, run
+from helpers import ROOT, argv, assert_same_run, importing, load_lm, metrics, own_logprobs, read_rows, run
 
 from examples import calculator, demo, grpo, word_problems
 
@@ -71,7 +70,7 @@ def test_generated_problems_are_right_and_held_apart(flags, tmp_path):
 @pytest.mark.parametrize("command", [["-m", "examples.grpo"], ["examples/grpo.py"]])
 def test_grpo_still_runs_under_its_earlier_name(command, flags, tmp_path):
     words = argv(flags("grpo", tmp_path, max_steps=1, kl_coef=0))
-    subprocess.run([sys.executable, *command, *words], cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    subprocess.run([sys.executable, *command, *words], cwd=ROOT, env=importing(ROOT), check=True)
     assert metrics(tmp_path)[1]["kl"] == 0
 
 

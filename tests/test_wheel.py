@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-from helpers import ROOT, argv, metrics, read_rows
+from helpers import ROOT, argv, importing, metrics, read_rows
 
 
 def test_the_console_scripts_ignore_the_users_own_reward_py(flags, tmp_path):
@@ -32,7 +32,7 @@ def test_the_console_scripts_ignore_the_users_own_reward_py(flags, tmp_path):
     (work / "reward.py").write_text("def size(completions):\n    return [len(text) for text in completions]\n")
     for name in ("common", "sample"):
         (work / f"{name}.py").write_text("raise SystemExit('the wrong file')\n")
-    environment = os.environ | {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    environment = importing(site) | {"PATH": f"{site / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
     def call(*words):
         subprocess.run(words, cwd=work, env=environment, check=True, timeout=180)

@@ -259,14 +259,19 @@ def test_a_users_mistake_is_one_line_and_a_failing_exit(flags, tmp_path):
     assert result.returncode == 1 and result.stderr.startswith("error: absent\\x1b") and result.stderr.count("\n") == 1
 
 
-# Each child exits while a gloo thread, last in line for its core, still has a tensor to free. A race, so try often.
+# Each child exits while a gloo thread, last in line for its core, still has a tensor to free. A race, so repeat it.
 LAGGING = """
-import gc, os, pathlib, signal, sys, torch
+import gc, os, pathlib, signal, sys, time, torch
 from plumbing import launch
 
+class Pause:  # freed while Python shuts down: the lagging thread gets the GIL just then
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+
+sys.setswitchinterval(10)  # and cannot force its turn before
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 gc.freeze()
-for _ in range(10):
+for _ in range(5):
     if os.fork() == 0:
         signal.alarm(30)  # a torch that renames its threads fails the test, and leaves no child spinning
         launch.start(0)
@@ -277,6 +282,7 @@ for _ in range(10):
         for worker in workers:
             os.sched_setscheduler(worker, os.SCHED_IDLE, os.sched_param(0))
         torch.distributed.all_reduce(torch.ones(1), async_op=True)
+        sys.pause = Pause()
         sys.exit(7)
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
@@ -284,4 +290,4 @@ for _ in range(10):
 
 def test_the_exit_code_survives_gloo_threads_that_lag_behind():
     result = subprocess.run([sys.executable, "-c", LAGGING], cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert result.stdout.split() == ["7"] * 10, result.stderr
+    assert result.stdout.split() == ["7"] * 5, result.stderr

@@ -1,9 +1,11 @@
 """Describes a tree's public names. Run as a script in a release's folder, it also makes that release's runs."""
 
 import ast
+import contextlib
 import importlib
 import inspect
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -31,6 +33,7 @@ def defined(root):
             names = [target.id for target in getattr(node, "targets", []) if isinstance(target, ast.Name)]
             names += [node.target.id] if isinstance(node, ast.AnnAssign) else []
             names += [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else []
+            names += [each.name for each in getattr(node, "names", []) if each.asname == each.name]  # a re-export
             if isinstance(node, ast.ClassDef):
                 names += [f"{node.name}.{each.name}" for each in node.body if isinstance(each, ast.FunctionDef)]
             yield from (f"{module}:{name}" for name in names if not re.search(r"(^|\.)_", name))
@@ -50,6 +53,7 @@ if __name__ == "__main__":
 
     assert Path(launch.__file__).is_relative_to(Path.cwd())
     Path("names.json").write_text(json.dumps({name: describe(name) for name in defined(Path.cwd())}))
-    for script, words in json.loads(sys.argv[1]):
-        module = importlib.import_module(script)
-        module.main(launch.parse(module.Args, words))
+    for script, words, failing in json.loads(sys.argv[1]):
+        module, os.environ["FAILING"] = importlib.import_module(script), failing
+        with contextlib.suppress(launch.UserError) if failing else contextlib.nullcontext():
+            module.main(launch.parse(module.Args, words))

@@ -1,51 +1,103 @@
 """What was written against a release, or stored by it, still works. The release's code comes from git's history."""
 
+import functools
 import importlib.util
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import release_worker
 import torch
-from helpers import CPU, ROOT, argv, load_lm, metrics, own_logprobs, read_rows, run, weights
+from helpers import CPU, ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, weights
 
 import common
 from plumbing import export, launch, memory, models, probe, sampling
 from plumbing.console import UserError
 
-RELEASE = "cb98424"
+FIRST, SECOND = "cb98424", "992f7d2"
+OWN_CODE = """
+import os
+
+def fail_if_asked(function, prompt):
+    assert os.environ.get("FAILING") != function or not prompt.startswith("4")
+
+def tool(prompt, completion):
+    fail_if_asked("tool", prompt)
+    return None if completion.endswith(tuple("abcdef")) else "[ok]"
+
+def score(prompts, completions):
+    for prompt in prompts:
+        fail_if_asked("score", prompt)
+    return [(text.count("[ok]") + len(text) / 10) * (int(prompt[0]) % 3) for prompt, text in zip(prompts, completions)]
+"""
+TOOL = dict(environment="my.py:tool", reward="my.py:score", stop=list("abcdefghijklmnopqrstuvwxyz"), max_new_tokens=24)
 RUNS = {
-    "sft": ("sft", {}),
-    "reward": ("reward", dict(micro_batch_tokens=20)),  # no pair fits, and none may be split
-    "dpo": ("dpo", dict(micro_batch_tokens=20, lora_rank=2)),
-    "ppo": ("ppo", dict(critic="separate")),
-    "ppo-lora": ("ppo", dict(lora_rank=2, activation_checkpointing=True)),
-    "grpo": ("examples.grpo", dict(batch_size=8, group_size=4, micro_batch_tokens=30)),
+    (FIRST, "sft"): ("sft", {}),
+    (FIRST, "reward"): ("reward", dict(micro_batch_tokens=20)),  # no pair fits, and none may be split
+    (FIRST, "dpo"): ("dpo", dict(micro_batch_tokens=20, lora_rank=2)),
+    (FIRST, "ppo"): ("ppo", dict(critic="separate")),
+    (FIRST, "ppo-lora"): ("ppo", dict(lora_rank=2, activation_checkpointing=True)),
+    (FIRST, "grpo"): ("examples.grpo", dict(batch_size=8, group_size=4, micro_batch_tokens=30)),
+    (SECOND, "sft"): ("sft", dict(lora_rank=2, keep_best="loss")),
+    (SECOND, "reward"): ("reward", {}),
+    (SECOND, "dpo"): ("dpo", dict(loss="ipo")),
+    (SECOND, "ppo"): ("ppo", dict(kl_estimator="full", critic_warmup=1)),
+    (SECOND, "grpo-tool"): ("grpo", TOOL | dict(max_turns=3, batch_size=8, resample=2)),
 }
+each_run = pytest.mark.parametrize(("commit", "name"), RUNS)
 
 
 @pytest.fixture(scope="module")
-def settings(flags):
-    return lambda name, out: flags(RUNS[name][0], out, save_every=1, keep_checkpoints=3, **RUNS[name][1])
+def own_code(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    (folder / "my.py").write_text(OWN_CODE)
+    return lambda given: {k: f"{folder}/{x}" if str(x).startswith("my.py") else x for k, x in given.items()}
 
 
 @pytest.fixture(scope="module")
-def release(settings, tmp_path_factory):
-    """The release's tree, with the runs that its own code made under runs/."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone that has commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    jobs = [(script, argv(settings(name, folder / "runs" / name))) for name, (script, _) in RUNS.items()]
-    subprocess.run([sys.executable, release_worker.__file__, json.dumps(jobs)], cwd=folder, check=True)
-    return folder
+def settings(flags, own_code):
+    def of(commit, name, out):
+        script, changes = RUNS[commit, name]
+        return flags(script, out, save_every=1, keep_checkpoints=3, **own_code(changes))
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def comparison(flags, llama, own_code, tmp_path_factory):
+    """sample.py's flags."""
+    models = dict(model=[llama, make_model(tmp_path_factory.mktemp("other"), seed=3)], reference=llama)
+    shared = models | own_code(TOOL) | dict(data=flags("sft", None)["data"], samples=2, batch_size=4)
+    return lambda out: shared | {"out": out}
+
+
+@pytest.fixture(scope="module")
+def release(settings, comparison, tmp_path_factory):
+    """A release's tree, with the runs that its own code made under runs/."""
+
+    @functools.cache
+    def of(commit):
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"needs a clone that has commit {commit}")
+        folder = tmp_path_factory.mktemp(commit)
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+        names = [name for each, name in RUNS if each == commit]
+        jobs = [(RUNS[commit, n][0], argv(settings(commit, n, folder / "runs" / n)), "") for n in names]
+        for failing in ("", "tool", "score") if commit == SECOND else ():
+            jobs.append(("sample", argv(comparison(folder / "runs" / f"sample{failing}")), failing))
+        subprocess.run([sys.executable, release_worker.__file__, json.dumps(jobs)], cwd=folder, check=True)
+        return folder
+
+    return of
 
 
 def assert_as_released(out, released):
@@ -57,12 +109,29 @@ def assert_as_released(out, released):
     torch.testing.assert_close(weights(out), weights(released), rtol=0, atol=2e-4)
     if (released / "samples.jsonl").exists():
         for ours, theirs in zip(*(read_rows(each / "samples.jsonl") for each in (out, released)), strict=True):
-            assert {name: ours[name] for name in theirs} == theirs | {"score": pytest.approx(theirs["score"], abs=1e-4)}
+            assert_same_line(ours, theirs)
 
 
-def test_every_public_name_takes_the_calls_that_it_took(release):
-    released = json.loads((release / "names.json").read_text())
+def assert_same_line(ours, theirs):
+    numbers = {name: pytest.approx(value, abs=1e-4) for name, value in theirs.items() if isinstance(value, float)}
+    assert {name: ours[name] for name in theirs} == theirs | numbers
+
+
+def assert_same_comparison(out, released):
+    for name in ("samples.jsonl", "pairs.jsonl"):
+        assert read_rows(released / name)
+        for ours, theirs in zip(read_rows(out / name), read_rows(released / name), strict=True):
+            assert_same_line(ours, theirs)
+    ours, theirs = (json.loads((each / "summary.json").read_text()) for each in (out, released))
+    for model in theirs:
+        assert_same_line(ours[model], theirs[model])
+
+
+@pytest.mark.parametrize("commit", [FIRST, SECOND])
+def test_every_public_name_takes_the_calls_that_it_took(commit, release):
+    released = json.loads((release(commit) / "names.json").read_text())
     assert {"common:pack", "common:Policy.logits", "plumbing.memory:units", "ppo:Args"} <= released.keys()
+    assert commit == FIRST or {"plumbing.layouts:Chat", "plumbing.rollouts:Episodes.is_equal"} <= released.keys()
     for name, before in released.items():
         now = release_worker.describe(name)
         if before is None:
@@ -81,38 +150,77 @@ def run_file(path, flags):
     module.main(launch.parse(module.Args, argv(flags)))
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_released_script_runs_unchanged_on_the_shared_code(name, release, settings, two_ranks, tmp_path):
-    path = release / (RUNS[name][0].replace(".", "/") + ".py")
-    run_file(path, settings(name, tmp_path / "one"))
-    assert_as_released(tmp_path / "one", release / "runs" / name)
-    assert two_ranks.call(run_file, path, settings(name, tmp_path / "two")) == [None, None]
-    assert_as_released(tmp_path / "two", release / "runs" / name)
+@each_run
+def test_a_released_script_runs_unchanged_on_the_shared_code(commit, name, release, settings, two_ranks, tmp_path):
+    path = release(commit) / (RUNS[commit, name][0].replace(".", "/") + ".py")
+    run_file(path, settings(commit, name, tmp_path / "one"))
+    assert_as_released(tmp_path / "one", release(commit) / "runs" / name)
+    assert two_ranks.call(run_file, path, settings(commit, name, tmp_path / "two")) == [None, None]
+    assert_as_released(tmp_path / "two", release(commit) / "runs" / name)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_resumes_to_the_same_result(name, release, settings, tmp_path, capsys):
-    later = shutil.ignore_patterns("model", "adapter", "step-2", "step-3")
-    out = shutil.copytree(release / "runs" / name, tmp_path / "out", ignore=later)
-    run(RUNS[name][0].removeprefix("examples."), **settings(name, out))
+def test_the_released_sample_py_runs_unchanged_on_the_shared_code(release, comparison, two_ranks, tmp_path):
+    run_file(release(SECOND) / "sample.py", comparison(tmp_path / "one"))
+    assert_same_comparison(tmp_path / "one", release(SECOND) / "runs/sample")
+    assert two_ranks.call(run_file, release(SECOND) / "sample.py", comparison(tmp_path / "two")) == [None, None]
+    assert_same_comparison(tmp_path / "two", release(SECOND) / "runs/sample")
+
+
+def after_one_step(stored, out):
+    later = shutil.ignore_patterns("model", "adapter", "step-2", "step-3", "best")
+    return shutil.copytree(stored, out, ignore=later)
+
+
+@each_run
+def test_a_stored_run_resumes_to_the_same_result(commit, name, release, settings, tmp_path, capsys):
+    out = after_one_step(release(commit) / "runs" / name, tmp_path / "out")
+    run(RUNS[commit, name][0].removeprefix("examples."), **settings(commit, name, out))
     assert "resuming after step 1" in capsys.readouterr().out
-    assert_as_released(out, release / "runs" / name)
+    assert_as_released(out, release(commit) / "runs" / name)
+    if name == "grpo-tool":
+        assert all(line["turns"] > 1 and line["grad_norm"] > 0 for line in metrics(out)[1:])
+        assert any("extra_groups" in line for line in metrics(out)[2:])
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_checkpoint_is_a_model_and_a_start_for_a_branch(name, release, settings, tmp_path):
-    stored = release / "runs" / name
+@pytest.mark.parametrize(("failed", "stage"), [("tool", "samples"), ("score", "scores")])
+def test_a_stored_comparison_resumes_to_the_same_result(failed, stage, release, comparison, tmp_path, capsys):
+    out = shutil.copytree(release(SECOND) / f"runs/sample{failed}", tmp_path / "out")
+    run("sample", **comparison(out))
+    assert re.search(f"resuming: {stage} of .* with 4 of 7 prompts done", capsys.readouterr().out)
+    assert_same_comparison(out, release(SECOND) / "runs/sample")
+
+
+def test_a_finished_comparison_shows_its_table_again(release, comparison, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run("sample", **comparison(release(SECOND) / "runs/sample"))
+    assert re.search("win_rate.*already finished", capsys.readouterr().out, re.DOTALL)
+
+
+@each_run
+def test_a_stored_checkpoint_is_a_model_and_a_start_for_a_branch(commit, name, release, settings, tmp_path):
+    stored = release(commit) / "runs" / name
     export.save_checkpoint(stored / "checkpoints/step-3", tmp_path / "exported/model")
     torch.testing.assert_close(weights(tmp_path / "exported"), weights(stored), rtol=0, atol=1e-7)
     assert (tmp_path / "exported/model/config.json").read_text() == (stored / "model/config.json").read_text()
-    branch = run(RUNS[name][0], **settings(name, tmp_path / "branch"), start_from=stored / "checkpoints/step-1")
-    torch.testing.assert_close(weights(branch), weights(stored), rtol=0, atol=2e-4)
+    given = settings(commit, name, tmp_path / "branch") | {"start_from": stored / "checkpoints/step-1"}
+    torch.testing.assert_close(weights(run(RUNS[commit, name][0], **given)), weights(stored), rtol=0, atol=2e-4)
 
 
 def test_a_released_script_with_state_of_its_own_refuses_to_branch(release, settings, tmp_path):
-    flags = settings("dpo", tmp_path) | {"start_from": release / "runs/dpo/checkpoints/step-1"}
+    flags = settings(FIRST, "dpo", tmp_path) | {"start_from": release(FIRST) / "runs/dpo/checkpoints/step-1"}
     with pytest.raises(UserError, match="which of .*reference.* carry over"):
-        run_file(release / "dpo.py", flags)
+        run_file(release(FIRST) / "dpo.py", flags)
+
+
+def test_a_released_scripts_own_flags_keep_their_rules(release, settings, tmp_path, monkeypatch):
+    tree, given = release(SECOND), settings(SECOND, "grpo-tool", tmp_path / "out")
+    after_one_step(tree / "runs/grpo-tool", tmp_path / "out")
+    monkeypatch.chdir(Path(given["reward"]).parent)
+    run_file(tree / "grpo.py", given | dict(cache_gib=0.5, log_kl=True, reward="my.py:score"))
+    assert_as_released(tmp_path / "out", tree / "runs/grpo-tool")
+    branch = dict(start_from=tree / "runs/ppo", critic="separate")
+    with pytest.raises(UserError, match="another kind of run .critic was shared, now separate"):
+        run_file(tree / "ppo.py", settings(SECOND, "ppo", tmp_path / "branch") | branch)
 
 
 def test_a_fork_can_still_read_and_set_the_switches(llama):

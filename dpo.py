@@ -11,7 +11,7 @@ The reference is the starting model. It is scored once, before training, so only
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -23,11 +23,13 @@ from torch.distributed.fsdp import fully_shard
 from tqdm import tqdm
 
 import common
-from plumbing import data, export, launch, memory, models, runs
-from plumbing.checkpoints import State
+from plumbing import data, export, launch, models, runs
 from plumbing.console import UserError
-from plumbing.memory import MemoryArgs
-from plumbing.order import Order, in_turn
+from plumbing.data.order import Order, in_turn
+from plumbing.models import memory
+from plumbing.models.memory import MemoryArgs
+from plumbing.storage.checkpoints import State
+from plumbing.storage.settings import Settings
 
 _METRICS = ("loss", "accuracy", "chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
 _EVAL_METRICS = (*_METRICS, "longer_accuracy")
@@ -96,7 +98,8 @@ def preference_loss(args: Args, logprobs: Tensor, reference_logprobs: Tensor, le
     log_ratios = logprobs if args.loss == "simpo" else logprobs - reference_logprobs
     if args.loss in ("ipo", "simpo"):
         log_ratios = log_ratios / lengths
-    h = log_ratios[:, 0] - log_ratios[:, 1]
+    chosen_log_ratios, rejected_log_ratios = log_ratios.unbind(1)
+    h = chosen_log_ratios - rejected_log_ratios
     if args.loss == "ipo":
         losses = (h - 1 / (2 * args.beta)) ** 2
     elif args.loss == "hinge":
@@ -112,9 +115,12 @@ def pair_metrics(args: Args, policy: common.Policy, batch: common.Batch, referen
     """Each of _METRICS, summed over a micro-batch. `reference` is [pairs of the global batch, 2]."""
     token_logprobs, _ = policy(batch)  # [2 * pairs, length]: chosen, rejected, chosen, ...
     logprobs, lengths = token_logprobs.sum(1).view(-1, 2), batch.mask.sum(1).view(-1, 2)
-    losses, rewards = preference_loss(args, logprobs, reference.flatten()[batch.sequences].view(-1, 2), lengths)
-    correct = (rewards[:, 0] > rewards[:, 1]).float()  # a tie is wrong
-    return torch.stack([losses, correct, *rewards.T, *logprobs.T]).sum(1)
+    pairs = batch.sequences[::2] // 2  # their places in the global batch
+    losses, rewards = preference_loss(args, logprobs, reference[pairs], lengths)
+    chosen_rewards, rejected_rewards = rewards.unbind(1)
+    chosen_logprobs, rejected_logprobs = logprobs.unbind(1)
+    correct = (chosen_rewards > rejected_rewards).float()  # a tie is wrong
+    return torch.stack([losses, correct, chosen_rewards, rejected_rewards, chosen_logprobs, rejected_logprobs]).sum(1)
 
 
 @torch.no_grad()
@@ -129,7 +135,8 @@ def score_reference(
         examples = [pairs[row] for row in rows]
         logprobs = torch.zeros(2 * len(rows), device=device)
         for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
-            logprobs[batch.sequences] = policy(batch)[0].sum(1)
+            token_logprobs, _ = policy(batch)
+            logprobs[batch.sequences] = token_logprobs.sum(1)
         reference[common.to_device(rows, device)] = logprobs.view(-1, 2)
     dist.all_reduce(reference)  # each pair was filled in by one rank
     return reference
@@ -148,17 +155,19 @@ def train_step(
     for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
         with runs.phase("forward"):
             shares = pair_metrics(args, policy, batch, reference) / len(examples)
+            loss = shares[_METRICS.index("loss")]
         with runs.phase("backward"):
-            (shares[0] * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want their sum
+            (loss * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want their sum
         totals += shares.detach()
     dist.all_reduce(totals)
+    metrics = dict(zip(_METRICS, totals))
     with runs.phase("optimizer"):
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm, foreach=True))
-        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        memory.skip_unless_finite(optimizer, grad_norm, metrics["loss"])
         optimizer.step()
         optimizer.zero_grad()
     tokens = sum(example.num_tokens for example in examples)
-    return {**dict(zip(_METRICS, totals)), "grad_norm": grad_norm, "tokens": tokens}
+    return {**metrics, "grad_norm": grad_norm, "tokens": tokens}
 
 
 @torch.no_grad()
@@ -179,14 +188,15 @@ def evaluate(
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    runs.check(args.run, "dpo", asdict(args))  # mistakes show before the data is tokenised
+    settings = Settings.of(args)
+    runs.check(args.run, "dpo", settings)  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
     max_length = models.fit_length(args.weights, args.max_length)
     train, held_out = data.load_pairs(args.inputs, tokenizer, max_length, args.seed, shared=True)
     order = Order(len(train), args.batch_size, args.seed)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
-    settings = asdict(args) | runs.identity("dpo", train, held_out, [args.weights.model])
+    settings |= runs.identity("dpo", train, held_out, [args.weights.model])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
         policy = models.load_policy(args.weights, tokenizer, max_length)
@@ -198,15 +208,15 @@ def main(args: Args) -> None:
             fully_shard(module, **options)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
-        reference, eval_reference = (torch.zeros(len(pairs), 2, device=device) for pairs in (train, held_out))
-        if run.is_new:  # the policy is still the reference: weights from --start-from come only in `resume`
-            first = run.steps_before if steps <= order.steps_per_epoch else 0  # a second epoch meets every row
-            batches = [order.rows(step + 1) for step in range(first, min(steps, order.steps_per_epoch))]
-            reference = score_reference(args, policy, train, batches, device)
-            eval_reference = score_reference(args, policy, held_out, in_turn(len(held_out), args.batch_size), device)
 
-        state = State({"policy": policy}, optimizer, {"reference": reference, "eval_reference": eval_reference})
-        if run.resume(state, carried=()) == 0:
+        reference = torch.zeros(len(train), 2, device=device)
+        eval_reference = torch.zeros(len(held_out), 2, device=device)
+        if run.is_new:  # the policy is still the reference. A run that resumes finds these in its checkpoint.
+            reference = score_reference(args, policy, train, run.batches_ahead(order), device)
+            eval_reference = score_reference(args, policy, held_out, in_turn(len(held_out), args.batch_size), device)
+        references = {"reference": reference, "eval_reference": eval_reference}
+
+        if run.resume(State({"policy": policy}, optimizer, constants=references)) == 0:
             run.log(evaluate(args, policy, held_out, eval_reference, device))
             run.end_step(0)
         for step in run.steps():

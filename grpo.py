@@ -12,7 +12,7 @@ A group is several responses to one prompt. The prompt is computed once for all 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -22,15 +22,19 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 import common
-from plumbing import data, export, launch, memory, models, rewards, rollouts, runs, sampling, token_page
-from plumbing.checkpoints import State
+from plumbing import data, export, launch, models, rewards, rollouts, runs
 from plumbing.console import UserError, warn
-from plumbing.environments import EpisodeArgs
-from plumbing.memory import MemoryArgs
-from plumbing.order import Order, in_turn
+from plumbing.data.order import Order, in_turn
+from plumbing.models import memory, sampling
+from plumbing.models.memory import MemoryArgs
+from plumbing.rollouts import environments, token_page
+from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.storage.checkpoints import State
+from plumbing.storage.settings import Settings
 
 _UPDATE_METRICS = ("loss", "policy_loss", "kl_loss", "approx_kl", "clip_fraction")
 _EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns")  # and score/1, ...
+_EQUAL_WITHIN = 1e-5  # a group's scores count as equal if they differ by no more than this
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,18 @@ class Args:
             raise UserError(f"--overlong-buffer must be at most --max-new-tokens {self.max_new_tokens}")
 
 
+_HELP_GROUPS = {
+    "first run": "model data reward out dry_run batch_size group_size max_steps lr max_new_tokens lora_rank "
+    "micro_batch_tokens",
+    "sampling": "temperature max_length resample seed cache_gib",
+    "score": "reward_weights reward_inputs missing_eos_penalty overlong_buffer",
+    "KL": "kl_coef kl_estimator log_kl",
+    "advantage": "leave_one_out group_deviation importance_cap",
+    "update": "loss_average mask_overlong ppo_epochs minibatches clip clip_high stop_kl",
+    "optimizer": "epochs schedule warmup_ratio weight_decay max_grad_norm",
+}
+
+
 @dataclass(frozen=True)
 class Models:
     tokenizer: Any
@@ -142,6 +158,11 @@ class Rollout:
     finished: Tensor  # [episodes] 1 if it ended by itself
     lines: Sequence[dict[str, Any]] = ()  # each episode on the host, as samples.jsonl has it
     importance: Tensor | float = 1.0  # each token's weight, for the gap between the sampler and the trainer
+
+    @property
+    def scored(self) -> Tensor:
+        """[episodes] 1 where some reward gave a score. The others have an empty mask, and teach nothing."""
+        return self.mask.any(1).float()
 
 
 def learning_rate(args: Args, step: int, steps: int) -> float:
@@ -186,7 +207,8 @@ def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_hi
 
 def loss_weights(args: Args, mask: Tensor) -> Tensor:
     """Each token's share of a minibatch's loss. Both are [episodes, max_new_tokens]."""
-    tokens, responses = mask.sum(1, keepdim=True), mask.amax(1).sum()
+    tokens = mask.sum(1, keepdim=True)
+    responses = (tokens > 0).sum()  # those with any token to train on
     divisors = {"token": tokens.sum(), "response": responses * tokens, "constant": mask.new_full((), mask.numel())}
     return mask / divisors[args.loss_average].clamp(min=1)
 
@@ -199,16 +221,22 @@ def micro_batches(
     return common.micro_batches(examples, max_tokens, packed, device, args.max_new_tokens, cut_groups=True)
 
 
+def equal_groups(episodes: rollouts.Episodes) -> np.ndarray:
+    """DAPO's rule, [prompts]: true where the reward, before any penalty, cannot tell a group's responses apart."""
+    spreads = [max(scores) - min(scores) if scores else 0 for scores in episodes.scores_by_group]
+    return np.array(spreads) <= _EQUAL_WITHIN
+
+
 def dynamic_sampling(
     args: Args, episodes: rollouts.Episodes, generate: Callable[..., rollouts.Episodes], size: int, step: int
 ) -> rollouts.Episodes:
-    """DAPO's: a group of equal scores gives way to one of another batch, drawn from the `size` training prompts."""
+    """DAPO's: replace each group of equal scores by one from another batch, drawn from the `size` training prompts."""
     rng, groups = np.random.default_rng([args.seed, step, 2]), len(episodes.examples)
     for _ in range(args.resample):
-        if episodes.is_equal.any():
+        if (is_equal := equal_groups(episodes)).any():
             uniforms = common.to_device(rng.random(episodes.mask.shape, np.float32), episodes.mask.device)
             others = generate(rng.choice(size, groups, replace=groups > size), uniforms)
-            episodes = rollouts.replace_groups(episodes, episodes.is_equal, others, ~others.is_equal)
+            episodes = rollouts.replace_groups(episodes, unwanted=is_equal, others=others, wanted=~equal_groups(others))
     return episodes
 
 
@@ -219,8 +247,19 @@ def collect(
     """Sample and score responses to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
 
     def generate(rows: np.ndarray, uniforms: Tensor) -> rollouts.Episodes:  # each rank takes a share; all get the whole
-        options = (args.temperature, step, args.memory, args.cache_gib, args.episode)
-        return rollouts.generate(nets.policy, nets.tokenizer, nets.rewards, prompts, rows, uniforms, *options)
+        return rollouts.generate(
+            nets.policy,
+            nets.tokenizer,
+            nets.rewards,
+            prompts,
+            rows,
+            uniforms,
+            temperature=args.temperature,
+            step=step,
+            memory=args.memory,
+            cache_gib=args.cache_gib,
+            episode=args.episode,
+        )
 
     first = generate(rows, uniforms)
     episodes = dynamic_sampling(args, first, generate, len(prompts), step) if trains else first
@@ -229,26 +268,35 @@ def collect(
         "entropy": common.masked_mean(first.entropy, first.mask),
         "length": first.mean(first.mask.sum(1)),
         "eos_rate": first.mean(first.finished),
-        "equal_groups": float(first.is_equal.mean()),
-        "equal_groups_left": float(episodes.is_equal.mean()),
+        "equal_groups": float(equal_groups(first).mean()),
+        "equal_groups_left": float(equal_groups(episodes).mean()),
     }
     with runs.phase("logprobs", metrics):
-        both = torch.zeros(2, *uniforms.shape, device=uniforms.device)
+        per_token = torch.zeros(2, *uniforms.shape, device=uniforms.device)  # one tensor, for one all-reduce
+        logprobs, reference_logprobs = per_token
         for batch in micro_batches(args, nets, episodes.examples, uniforms.device):
-            both[:, batch.sequences] = nets.policy(batch, args.temperature)[0]  # with no reference, the KL is then 0
+            logprobs[batch.sequences], _ = nets.policy(batch, args.temperature)
             if nets.reference:
                 with models.without_adapters(nets.reference):
-                    both[1, batch.sequences] = nets.reference(batch, args.temperature)[0]
-        dist.all_reduce(both)  # each episode was filled in by one rank
-        logprobs, reference_logprobs = both
+                    reference_logprobs[batch.sequences], _ = nets.reference(batch, args.temperature)
+        dist.all_reduce(per_token)  # each episode was filled in by one rank
 
     gap = logprobs - episodes.logprobs  # the trainer's, less the sampler's
     metrics["sampler_gap"] = common.masked_mean(gap.abs(), episodes.mask)
     if nets.reference:
         metrics["kl"] = episodes.mean(common.kl_k1(logprobs, reference_logprobs).sum(1))
-    importance = 1.0 if args.importance_cap is None else gap.exp().clamp(max=args.importance_cap)
-    sampled = (episodes.examples, episodes.completions, episodes.mask, logprobs, reference_logprobs)
-    return Rollout(*sampled, episodes.scores, episodes.finished, episodes.lines, importance), metrics
+    rollout = Rollout(
+        examples=episodes.examples,
+        completions=episodes.completions,
+        mask=episodes.mask,
+        logprobs=logprobs,
+        reference_logprobs=reference_logprobs if nets.reference else logprobs,
+        scores=episodes.scores,
+        finished=episodes.finished,
+        lines=episodes.lines,
+        importance=1.0 if args.importance_cap is None else gap.exp().clamp(max=args.importance_cap),
+    )
+    return rollout, metrics
 
 
 def logprobs_and_kl(args: Args, nets: Models, batch: common.Batch, reference_logprobs: Tensor) -> tuple[Tensor, Tensor]:
@@ -274,38 +322,45 @@ def update(
     """Epochs of clipped updates on one rollout, split by whole groups. Metrics are means over the minibatches."""
     device, count = advantages.device, len(rollout.examples)
     passes = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
+    episodes_by_group = np.arange(count * args.group_size).reshape(count, args.group_size)
     history, updates = [], 0
     for minibatch in itertools.chain(*passes):
         examples = [rollout.examples[i] for i in minibatch]
-        members = common.to_device((minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel(), device)
-        all_weights = loss_weights(args, rollout.mask[members])
+        members = common.to_device(episodes_by_group[minibatch].ravel(), device)
+        mask = rollout.mask[members]
+        weights, token_shares = loss_weights(args, mask), mask / mask.sum().clamp(min=1)
         totals = torch.zeros(len(_UPDATE_METRICS), device=device)
         for batch in micro_batches(args, nets, examples, device):
-            episodes, weights = members[batch.sequences], all_weights[batch.sequences]
+            episodes, weight, share = members[batch.sequences], weights[batch.sequences], token_shares[batch.sequences]
             logprobs, kl_loss = logprobs_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
             ratios = (logprobs - rollout.logprobs[episodes]).exp()
             policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
             loss = policy_loss + args.kl_coef * kl_loss
-            ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+            ((loss * weight).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
             with torch.no_grad():
-                approx_kl = common.kl_k3(rollout.logprobs[episodes], logprobs)
-                clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
-                totals[:3] += (torch.stack([loss, policy_loss, kl_loss]) * weights).sum((1, 2))
-                per_token = torch.stack([approx_kl, clipped]) * rollout.mask[episodes]
-                totals[3:] += per_token.sum((1, 2)) / rollout.mask[members].sum().clamp(min=1)
+                per_token = {
+                    "loss": loss * weight,
+                    "policy_loss": policy_loss * weight,
+                    "kl_loss": kl_loss * weight,
+                    "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs) * share,
+                    "clip_fraction": ((ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))) * share,
+                }
+                totals += torch.stack([per_token[name] for name in _UPDATE_METRICS]).sum((1, 2))
         dist.all_reduce(totals)
+        metrics = dict(zip(_UPDATE_METRICS, totals))
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
-        history.append(torch.cat([totals, grad_norm[None]]))
+        history.append(metrics | {"grad_norm": grad_norm})
         # A host read, only with --stop-kl. The value is all-reduced, so all ranks stop together.
-        if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
+        if args.stop_kl is not None and metrics["approx_kl"].item() > args.stop_kl:
             optimizer.zero_grad()
             break
-        memory.skip_unless_finite(optimizer, grad_norm, totals[0])  # after a NaN, the step below does nothing
+        memory.skip_unless_finite(optimizer, grad_norm, metrics["loss"])  # after a NaN, the step below does nothing
         optimizer.step()
         optimizer.zero_grad()
         updates += 1
-    return {**dict(zip((*_UPDATE_METRICS, "grad_norm"), torch.stack(history).mean(0))), "updates": updates}
+    means = {name: torch.stack([each[name] for each in history]).mean() for name in history[0]}
+    return {**means, "updates": updates}
 
 
 def train_step(
@@ -325,8 +380,9 @@ def train_step(
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step, trains=True)
     rollouts.require_scores(rollout.lines, step)
 
-    scores, has_score = (x.view(-1, args.group_size) for x in (shape_scores(args, rollout), rollout.mask.amax(1)))
-    advantages = group_advantages(scores, args.leave_one_out, args.group_deviation, has_score).view(-1, 1)
+    scores = shape_scores(args, rollout).view(-1, args.group_size)  # [prompts, group_size]
+    scored = rollout.scored.view(-1, args.group_size)
+    advantages = group_advantages(scores, args.leave_one_out, args.group_deviation, scored).view(-1, 1)
     advantages = advantages * rollout.importance  # a positive weight on the advantage is one on the clipped loss
     if args.mask_overlong:
         rollout = replace(rollout, mask=rollout.mask * rollout.finished[:, None])
@@ -370,26 +426,29 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
     reference = policy if args.kl_coef or args.log_kl else None
     if reference and not weights.lora_rank:
         reference = shard(models.load_policy(weights, tokenizer, max_length, frozen=True, paths=policy.paths))
-    named = (args.reward, args.reward_weights, args.reward_inputs)
-    loaded = rewards.load_beside(policy if weights.lora_rank else reference, weights, *named)
+    start = policy if weights.lora_rank else reference  # a reward that is an adapter on it can share its weights
+    loaded = rewards.load_beside(start, weights, args.reward, args.reward_weights, args.reward_inputs)
     judges = [replace(judge, model=shard(judge.model)) if judge.model else judge for judge in loaded]
     return Models(tokenizer, policy, reference, judges)
 
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    runs.check(args.run, "grpo", asdict(args))  # mistakes show before the data is tokenised
+    settings = Settings.of(args, may_change="log_kl", per_rank="cache_gib", paths="reward")
+    runs.check(args.run, "grpo", settings)  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
-    rewards.require(args.reward, args.reward_weights, args.reward_inputs, args.weights.trust_remote_code)
-    args.episode.function()
+    rewards.require(
+        args.reward, args.reward_weights, args.reward_inputs, args.weights.trust_remote_code, args.inputs.dry_run
+    )
+    environments.check(args.episode)
     max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True)
     # Under --epochs each prompt comes once a pass, so a pass's last rollout may be short.
     order = Order(len(train), args.batch_size // args.group_size, args.seed, fill=args.max_steps is not None)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
-    settings = asdict(args) | runs.identity("grpo", train, held_out, [args.weights.model, *args.reward])
+    settings |= runs.identity("grpo", train, held_out, [args.weights.model, *args.reward])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
         nets = load_models(args, tokenizer, max_length, device)
@@ -407,7 +466,7 @@ def main(args: Args) -> None:
             run.log(metrics | {"lr": lr})
             idle_steps = idle_steps + 1 if metrics["equal_groups_left"] >= 0.9 else 0
             if idle_steps == min(5, steps):
-                warn("nearly every group has equal scores, so the reward teaches nothing: see docs/grpo.md, A sick run")
+                warn("nearly every group has equal scores, and teaches nothing: see Troubleshooting in docs/grpo.md")
             if evaluates:
                 evaluate(args, nets, held_out, run, step, device)
             run.end_step(step)
@@ -416,7 +475,7 @@ def main(args: Args) -> None:
 
 def cli() -> None:
     with launch.clean_exit():
-        main(launch.parse(Args, description=__doc__))
+        main(launch.parse(Args, description=__doc__, groups=_HELP_GROUPS))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ on the policy's trunk.
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -25,12 +25,16 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 import common
-from plumbing import data, export, launch, memory, models, rewards, rollouts, runs, sampling, sources, token_page
-from plumbing.checkpoints import State
+from plumbing import data, export, launch, models, rewards, rollouts, runs
 from plumbing.console import UserError, say, warn
-from plumbing.environments import EpisodeArgs
-from plumbing.memory import MemoryArgs
-from plumbing.order import Order, in_turn
+from plumbing.data.order import Order, in_turn
+from plumbing.models import memory, sampling
+from plumbing.models.memory import MemoryArgs
+from plumbing.rollouts import environments, token_page
+from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.storage import model_names
+from plumbing.storage.checkpoints import State
+from plumbing.storage.settings import Settings
 
 _UPDATE_METRICS = ("loss", "policy_loss", "value_loss", "kl_loss", "approx_kl", "clip_fraction")
 _EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns")  # and score/1, ...
@@ -77,7 +81,7 @@ class Args:
     clip: float = 0.2
     """The policy gains nothing from moving a token's probability ratio further than this from 1."""
     value_clip: float = 0.2
-    """The same for a value's distance from its value in the rollout."""
+    """The critic gains nothing from moving a value further than this from its value in the rollout."""
     value_coef: float = 0.1
     """The value loss's weight."""
     stop_kl: float | None = None
@@ -122,6 +126,18 @@ class Args:
         )
 
 
+_HELP_GROUPS = {
+    "first run": "model data reward out dry_run batch_size max_steps lr kl_coef max_new_tokens lora_rank "
+    "micro_batch_tokens",
+    "sampling": "temperature max_length seed cache_gib",
+    "score": "reward_weights reward_inputs missing_eos_penalty scale_scores score_clip",
+    "KL": "kl_estimator kl_target kl_horizon",
+    "critic": "critic critic_warmup gamma gae_lambda value_clip value_coef",
+    "update": "ppo_epochs minibatches clip clip_high stop_kl",
+    "optimizer": "epochs schedule warmup_ratio weight_decay max_grad_norm",
+}
+
+
 @dataclass(frozen=True)
 class Models:
     tokenizer: Any
@@ -145,6 +161,11 @@ class Rollout:
     finished: Tensor  # [episodes] 1 if it ended by itself
     lines: Sequence[dict[str, Any]] = ()  # each episode on the host, as samples.jsonl has it
 
+    @property
+    def scored(self) -> Tensor:
+        """[episodes] 1 where some reward gave a score. The others have an empty mask, and teach nothing."""
+        return self.mask.any(1).float()
+
 
 def learning_rate(args: Args, step: int, steps: int) -> float:
     """Steps count from 1, and none has a rate of 0."""
@@ -156,14 +177,20 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     return args.lr * factors[args.schedule]
 
 
+def standardise(scores: Tensor, scored: Tensor | int, moments: Tensor) -> Tensor:
+    """By the mean and deviation of all scores so far. `moments`, their count, sum and sum of squares, is updated."""
+    counted = torch.ones_like(scores, dtype=torch.float64) * scored
+    moments += torch.stack([counted.sum(), (counted * scores).sum(), (counted * scores * scores).sum()])
+    count, total, squares = moments
+    mean = total / count
+    deviation = (squares / count - mean**2).clamp(min=0).sqrt()
+    return ((scores - mean) / (deviation + 1e-6)).float()
+
+
 def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor, scored: Tensor | int = 1) -> Tensor:
-    """Scale, clip and penalise. `moments`, the count, sum and sum of squares of all scores so far, is updated."""
+    """Scale, clip and penalise."""
     if args.scale_scores:
-        moments += torch.stack([(scores.double().pow(power) * scored).sum() for power in (0, 1, 2)])
-        count, total, squares = moments
-        mean = total / count
-        deviation = (squares / count - mean**2).clamp(min=0).sqrt()
-        scores = ((scores - mean) / (deviation + 1e-6)).float()
+        scores = standardise(scores, scored, moments)
     if args.score_clip is not None:
         scores = scores.clamp(-args.score_clip, args.score_clip)
     return scores - args.missing_eos_penalty * (1 - finished)
@@ -175,17 +202,23 @@ def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor) -> 
     return (is_last * scores[:, None] - kl_coef * kl) * mask
 
 
-def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float, mask: Tensor | None = None) -> Tensor:
-    """Generalised advantage estimation. Rewards and values are 0 past an episode's end, so advantages are too."""
-    if mask is not None:  # an environment's tokens are no time steps: close the gaps, and open them again
-        order = mask.argsort(dim=1, descending=True, stable=True)
-        closed = gae((rewards * mask).gather(1, order), (values * mask).gather(1, order), gamma, gae_lambda)
-        return torch.zeros_like(closed).scatter(1, order, closed)
-    deltas = rewards + gamma * F.pad(values[:, 1:], (0, 1)) - values
+def gae_recursion(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Schulman et al. 2017, equations 11 and 12. Rewards and values are 0 past an episode's end, as is the result."""
+    next_values = F.pad(values[:, 1:], (0, 1))
+    deltas = rewards + gamma * next_values - values
     advantages = deltas.clone()
     for t in reversed(range(deltas.shape[1] - 1)):
         advantages[:, t] += gamma * gae_lambda * advantages[:, t + 1]
     return advantages
+
+
+def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float, mask: Tensor | None = None) -> Tensor:
+    """Generalised advantage estimation over the sampled tokens. An environment's tokens are not time steps."""
+    mask = torch.ones_like(rewards) if mask is None else mask
+    sampled_first = mask.argsort(dim=1, descending=True, stable=True)  # this order closes the gaps in each row
+    rewards, values = (rewards * mask).gather(1, sampled_first), (values * mask).gather(1, sampled_first)
+    advantages = gae_recursion(rewards, values, gamma, gae_lambda)
+    return torch.zeros_like(advantages).scatter(1, sampled_first, advantages)  # each back at its own token
 
 
 def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
@@ -222,20 +255,29 @@ def collect(
     args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int
 ) -> tuple[Rollout, runs.Metrics]:
     """Sample and score a response to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
-    # Each rank samples and scores a share, and all gather the whole.
-    options = (args.temperature, step, args.memory, args.cache_gib, args.episode)
-    episodes = rollouts.generate(nets.policy, nets.tokenizer, nets.rewards, prompts, rows, uniforms, *options)
-    device, metrics, examples, mask = uniforms.device, episodes.metrics, episodes.examples, episodes.mask
+    episodes = rollouts.generate(  # each rank samples and scores a share, and all gather the whole
+        nets.policy,
+        nets.tokenizer,
+        nets.rewards,
+        prompts,
+        rows,
+        uniforms,
+        temperature=args.temperature,
+        step=step,
+        memory=args.memory,
+        cache_gib=args.cache_gib,
+        episode=args.episode,
+    )
+    device, metrics, mask = uniforms.device, episodes.metrics, episodes.mask
 
     with runs.phase("logprobs", metrics):
-        scored = torch.zeros(3, *uniforms.shape, device=device)
-        for batch in micro_batches(args, nets, examples, device):
-            logprobs, values = logprobs_and_values(args, nets, batch)
+        per_token = torch.zeros(3, *uniforms.shape, device=device)  # one tensor, for one all-reduce
+        logprobs, reference_logprobs, values = per_token
+        for batch in micro_batches(args, nets, episodes.examples, device):
+            logprobs[batch.sequences], values[batch.sequences] = logprobs_and_values(args, nets, batch)
             with models.without_adapters(nets.reference):
-                reference_logprobs, _ = nets.reference(batch, args.temperature)
-            scored[:, batch.sequences] = torch.stack([logprobs, reference_logprobs, values])
-        dist.all_reduce(scored)  # each episode was filled in by one rank
-        logprobs, reference_logprobs, values = scored
+                reference_logprobs[batch.sequences], _ = nets.reference(batch, args.temperature)
+        dist.all_reduce(per_token)  # each episode was filled in by one rank
 
     metrics |= {
         "score": episodes.mean(episodes.scores),
@@ -245,8 +287,18 @@ def collect(
         "eos_rate": episodes.mean(episodes.finished),
         "sampler_gap": common.masked_mean((episodes.logprobs - logprobs).abs(), mask),
     }
-    sampled = (examples, episodes.completions, mask, logprobs, reference_logprobs, values)
-    return Rollout(*sampled, episodes.scores, episodes.finished, episodes.lines), metrics
+    rollout = Rollout(
+        examples=episodes.examples,
+        completions=episodes.completions,
+        mask=mask,
+        logprobs=logprobs,
+        reference_logprobs=reference_logprobs,
+        values=values,
+        scores=episodes.scores,
+        finished=episodes.finished,
+        lines=episodes.lines,
+    )
+    return rollout, metrics
 
 
 def logprobs_values_and_kl(
@@ -260,7 +312,9 @@ def logprobs_values_and_kl(
     with torch.no_grad(), models.without_adapters(nets.reference):
         _, _, reference = nets.reference(batch, args.temperature, whole=True)
     logprobs, values, distribution = nets.policy(batch, args.temperature, whole=True)
-    return logprobs, nets.critic(batch)[1] if nets.critic else values, common.kl_full(distribution, reference)
+    if nets.critic is not None:
+        _, values = nets.critic(batch)
+    return logprobs, values, common.kl_full(distribution, reference)
 
 
 def update(
@@ -291,25 +345,33 @@ def update(
             loss = policy_loss + kl_coef * kl_loss + args.value_coef * value_loss
             ((loss * batch.mask).sum() / targets * dist.get_world_size()).backward()  # FSDP averages; we want the sum
             with torch.no_grad():
-                approx_kl = common.kl_k3(rollout.logprobs[episodes], logprobs)
-                clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
-                per_token = torch.stack([loss, policy_loss, value_loss, kl_loss, approx_kl, clipped])
-                totals += (per_token * batch.mask).sum((1, 2)) / targets
+                per_token = {
+                    "loss": loss,
+                    "policy_loss": policy_loss,
+                    "value_loss": value_loss,
+                    "kl_loss": kl_loss,
+                    "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs),
+                    "clip_fraction": (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip)),
+                }
+                stacked = torch.stack([per_token[name] for name in _UPDATE_METRICS])
+                totals += (stacked * batch.mask).sum((1, 2)) / targets
         dist.all_reduce(totals)
+        metrics = dict(zip(_UPDATE_METRICS, totals))
         if critic_only:
             nets.policy.lm.zero_grad()  # AdamW passes over a weight with no gradient, and does not decay it
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
-        history.append(torch.cat([totals, grad_norm[None]]))
+        history.append(metrics | {"grad_norm": grad_norm})
         # A host read, only with --stop-kl. The value is all-reduced, so all ranks stop together.
-        if args.stop_kl is not None and totals[_UPDATE_METRICS.index("approx_kl")].item() > args.stop_kl:
+        if args.stop_kl is not None and metrics["approx_kl"].item() > args.stop_kl:
             optimizer.zero_grad()
             break
-        memory.skip_unless_finite(optimizer, grad_norm, totals[0])  # after a NaN, the step below does nothing
+        memory.skip_unless_finite(optimizer, grad_norm, metrics["loss"])  # after a NaN, the step below does nothing
         optimizer.step()
         optimizer.zero_grad()
         updates += 1
-    return {**dict(zip((*_UPDATE_METRICS, "grad_norm"), torch.stack(history).mean(0))), "updates": updates}
+    means = {name: torch.stack([each[name] for each in history]).mean() for name in history[0]}
+    return {**means, "updates": updates}
 
 
 def train_step(
@@ -331,7 +393,7 @@ def train_step(
     rollouts.require_scores(rollout.lines, step)
 
     centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # only reward.py's models have a mean
-    scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments, rollout.mask.amax(1))
+    scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments, rollout.scored)
     kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
     paid = token_rewards(scores, kl if args.kl_estimator == "k1" else torch.zeros_like(kl), rollout.mask, kl_coef)
     advantages = gae(paid, rollout.values, args.gamma, args.gae_lambda, rollout.mask)
@@ -341,13 +403,14 @@ def train_step(
         per_token = {"KL": kl, "value": rollout.values, "advantage": advantages}
         token_page.write(args.run.out, step, nets.tokenizer, rollout.examples, rollout.lines, per_token)
     with runs.phase("update", metrics):
-        metrics |= update(args, nets, optimizer, rollout, advantages, returns, rng, kl_coef, step <= args.critic_warmup)
+        critic_only = step <= args.critic_warmup
+        metrics |= update(args, nets, optimizer, rollout, advantages, returns, rng, kl_coef, critic_only)
 
     variance = common.masked_variance(returns, rollout.mask)
     unexplained = common.masked_variance(returns - rollout.values, rollout.mask)
     metrics |= {"explained_variance": 1 - (unexplained + 1e-8) / (variance + 1e-8), "kl_coef": kl_coef.clone()}
     if args.kl_target is not None and step > args.critic_warmup:
-        measured = common.masked_mean(kl.sum(1), rollout.mask.amax(1))
+        measured = common.masked_mean(kl.sum(1), rollout.scored)
         kl_coef.copy_(adapted_kl_coef(kl_coef, measured, args.kl_target, len(rows), args.kl_horizon))
     return metrics | {"tokens": sum(example.num_tokens for example in rollout.examples)}
 
@@ -383,13 +446,12 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
     reference = policy
     if not weights.lora_rank:
         reference = shard(models.load_policy(weights, tokenizer, max_length, frozen=True, paths=policy.paths))
-    named = (args.reward, args.reward_weights, args.reward_inputs)
-    loaded = rewards.load_beside(reference, weights, *named)
+    loaded = rewards.load_beside(reference, weights, args.reward, args.reward_weights, args.reward_inputs)
     judges = [replace(judge, model=shard(judge.model)) if judge.model else judge for judge in loaded]
-    critic = None
-    if args.critic == "separate" and rewards.can_be_critic(judges[0], policy, tokenizer, max_length):
-        source, centre = replace(weights, model=judges[0].source), judges[0].mean or 0
-        critic = shard(models.load_scorer(source, tokenizer, max_length, offset=-centre, paths=judges[0].paths))
+    critic, first_reward = None, judges[0]
+    if args.critic == "separate" and rewards.can_be_critic(first_reward, policy, tokenizer, max_length):
+        source, centre = replace(weights, model=first_reward.source), first_reward.mean or 0
+        critic = shard(models.load_scorer(source, tokenizer, max_length, offset=-centre, paths=first_reward.paths))
     elif args.critic == "separate":
         say("the first reward is no scalar model of the policy's tokens, so the critic starts as a copy of the policy")
         critic = shard(models.load_scorer(weights, tokenizer, max_length, paths=policy.paths))
@@ -400,18 +462,21 @@ def _carried_over(args: Args, changed: Collection[str]) -> list[str]:
     """What --start-from keeps of the other run's state, given the flags that differ from its own."""
     keeps = {
         "kl_coef": args.kl_target is not None and "kl_coef" not in changed,
-        "score_moments": not {"reward", "reward_weights", "reward_inputs", sources.HASHES}.intersection(changed),
+        "score_moments": not {"reward", "reward_weights", "reward_inputs", model_names.HASHES}.intersection(changed),
     }
     return [name for name, kept in keeps.items() if kept]
 
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    runs.check(args.run, "ppo", asdict(args))  # mistakes show before the data is tokenised
+    settings = Settings.of(args, per_rank="cache_gib", fixed="critic", paths="reward")
+    runs.check(args.run, "ppo", settings)  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
-    rewards.require(args.reward, args.reward_weights, args.reward_inputs, args.weights.trust_remote_code)
-    args.episode.function()
+    rewards.require(
+        args.reward, args.reward_weights, args.reward_inputs, args.weights.trust_remote_code, args.inputs.dry_run
+    )
+    environments.check(args.episode)
     max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True)
@@ -420,7 +485,7 @@ def main(args: Args) -> None:
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
     if args.critic_warmup >= steps > 0:
         warn(f"--critic-warmup {args.critic_warmup} takes all {steps} steps, so the policy will not change")
-    settings = asdict(args) | runs.identity("ppo", train, held_out, [args.weights.model, *args.reward])
+    settings |= runs.identity("ppo", train, held_out, [args.weights.model, *args.reward])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
         if "critic_warmup" in run.changed and 0 < args.critic_warmup <= run.steps_before:
@@ -449,7 +514,7 @@ def main(args: Args) -> None:
 
 def cli() -> None:
     with launch.clean_exit():
-        main(launch.parse(Args, description=__doc__))
+        main(launch.parse(Args, description=__doc__, groups=_HELP_GROUPS))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ The loss leaves the level of r free, so its mean is saved with the model, and pp
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -22,10 +22,12 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 import common
-from plumbing import data, export, launch, memory, models, runs
-from plumbing.checkpoints import State
-from plumbing.memory import MemoryArgs
-from plumbing.order import Order, in_turn
+from plumbing import data, export, launch, models, runs
+from plumbing.data.order import Order, in_turn
+from plumbing.models import memory
+from plumbing.models.memory import MemoryArgs
+from plumbing.storage.checkpoints import State
+from plumbing.storage.settings import Settings
 
 _METRICS = ("loss", "accuracy", "chosen_score", "rejected_score")
 _EVAL_METRICS = (*_METRICS, "longer_accuracy")
@@ -85,8 +87,9 @@ def bradley_terry_loss(chosen_scores: Tensor, rejected_scores: Tensor, margins: 
 def pair_metrics(model: common.Scorer, batch: common.Batch, margins: Tensor) -> Tensor:
     """Each of _METRICS, summed over a micro-batch. `margins` has one number for each pair of the global batch."""
     scores, _ = model(batch)  # [2 * pairs]: chosen, rejected, chosen, ...
-    chosen, rejected = scores[0::2], scores[1::2]
-    losses = bradley_terry_loss(chosen, rejected, margins[batch.sequences[0::2] // 2])
+    chosen, rejected = scores.view(-1, 2).unbind(1)
+    pairs = batch.sequences[::2] // 2  # their places in the global batch
+    losses = bradley_terry_loss(chosen, rejected, margins[pairs])
     correct = (chosen > rejected).float()  # a tie is wrong
     return torch.stack([losses, correct, chosen, rejected]).sum(1)
 
@@ -104,17 +107,19 @@ def train_step(
     for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, model.packed, device):
         with runs.phase("forward"):
             shares = pair_metrics(model, batch, margins) / len(examples)
+            loss = shares[_METRICS.index("loss")]
         with runs.phase("backward"):
-            (shares[0] * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want their sum
+            (loss * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want their sum
         totals += shares.detach()
     dist.all_reduce(totals)
+    metrics = dict(zip(_METRICS, totals))
     with runs.phase("optimizer"):
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm, foreach=True))
-        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        memory.skip_unless_finite(optimizer, grad_norm, metrics["loss"])
         optimizer.step()
         optimizer.zero_grad()
     tokens = sum(example.num_tokens for example in examples)
-    return {**dict(zip(_METRICS, totals)), "grad_norm": grad_norm, "tokens": tokens}
+    return {**metrics, "grad_norm": grad_norm, "tokens": tokens}
 
 
 @torch.no_grad()
@@ -140,14 +145,15 @@ def evaluate(args: Args, model: common.Scorer, held_out: data.Dataset, device: t
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    runs.check(args.run, "reward", asdict(args))  # mistakes show before the data is tokenised
+    settings = Settings.of(args)
+    runs.check(args.run, "reward", settings)  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
     max_length = models.fit_length(args.weights, args.max_length)
     train, held_out = data.load_pairs(args.inputs, tokenizer, max_length, args.seed, shared=True)
     order = Order(len(train), args.batch_size, args.seed)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
-    settings = asdict(args) | runs.identity("reward", train, held_out, [args.weights.model])
+    settings |= runs.identity("reward", train, held_out, [args.weights.model])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
         # A new head is N(0, 1 / (hidden + 1)). From zeros, scores would stay near 0 for hundreds of steps.
@@ -177,8 +183,9 @@ def main(args: Args) -> None:
         # The mean score, which ppo.py subtracts, on the first pairs that training saw.
         count = min(_CENTRING_PAIRS, max(steps, 1) * args.batch_size)
         first_rows = Order(len(train), count, args.seed).rows(1)
-        _, _, chosen, rejected = mean_metrics(args, model, train, first_rows, device)
-        export.save(model, args.weights, tokenizer, args.run.out, score_mean=(chosen + rejected).item() / 2)
+        means = dict(zip(_METRICS, mean_metrics(args, model, train, first_rows, device)))
+        score_mean = (means["chosen_score"] + means["rejected_score"]).item() / 2
+        export.save(model, args.weights, tokenizer, args.run.out, score_mean=score_mean)
 
 
 def cli() -> None:

@@ -15,7 +15,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -24,14 +24,17 @@ import torch
 import torch.distributed as dist
 
 import common
-from plumbing import comparisons, contestants, launch, memory, models, rewards, rollouts, runs, sampling
+from plumbing import launch, models, rewards, rollouts, runs
+from plumbing.compare import contestants, report
+from plumbing.compare.contestants import Contestant, Loader, Stage
 from plumbing.console import UserError, warn
-from plumbing.contestants import Contestant, Loader, Stage
 from plumbing.data import DataArgs
-from plumbing.environments import EpisodeArgs
+from plumbing.models import memory, sampling
+from plumbing.rollouts import environments
+from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.storage.settings import Settings
 
-_SPEED_AND_MEMORY = ("batch_size", "micro_batch_tokens", "cache_gib", "compile")
-_MAY_CHANGE = ("out", "data", "trust_remote_code", "reward_timeout", "map", *_SPEED_AND_MEMORY)
+_MAY_CHANGE = "out data map trust_remote_code reward_timeout batch_size micro_batch_tokens cache_gib compile"
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,16 @@ def win_rate(scores: np.ndarray, first_scores: np.ndarray) -> np.ndarray:
     return np.array([(np.sign(ours[:, None] - theirs).mean() + 1) / 2 for ours, theirs in zip(scores, first_scores)])
 
 
+def pick_pair(samples: Sequence[dict]) -> tuple[dict, dict] | None:
+    """A prompt's chosen and rejected sample, for pairs.jsonl: the best and the worst of all the models' samples."""
+    scored = [sample for sample in samples if sample.get("score") is not None]
+    if not scored:
+        return None
+    chosen = max(scored, key=lambda sample: (sample["score"], sample["finished"]))  # of equals, one that ended
+    rejected = min(scored, key=lambda sample: sample["score"])
+    return (chosen, rejected) if chosen["score"] > rejected["score"] else None
+
+
 def _sizes(samples: int) -> list[int]:
     return sorted({2**power for power in range(samples.bit_length())} | {samples})
 
@@ -168,7 +181,8 @@ def _logprobs(
     """Of each whole response. A model and the reference both use this pass, so that they round alike."""
     totals = torch.zeros(len(examples) * args.samples, device=device)
     for batch in common.micro_batches(examples, args.micro_batch_tokens, policy.packed, device, cut_groups=True):
-        totals[batch.sequences] = policy(batch, args.temperature or 1.0)[0].sum(1)
+        logprobs, _ = policy(batch, args.temperature or 1.0)
+        totals[batch.sequences] = logprobs.sum(1)
     dist.all_reduce(totals)  # each response was filled in by one rank
     return totals.tolist()
 
@@ -183,8 +197,19 @@ def _add_responses(args: Args, model: Contestant, load: Loader, device: torch.de
         # A response's random numbers depend on its row and its place there: not on the model, the batch or the rank.
         streams = [np.random.default_rng([args.seed, row, place, 1]) for row in rows for place in range(args.samples)]
         uniforms = common.to_device(np.stack([rng.random(args.max_new_tokens, np.float32) for rng in streams]), device)
-        options = (args.temperature, None, args.limits, args.cache_gib, args.episode)
-        episodes = rollouts.generate(policy, model.tokenizer, [], model.prompts, rows, uniforms, *options)
+        episodes = rollouts.generate(
+            policy,
+            model.tokenizer,
+            judges=[],  # they come in stage 3, when no policy is in memory
+            dataset=model.prompts,
+            rows=rows,
+            uniforms=uniforms,
+            temperature=args.temperature,
+            step=None,
+            memory=args.limits,
+            cache_gib=args.cache_gib,
+            episode=args.episode,
+        )
         lines = [line | ids for line, ids in zip(episodes.lines, contestants.spell_ids(episodes.examples))]
         if args.reference == model.weights.model:
             lines = [line | {"kl": 0.0} for line in lines]
@@ -220,11 +245,16 @@ def _add_scores(args: Args, entrants: Sequence[Contestant], judges: list[rewards
     for model in entrants:
         stage = Stage(args.out, "scores", model, version)
         for rows in stage.batches(args.batch_size):
-            records = [model.prompts.record(row) for row in rows for _ in range(args.samples)]
-            completions = [rollouts.answer(sample) for row in rows for sample in model.samples[row]]
-            ids = [response for example in model.examples(rows) for response in example.continuations]
-            options = (None, args.micro_batch_tokens, device, args.episode.reward_timeout)
-            verdict = rewards.judge(judges, records, completions, ids, *options)
+            verdict = rewards.judge(
+                judges,
+                records=[model.prompts.record(row) for row in rows for _ in range(args.samples)],
+                completions=[rollouts.answer(sample) for row in rows for sample in model.samples[row]],
+                completion_ids=[response for example in model.examples(rows) for response in example.continuations],
+                step=None,
+                max_tokens=args.micro_batch_tokens,
+                device=device,
+                timeout=args.episode.reward_timeout,
+            )
             stage.add([line | {"_logged": verdict.logged} for line in verdict.lines])
 
 
@@ -238,17 +268,18 @@ def main(args: Args) -> None:
     tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in distinct}
     if reference:
         contestants.check_reference(reference, tokenizers)
-    judges = rewards.check(args.reward, args.reward_weights, args.reward_inputs, args.trust_remote_code)
-    args.episode.function()  # a mistake in its file shows now
+    judges = rewards.check(args.reward, args.reward_weights, args.reward_inputs, args.trust_remote_code, args.dry_run)
+    environments.check(args.episode)
+    settings = Settings.of(args, may_change=_MAY_CHANGE, paths="reference reward") | {"script": "sample"}
     if not args.dry_run:
-        comparisons.check(args.out, asdict(args) | {"script": "sample"}, _MAY_CHANGE)
+        report.check(args.out, settings)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     entrants = contestants.prepare(named, tokenizers, args.inputs, prompt_length, args.seed, args.samples)
     other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
     if args.temperature == 0 and args.samples > 1:
         warn(f"--temperature 0 gives the same response {args.samples} times, so pass@k and best-of-n say nothing")
 
-    with comparisons.claimed(args.out, asdict(args) | contestants.identity(entrants, other_models), _MAY_CHANGE):
+    with report.claimed(args.out, settings | contestants.identity(entrants, other_models)):
         load = Loader(max_length, args.limits, device)
         for model in entrants:
             _add_responses(args, model, load, device)
@@ -257,7 +288,8 @@ def main(args: Args) -> None:
         if judges:
             _add_scores(args, entrants, judges, device)
         summary = {model.weights.model: summarise(model.samples, entrants[0].samples) for model in entrants}
-        comparisons.write(args.out, entrants, summary, _sizes(args.samples))
+        pairs = [pick_pair(samples) for samples in contestants.pooled_samples(entrants)]
+        report.write(args.out, entrants, summary, _sizes(args.samples), pairs)
 
 
 def cli() -> None:

@@ -10,7 +10,7 @@ Targets are the completion, every assistant turn of a chat, or all of a `text` r
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -18,10 +18,12 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import common
-from plumbing import data, export, launch, memory, models, runs
-from plumbing.checkpoints import State
-from plumbing.memory import MemoryArgs
-from plumbing.order import Order, in_turn
+from plumbing import data, export, launch, models, runs
+from plumbing.data.order import Order, in_turn
+from plumbing.models import memory
+from plumbing.models.memory import MemoryArgs
+from plumbing.storage.checkpoints import State
+from plumbing.storage.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -81,21 +83,21 @@ def train_step(
 ) -> runs.Metrics:
     """One update on a global batch. Every rank is given all of it, and computes its share."""
     targets = sum(example.num_targets for example in examples)
-    totals = torch.zeros(1, device=device)
+    mean_loss = torch.zeros((), device=device)
     for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
         with runs.phase("forward"):
             logprobs, _ = policy(batch)  # [sequences, length], 0 where not a target
             loss = -logprobs.sum() / targets
         with runs.phase("backward"):
             (loss * dist.get_world_size()).backward()  # FSDP averages over the ranks, and we want their sum
-        totals += loss.detach()
-    dist.all_reduce(totals)
+        mean_loss += loss.detach()
+    dist.all_reduce(mean_loss)
     with runs.phase("optimizer"):
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm, foreach=True))
-        memory.skip_unless_finite(optimizer, grad_norm, totals[0])
+        memory.skip_unless_finite(optimizer, grad_norm, mean_loss)
         optimizer.step()
         optimizer.zero_grad()
-    return {"loss": totals[0], "grad_norm": grad_norm, "tokens": sum(example.num_tokens for example in examples)}
+    return {"loss": mean_loss, "grad_norm": grad_norm, "tokens": sum(example.num_tokens for example in examples)}
 
 
 @torch.no_grad()
@@ -105,22 +107,25 @@ def evaluate(args: Args, policy: common.Policy, held_out: data.Dataset, device: 
         examples = [held_out[row] for row in rows]
         targets += sum(example.num_targets for example in examples)
         for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
-            total -= policy(batch)[0].sum()
+            logprobs, _ = policy(batch)
+            total -= logprobs.sum()
     dist.all_reduce(total)
     return {"eval/loss": total / targets} if len(held_out) else {}
 
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    runs.check(args.run, "sft", asdict(args))  # mistakes show before the data is tokenised
+    settings = Settings.of(args)
+    runs.check(args.run, "sft", settings)  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
     max_length = models.fit_length(args.weights, args.max_length)
-    reading = (args.inputs, tokenizer, max_length, args.seed, args.last_turn_only)
-    train, held_out = data.load_demonstrations(*reading, shared=True)
+    train, held_out = data.load_demonstrations(
+        args.inputs, tokenizer, max_length, args.seed, last_turn_only=args.last_turn_only, shared=True
+    )
     order = Order(len(train), args.batch_size, args.seed)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps
-    settings = asdict(args) | runs.identity("sft", train, held_out, [args.weights.model])
+    settings |= runs.identity("sft", train, held_out, [args.weights.model])
 
     with runs.Run(args.run, settings, steps, device, ["loss"] if len(held_out) else ()) as run:
         policy = models.load_policy(args.weights, tokenizer, max_length)

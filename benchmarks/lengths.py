@@ -17,7 +17,8 @@ import transformers
 import tyro
 
 import common
-from plumbing import launch, probe
+from plumbing import launch
+from plumbing.models import probe
 
 _TINY = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2)
 _WIDE = dict(hidden_size=576, intermediate_size=1536, num_hidden_layers=2, num_attention_heads=9, num_key_value_heads=3)

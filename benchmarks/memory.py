@@ -34,7 +34,9 @@ from torch.utils._pytree import tree_leaves
 
 import common
 from fastpath.paths import Paths
-from plumbing import chat, launch, memory, models, probe, quantize, rewards, sources
+from plumbing import chat, launch, models, rewards
+from plumbing.models import memory, probe, quantize
+from plumbing.storage import model_names
 
 _META = torch.device("meta")
 _DIMENSIONS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -239,7 +241,7 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
 
     with (
         patch.object(models, "load_pretrained", lambda name, classifier, *_, **__: (build(name, classifier), set())),
-        patch.object(sources, "file", lambda *_: None),  # the models' names are not the hub's
+        patch.object(model_names, "file", lambda *_: None),  # the models' names are not the hub's
         patch.object(probe, "choose_paths", _fast_paths),
         patch.object(rewards, "with_model", load_reward),
         patch.object(chat, "stop_ids", lambda _: [2]),

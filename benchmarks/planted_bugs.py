@@ -24,7 +24,7 @@ class _Bug:
     file: str
     right: str  # it occurs once in the file
     wrong: str
-    tests: str  # NAME for tests/test_NAME.py
+    tests: str  # NAME for the file test_NAME.py, anywhere in tests/
 
 
 _BUGS = (
@@ -36,22 +36,36 @@ _BUGS = (
     _Bug(
         "The reference ignores the temperature",
         "grpo.py",
-        "reference(batch, args.temperature)[0]",
-        "reference(batch)[0]",
+        "nets.reference(batch, args.temperature)",
+        "nets.reference(batch)",
         "grpo",
     ),
     _Bug("The score comes a token early", "ppo.py", "mask.cumsum(1) == ", "mask.cumsum(1) + 1 == ", "ppo"),
     _Bug("A second answer starts from the first", "common.py", "path[0] = prompt_end", "pass", "losses"),
     _Bug("The sampler's window is one too wide", "fastpath/cache.py", "behind < layer", "behind <= layer", "fastpath"),
-    _Bug("A response loses its stop id", "plumbing/sampling.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"),
+    _Bug(
+        "A response loses its stop id", "plumbing/models/sampling.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"
+    ),
     _Bug("DPO's reference is not all-reduced", "dpo.py", "dist.all_reduce(reference)", "pass", "ranks"),
-    _Bug("GRPO's log-probs are not all-reduced", "grpo.py", "dist.all_reduce(both)", "pass", "grpo"),
+    _Bug("GRPO's log-probs are not all-reduced", "grpo.py", "dist.all_reduce(per_token)", "pass", "grpo"),
     _Bug("sample.py's log-probs are not all-reduced", "sample.py", "dist.all_reduce(totals)", "pass", "sample"),
     _Bug("SFT's gradient is the ranks' mean", "sft.py", "loss * dist.get_world_size()", "loss", "ranks"),
-    _Bug("The cache's key lacks the template", "plumbing/token_cache.py", " tokenizer.chat_template,", "", "readings"),
-    _Bug("The cache's key lacks the stop ids", "plumbing/reading.py", " style.stops, recipe", " recipe", "readings"),
-    _Bug("The cache's key lacks the code", "plumbing/token_cache.py", "[code, versions,", "[versions,", "readings"),
-    _Bug("Every epoch has one order", "plumbing/order.py", "[seed, epoch]", "[seed, 0]", "losses"),
+    _Bug(
+        "The cache's key lacks the template",
+        "plumbing/data/token_cache.py",
+        " tokenizer.chat_template,",
+        "",
+        "token_cache",
+    ),
+    _Bug(
+        "The cache's key lacks the stop ids",
+        "plumbing/data/reading.py",
+        " style.stops, recipe",
+        " recipe",
+        "token_cache",
+    ),
+    _Bug("The cache's key lacks the code", "plumbing/data/token_cache.py", "[code, *map", "[*map", "token_cache"),
+    _Bug("Every epoch has one order", "plumbing/data/order.py", "[seed, epoch]", "[seed, 0]", "losses"),
     _Bug("Every rollout has one draw", "ppo.py", "[args.seed, step, 1]", "[args.seed, 1, 1]", "ppo"),
     _Bug(
         "DPO evaluates on the wrong reference",
@@ -70,16 +84,22 @@ def _planted(bug: _Bug, root: Path) -> str:
     """The file's text, with the bug in it."""
     text = (root / bug.file).read_text()
     if text.count(bug.right) != 1:
-        sys.exit(f"error: {bug.file} must hold {bug.right!r} once: mend the entry for {bug.name!r}")
+        sys.exit(f"error: {bug.file} must hold {bug.right!r} once: update the entry for {bug.name!r}")
     return text.replace(bug.right, bug.wrong)
+
+
+def _not_code(folder: str, names: list[str]) -> list[str]:
+    """The checkout's runs/ is output, and plumbing/runs/ is not."""
+    return [name for name in names if name.startswith((".", "__pycache__")) or Path(folder, name) == _ROOT / "runs"]
 
 
 def _catcher(bug: _Bug) -> str | None:
     """The first test that fails."""
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(_ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
+        copy = shutil.copytree(_ROOT, Path(folder, "copy"), ignore=_not_code)
         (copy / bug.file).write_text(_planted(bug, copy))
-        command = [sys.executable, "-m", "pytest", "-x", "-q", f"--basetemp={folder}/tmp", f"tests/test_{bug.tests}.py"]
+        (tests,) = copy.glob(f"tests/**/test_{bug.tests}.py")
+        command = [sys.executable, "-m", "pytest", "-x", "-q", f"--basetemp={folder}/tmp", str(tests)]
         result = subprocess.run(command, cwd=copy, capture_output=True, text=True)
     failed = re.search(r"^FAILED \S+::(\w+)", result.stdout, re.M)
     if result.returncode and not failed:

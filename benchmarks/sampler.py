@@ -14,8 +14,9 @@ import tyro
 import ppo
 from benchmarks import speed
 from benchmarks.speed_plain import generate, load, now
-from plumbing import launch, memory, models
-from plumbing.sampling import sample, until_stop
+from plumbing import launch, models
+from plumbing.models import memory
+from plumbing.models.sampling import sample, until_stop
 
 _STOP = 0  # sampling by inverse CDF, a uniform of 0 draws the first token: that is how a reply's length is set
 

@@ -14,7 +14,8 @@ from torch.distributed.fsdp import fully_shard
 
 import common
 from benchmarks.speed_plain import Job, config_of, load, now, peak_gib, serve
-from plumbing import launch, memory, models, probe, sampling
+from plumbing import launch, models
+from plumbing.models import memory, probe, sampling
 
 
 def _own(job: Job, examples: Sequence[common.Example], dtype: torch.dtype, device: torch.device) -> list[Tensor]:

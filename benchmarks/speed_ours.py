@@ -17,7 +17,8 @@ import reward
 import sft
 from benchmarks import speed_plain
 from benchmarks.speed_plain import Job, Result, Row, adamw, now, serve, time_steps, warm_up
-from plumbing import launch, memory, models, sampling
+from plumbing import launch, models
+from plumbing.models import memory, sampling
 
 
 class _Rows:

@@ -16,8 +16,9 @@ import tyro
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from plumbing import chat, layouts
+from plumbing import chat
 from plumbing.console import UserError
+from plumbing.data import layouts
 
 _TAG = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
 _PARAMETERS = {"type": "object", "properties": {"town": {"type": "string", "description": "Its name"}}, "required": []}

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from plumbing import folders, launch
+from plumbing import disk, launch
 from plumbing.console import UserError, say
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -84,7 +84,7 @@ def sample(model: Path, sft: Path, prompts: Sequence[str], seed: int, device: to
     """One completion for each prompt. sample.py finds the device itself."""
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "prompts.jsonl")
-        folders.replace(data, folders.as_lines({"prompt": prompt} for prompt in prompts))
+        disk.replace(data, disk.as_lines({"prompt": prompt} for prompt in prompts))
         return _compare([model], sft, data, Path(folder, "out"), 1, seed)[0]
 
 
@@ -98,7 +98,7 @@ def write_pairs(sft: Path, path: Path, seed: int, device: torch.device) -> None:
         for better, worse in zip(ranked, reversed(ranked)):
             if better.positive > 0.5 > worse.positive:
                 pairs.append({"prompt": better.prompt, "chosen": better.completion, "rejected": worse.completion})
-    folders.replace(path, folders.as_lines(pairs))
+    disk.replace(path, disk.as_lines(pairs))
 
 
 def measure(samples: Sequence[Sample]) -> dict[str, float]:

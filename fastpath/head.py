@@ -47,7 +47,7 @@ class Head:
         hidden = hidden.to(self.weight.dtype)
         if not compile or not len(hidden):
             return _Logprobs.apply(hidden, self.weight, self.bias, labels, self.scale, self.cap)
-        size = max(1, 2 * _CHUNK // len(self.weight))  # fused, a chunk's logits are never widened to fp32
+        size = max(1, 2 * _CHUNK // len(self.weight))  # fused, a chunk's logits are never upcast to fp32
         *early, last = zip(hidden.split(size), labels.split(size))
         fused = compiled(_picked)
         parts = [checkpoint(fused, self, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early]

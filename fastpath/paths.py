@@ -1,4 +1,4 @@
-"""Which short cuts a model takes: one frozen value, which plumbing/probe.py decides at start-up."""
+"""Which fast paths a model takes: one frozen value, which plumbing/models/probe.py decides at start-up."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -13,7 +13,7 @@ Sampler = Literal["ragged", "even", "padded", "single"]
 
 @dataclass(frozen=True)
 class Paths:
-    """The defaults take no short cut, and are right for any causal LM."""
+    """The defaults take no fast path, and are right for any causal LM."""
 
     attention: Attention = "rows"  # by segments with one of three kernels, packed under a dense mask, or unpacked
     head: Literal["chunks", "whole"] = "whole"  # our chunks at the targets, or the model's own logits
@@ -23,7 +23,7 @@ class Paths:
 
 
 def _switch(field: str, on: tuple[str, ...], off: str) -> Any:
-    """A yes-or-no view of a field, for forks that read or set one short cut."""
+    """A yes-or-no view of a field, for forks that read or set one fast path."""
 
     def read(model: "WithPaths") -> bool:
         return getattr(model.paths, field) in on
@@ -37,7 +37,7 @@ def _switch(field: str, on: tuple[str, ...], off: str) -> Any:
 
 
 class WithPaths(nn.Module):
-    """A transformers model, and the short cuts that it takes."""
+    """A transformers model, and the fast paths that it takes."""
 
     def __init__(self, lm: Any) -> None:
         super().__init__()

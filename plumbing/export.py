@@ -7,7 +7,6 @@ A run does this when it ends. For an earlier step:
 
 import contextlib
 import copy
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 import common
-from plumbing import adapters, chat, checkpoints, families, folders, launch, memory, models, quantize, sources
+from plumbing import chat, disk, launch, models
 from plumbing.console import UserError, say
+from plumbing.models import adapters, families, memory, quantize
+from plumbing.storage import model_names, records
 
 
 def _gather_trained(lm: Any) -> dict[str, Tensor]:
@@ -36,18 +37,12 @@ def _gather_trained(lm: Any) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def _atomically(folder: Path) -> Iterator[Path]:
-    partial = folder.with_name(folder.name + ".partial")
-    shutil.rmtree(partial, ignore_errors=True)
     try:
-        yield partial
+        with disk.atomically(folder) as partial:
+            yield partial
+            disk.remove(folder)  # left by an export that was killed before it wrote model/
     except SafetensorError as error:
-        shutil.rmtree(partial, ignore_errors=True)
         raise UserError(f"cannot write {folder}: free some space and run the same command again ({error})") from None
-    for path in partial.iterdir():
-        checkpoints.sync(path)
-    shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed before it wrote model/
-    partial.rename(folder)
-    checkpoints.sync(folder.parent)
 
 
 def _end_at_terminator(tokenizer: Any) -> None:
@@ -87,7 +82,7 @@ def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs) -> Non
 def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, tokenizer: Any, out: Path) -> Any:
     """Returns the merged model."""
     base, stored = args.model, models.load_config(args.model, args.trust_remote_code)
-    if sources.base_of(base) or len(tokenizer) > stored.get_text_config().vocab_size:
+    if model_names.base_of(base) or len(tokenizer) > stored.get_text_config().vocab_size:
         # The adapter was trained on a model that exists nowhere else: merged with another, or with new tokens.
         with _atomically(out / "base") as folder:
             _fill(folder, lm, tokenizer, args)
@@ -108,8 +103,9 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
 
 def _check_start(args: models.ModelArgs, out: Path) -> None:
     """Frozen weights come from the starting model, which may have been replaced while the run trained."""
-    hashes = (folders.read_settings(out) or {}).get(sources.HASHES)
-    if hashes and (args.lora_rank or args.train_top_layers) and sources.fingerprint(args.model) not in hashes.split():
+    hashes = (records.read_settings(out) or {}).get(model_names.HASHES)
+    has_frozen = args.lora_rank or args.train_top_layers
+    if hashes and has_frozen and model_names.fingerprint(args.model) not in hashes.split():
         raise UserError(f"{args.model} has changed since this run began: restore it, and run the same command again")
 
 
@@ -139,20 +135,38 @@ def save(
     Rank 0 loads the starting model again and puts the trained tensors in, which leaves no trace of FSDP.
     """
     weights, classifier = _gather_trained(model.lm), isinstance(model, common.Scorer)
-    with launch.together():
-        if dist.get_rank() == 0:
-            _check_start(args, out)
-            lm, tokenizer = models.load_start(args, tokenizer, classifier, torch.float32), copy.deepcopy(tokenizer)
-            quantize.round_weights(lm, args.quantize)
-            for name, parameter in lm.named_parameters():
-                parameter.data = weights.get(name, parameter.data)
-            if classifier:
-                lm.config.score_mean = score_mean
-            _settle(lm, tokenizer, classifier)
-            if args.lora_rank:
-                lm = _save_adapter(lm, weights, args, tokenizer, out)
-            _write(lm, tokenizer, classifier, args, out / "model")
+
+    def write(tokenizer: Any) -> None:
+        _check_start(args, out)
+        lm = models.load_start(args, tokenizer, classifier, torch.float32)
+        quantize.round_weights(lm, args.quantize)
+        for name, parameter in lm.named_parameters():
+            parameter.data = weights.get(name, parameter.data)
+        if classifier:
+            lm.config.score_mean = score_mean
+        _settle(lm, tokenizer, classifier)
+        if args.lora_rank:
+            lm = _save_adapter(lm, weights, args, tokenizer, out)
+        _write(lm, tokenizer, classifier, args, out / "model")
+
+    launch.on_rank_zero(lambda: write(copy.deepcopy(tokenizer)))
     say(f"saved {out / 'model'}")
+
+
+def _write_checkpoint(checkpoint: Path, out: Path, trust_remote_code: bool) -> None:
+    found, folder = model_names.checkpoint(checkpoint), out.resolve()
+    if found is None:
+        raise UserError(f"{checkpoint} is no checkpoint: name RUN/checkpoints/step-N")
+    for path in (folder, Path(f"{folder}.partial")):
+        if path.exists() and (path.is_file() or any(path.iterdir())):
+            raise UserError(f"{path} is already there: remove it, or choose another --out")
+    if folder == found.run / "model":
+        raise UserError(f"{out} would mark that run as finished: choose another --out")
+    tokenizer = models.stored_tokenizer(str(checkpoint), trust_remote_code)
+    lm, _ = models.load_pretrained(str(checkpoint), found.is_reward, torch.float32, trust_remote_code)
+    _settle(lm, tokenizer, found.is_reward)
+    start = models.ModelArgs(found.start, trust_remote_code=trust_remote_code, quantize=found.settings.get("quantize"))
+    _write(lm, tokenizer, found.is_reward, start, folder)
 
 
 def save_checkpoint(checkpoint: Path, /, out: Path, trust_remote_code: bool = False) -> None:
@@ -164,23 +178,7 @@ def save_checkpoint(checkpoint: Path, /, out: Path, trust_remote_code: bool = Fa
         trust_remote_code: Run the Python code that comes with the model.
     """
     launch.start(0)
-    with launch.together():
-        if dist.get_rank() == 0:
-            found, folder = sources.checkpoint(checkpoint), out.resolve()
-            if found is None:
-                raise UserError(f"{checkpoint} is no checkpoint: name RUN/checkpoints/step-N")
-            for path in (folder, Path(f"{folder}.partial")):
-                if path.exists() and (path.is_file() or any(path.iterdir())):
-                    raise UserError(f"{path} is already there: remove it, or choose another --out")
-            if folder == found.run / "model":
-                raise UserError(f"{out} would mark that run as finished: choose another --out")
-            tokenizer = models.stored_tokenizer(str(checkpoint), trust_remote_code)
-            lm, _ = models.load_pretrained(str(checkpoint), found.is_reward, torch.float32, trust_remote_code)
-            _settle(lm, tokenizer, found.is_reward)
-            start = models.ModelArgs(
-                found.start, trust_remote_code=trust_remote_code, quantize=found.settings.get("quantize")
-            )
-            _write(lm, tokenizer, found.is_reward, start, folder)
+    launch.on_rank_zero(_write_checkpoint, checkpoint, out, trust_remote_code)
     say(f"saved {out}")
 
 

@@ -1,6 +1,5 @@
 """Plot and compare runs from their metrics.jsonl: python -m plumbing.plot runs/a runs/b"""
 
-import json
 import math
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import tyro
 
+from plumbing import disk
 from plumbing.console import UserError, printable, say
 
 _Curves = dict[str, dict[int, float]]  # metric -> step -> value
@@ -17,14 +17,11 @@ _USUAL = ("loss", "accuracy", "score", "kl", "grad_norm")
 def _read(run: Path) -> _Curves:
     path = run if run.is_file() else run / "metrics.jsonl"
     curves: _Curves = {}
-    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
+    for number, row in disk.read_lines(path):
         try:
-            row = dict(json.loads(line))
             step = int(row.pop("step"))
         except (ValueError, TypeError, KeyError):
-            if not line.strip() or not line.endswith(b"\n"):  # a live run may be halfway through its last line
-                continue
-            raise UserError(f'{path}, line {number}: not a JSON object with a "step"; mend or remove it') from None
+            raise UserError(f'{path}, line {number}: not a JSON object with a "step"; fix or remove it') from None
         for name, value in row.items():
             if isinstance(value, int | float | None):
                 curves.setdefault(name, {})[step] = math.nan if value is None else value

@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from plumbing import disk
 from plumbing.console import UserError, printable, warn
 
 _START_SECONDS = 30  # from launch: the end of a very short run waits this long for a library to load
@@ -86,9 +87,7 @@ class Trackers:
     def _remember(self, name: str, run_id: str) -> None:
         with self._ids_lock:
             self._ids[name] = run_id
-            partial = self._ids_path.with_suffix(".partial")
-            partial.write_text(json.dumps(self._ids))
-            partial.replace(self._ids_path)
+            disk.replace(self._ids_path, [json.dumps(self._ids)])
 
 
 def _cell(value: Any) -> Any:

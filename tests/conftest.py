@@ -1,3 +1,5 @@
+"""This file imports no torch, so that pytest's main process starts its workers at once."""
+
 import atexit
 import gc
 import os
@@ -5,24 +7,27 @@ import runpy
 import shutil
 import tempfile
 
+import pytest
+import warm_python
+
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
-os.environ["PLAIN_RLHF_CACHE"] = tempfile.mkdtemp()
-atexit.register(shutil.rmtree, os.environ["PLAIN_RLHF_CACHE"], ignore_errors=True)
-# The suite compares with CPU arithmetic. tests/test_cuda.py starts processes of its own that see the GPUs.
+FOLDER = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, FOLDER, ignore_errors=True)
+os.environ["PLAIN_RLHF_CACHE"] = os.path.join(FOLDER, "cache")
+# The suite compares with CPU arithmetic. test_cuda.py starts processes of its own that see the GPUs.
 os.environ.setdefault("TESTS_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+STARTUP = os.path.join(os.path.dirname(__file__), "support", "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 runpy.run_path(os.path.join(STARTUP, "sitecustomize.py"))
-
-import pytest  # noqa: E402
-from helpers import TwoRanks, make_model, make_pairs, write_rows  # noqa: E402
-
-from plumbing import launch  # noqa: E402
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["TESTS_PYTHON"], SERVER = warm_python.start(FOLDER)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def process_group():
+    from plumbing import launch
+
     launch.start(0)
 
 
@@ -35,6 +40,8 @@ def short_collections():
 
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
+    from helpers import TwoRanks
+
     ranks = TwoRanks(tmp_path_factory.mktemp("ranks"))
     yield ranks
     ranks.close()
@@ -42,18 +49,33 @@ def two_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("llama"))
+    """The usual model has one block, which halves a run's time. A test in which depth can matter takes the next."""
+    from helpers import make_model
+
+    return make_model(tmp_path_factory.mktemp("llama"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def deep_llama(tmp_path_factory):
+    from helpers import make_model
+
+    return make_model(tmp_path_factory.mktemp("deep"))
 
 
 @pytest.fixture(scope="session")
 def judge(tmp_path_factory):
     """A scalar classifier with a random head and the tiny models' tokenizer."""
-    return make_model(tmp_path_factory.mktemp("judge"), classifier=True, num_labels=1, pad_token_id=255, seed=1)
+    from helpers import make_model
+
+    head = dict(classifier=True, num_labels=1, pad_token_id=255)
+    return make_model(tmp_path_factory.mktemp("judge"), **head, num_hidden_layers=1, seed=1)
 
 
 @pytest.fixture(scope="session")
 def flags(llama, judge, tmp_path_factory):
     """A short run of any script: seven rows in batches of four, and one held-out row."""
+    from helpers import make_pairs, write_rows
+
     folder = tmp_path_factory.mktemp("data")
     data = write_rows(folder / "train.jsonl", make_pairs(7))
     held_out = write_rows(folder / "eval.jsonl", make_pairs(1, seed=1))

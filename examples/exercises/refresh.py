@@ -23,7 +23,7 @@ def applied(diff: Path, folder: Path, root: Path = _ROOT) -> Path:
     shutil.copy(root / name, folder)
     subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True)  # or git would look for a repository above
     if subprocess.run(["git", "apply", "-C1", diff.resolve()], cwd=folder).returncode:
-        raise SystemExit(f"error: {name} has changed where {diff.name} does; mend that diff by hand")
+        raise SystemExit(f"error: {name} has changed where {diff.name} does; update that diff by hand")
     return folder / name
 
 

@@ -1,0 +1,1 @@
+"""sample.py's folder: the models that it compares, its progress, and the report that it ends with."""

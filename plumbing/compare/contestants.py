@@ -1,0 +1,179 @@
+"""sample.py's models: what is checked before any of them is loaded, and the samples that each has so far."""
+
+import gc
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+import common
+from fastpath.paths import Paths
+from plumbing import data, disk, launch, models
+from plumbing.console import UserError, say
+from plumbing.data.order import in_turn
+from plumbing.models import memory
+from plumbing.storage import model_names
+
+
+@dataclass(frozen=True)
+class Contestant:
+    number: int
+    weights: models.ModelArgs
+    tokenizer: Any
+    prompts: data.Dataset
+    samples: list[list[dict[str, Any]]]  # by prompt. Each stage adds fields. Those that start with _ are not output.
+
+    def examples(self, rows: np.ndarray) -> list[common.Example]:
+        examples = []
+        for row in rows:
+            signed = [np.array(sample["_ids"].split(), np.int32) for sample in self.samples[row]]
+            responses = tuple(np.where(ids < 0, ~ids, ids) for ids in signed)
+            examples.append(common.Example(self.prompts[row].prompt, responses, tuple(ids >= 0 for ids in signed)))
+        return examples
+
+
+def pooled_samples(entrants: Sequence[Contestant]) -> list[list[dict[str, Any]]]:
+    """For each prompt, those of all the models."""
+    return [list(itertools.chain(*groups)) for groups in zip(*(model.samples for model in entrants))]
+
+
+def spell_ids(examples: Sequence[common.Example]) -> list[dict[str, str]]:
+    """Each response's ids, with an environment's as ~id. As text they take a sixth of the memory of a list."""
+    signed = [np.where(mask, ids, ~ids) for e in examples for ids, mask in zip(e.continuations, e.targets or ())]
+    return [{"_ids": " ".join(map(str, ids.tolist()))} for ids in signed]
+
+
+def load_tokenizer(weights: models.ModelArgs, chat_template: str | None) -> Any:
+    if models.is_classifier(weights.model, weights.trust_remote_code):
+        raise UserError(f"{weights.model} scores text and cannot write it: give it as --reward")
+    tokenizer = models.load_tokenizer(weights, chat_template)
+    models.check(weights, trains=False)
+    return tokenizer
+
+
+def _rows_of_head(weights: models.ModelArgs, tokenizer: Any) -> int:
+    config = models.load_config(weights.model, weights.trust_remote_code)
+    return max(len(tokenizer), config.get_text_config().vocab_size)
+
+
+def check_reference(reference: models.ModelArgs, tokenizers: Mapping[models.ModelArgs, Any]) -> None:
+    """A KL compares two models' chances of the same tokens."""
+    vocabulary, rows = tokenizers[reference].get_vocab(), _rows_of_head(reference, tokenizers[reference])
+    for weights, tokenizer in tokenizers.items():
+        if tokenizer.get_vocab() != vocabulary or _rows_of_head(weights, tokenizer) > rows:
+            raise UserError(
+                f"{weights.model} and --reference {reference.model} have different tokenizers or vocabularies, "
+                "so there is no KL between them: name another reference, or none"
+            )
+
+
+def prepare(
+    named: Sequence[models.ModelArgs],
+    tokenizers: Mapping[models.ModelArgs, Any],
+    inputs: data.DataArgs,
+    prompt_length: int,
+    seed: int,
+    samples: int,
+) -> list[Contestant]:
+    """Each model gets the prompts in its own tokens and template. No weights are read."""
+    entrants: list[Contestant] = []
+    read: dict[str, data.Dataset] = {}
+    for number, weights in enumerate(named):
+        tokenizer = tokenizers[weights]
+        style = repr((tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map))
+        if style not in read:
+            read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed, shared=True)
+        prompts = read[style]
+        if entrants and len(prompts) != len(entrants[0].prompts):
+            raise UserError(
+                f"{weights.model} can take {len(prompts):,} of the prompts and {named[0].model} "
+                f"{len(entrants[0].prompts):,}, so they cannot be compared: fix the rows that were dropped above"
+            )
+        blank: list[list[dict[str, Any]]] = [[{} for _ in range(samples)] for _ in range(len(prompts))]
+        entrants.append(Contestant(number, weights, tokenizer, prompts, blank))
+    return entrants
+
+
+def identity(entrants: Sequence[Contestant], other_models: Sequence[str]) -> dict[str, Any]:
+    """What flags do not pin down."""
+    names = [*(model.weights.model for model in entrants), *other_models]
+    return {
+        "script": "sample",
+        "hash of the prompts": " ".join(model.prompts.fingerprint[:12] for model in entrants),
+        "hash of the models": " ".join(map(model_names.fingerprint, names)),
+    }
+
+
+class Loader:
+    """Puts a whole frozen model on the device. One that is loaded a second time is not checked again."""
+
+    def __init__(self, max_length: int, limits: memory.MemoryArgs, device: torch.device) -> None:
+        self._max_length, self._limits, self._device = max_length, limits, device
+        self._paths: dict[str, Paths] = {}
+
+    def __call__(self, weights: models.ModelArgs, tokenizer: Any) -> common.Policy:
+        gc.collect()  # the model before it, if its modules refer to each other
+        known = self._paths.get(weights.model)
+        policy = models.load_policy(weights, tokenizer, self._max_length, frozen=True, paths=known)
+        memory.place_whole(policy, self._limits, weights.dtype, self._device)
+        self._paths[weights.model] = policy.paths
+        return policy
+
+
+class Stage:
+    """One pass over a model's prompts. What it finds for a prompt is a line of a file, so a kill loses one batch.
+
+    Making one, which every rank must do, puts what an earlier attempt found into `model.samples`, unless that attempt
+    had another `version` of the user's code.
+    """
+
+    def __init__(self, out: Path, work: str, model: Contestant, version: str = "") -> None:
+        self._path, self._title = out / "progress" / f"{work}-{model.number}.jsonl", f"{work} of {model.weights.model}"
+        self._samples, self._version, self._done = model.samples, version, 0
+        self._merge([line["samples"] for line in launch.on_rank_zero(self._recover)])
+        if self._done:
+            say(f"resuming: {self._title}, with {self._done:,} of {len(self._samples):,} prompts done")
+
+    def _recover(self) -> list[dict[str, Any]]:
+        """The lines before any that a kill tore. The file is cut back to those."""
+        self._path.parent.mkdir(exist_ok=True)
+        if not self._path.exists():
+            return []
+        found = list(itertools.takewhile(bool, (line for _, line in disk.read_lines(self._path))))
+        if any(line["version"] != self._version for line in found):
+            say(f"a reward function's file has changed, so the {self._title} are made again")
+            found = []
+        disk.replace(self._path, disk.as_lines(found))
+        return found
+
+    @property
+    def is_done(self) -> bool:
+        return self._done == len(self._samples)
+
+    def batches(self, responses: int) -> Iterator[np.ndarray]:
+        """The rows that are left, about this many responses at a time, with a progress bar. Call `add` for each."""
+        count, size = len(self._samples), max(1, responses // len(self._samples[0]))
+        first, quiet = self._done, dist.get_rank() != 0
+        with tqdm(desc=self._title, total=count, initial=first, unit="prompt", disable=quiet) as bar:
+            for rows in in_turn(count - first, size):
+                yield first + rows
+                bar.update(len(rows))
+
+    def add(self, fields: Sequence[dict[str, Any]]) -> None:
+        """New fields for each response of the batch."""
+        size = len(self._samples[0])
+        groups = [fields[start : start + size] for start in range(0, len(fields), size)]
+        launch.on_rank_zero(disk.append, self._path, [{"version": self._version, "samples": each} for each in groups])
+        self._merge(groups)
+
+    def _merge(self, groups: Sequence[Sequence[dict[str, Any]]]) -> None:
+        for group in groups:
+            for sample, fields in zip(self._samples[self._done], group, strict=True):
+                sample |= fields
+            self._done += 1

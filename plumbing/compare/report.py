@@ -1,0 +1,126 @@
+"""sample.py's folder: who may write there, and the samples, pairs, table and plot that it ends with."""
+
+import contextlib
+import json
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plumbing import chat, disk, launch, plot, rollouts
+from plumbing.compare.contestants import Contestant, pooled_samples
+from plumbing.console import UserError, say, warn
+from plumbing.storage import out_folder
+from plumbing.storage.settings import Settings
+
+Summary = dict[str, dict[str, float | None]]  # by model, then by measure
+_Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejected one
+
+
+def check(out: Path, flags: Mapping[str, Any], may_change: Sequence[str] = ()) -> None:
+    """Before the prompts are tokenised: refuse what `claimed` would, as far as the flags can tell."""
+    out_folder.check(out, Settings(flags), may_change)
+
+
+@contextlib.contextmanager
+def claimed(out: Path, settings: Mapping[str, Any], may_change: Sequence[str] = ()) -> Iterator[None]:
+    """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
+    with contextlib.ExitStack() as held:
+        if out_folder.hold(out, Settings(settings), may_change, "summary.json", held):
+            summary = json.loads(launch.on_rank_zero((out / "summary.json").read_text))
+            say(f"{table(summary)}\nthis run has already finished: see {out}")
+            raise SystemExit(0)
+        yield
+
+
+def table(summary: Summary) -> str:
+    """A column a model."""
+
+    def cell(measures: Mapping[str, float | None], name: str) -> str:
+        value, error = measures.get(name), measures.get(f"{name}_se")
+        return ("-" if value is None else f"{value:.4g}") + ("" if error is None else f" ± {round(error, 12):.2g}")
+
+    names = {name: None for measures in summary.values() for name in measures if f"{name}_se" in measures}
+    rows = [[name, *(cell(measures, name) for measures in summary.values())] for name in names]
+    return plot.aligned([["", *summary], *rows])
+
+
+def _line(model: str, sample: Mapping[str, Any]) -> dict[str, Any]:
+    return {"model": model} | {name: value for name, value in sample.items() if not name.startswith("_")}
+
+
+def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str, Any]) -> dict[str, Any]:
+    pair = {"prompt": best["prompt"]}
+    for side, sample in (("chosen", best), ("rejected", worst)):
+        pair[side] = chat.as_answer(best["prompt"], rollouts.answer(sample))
+    return pair | {name: record[name] for name in ("tools", "chat_template_kwargs") if record.get(name)}
+
+
+def _released_pair(samples: Sequence[dict[str, Any]]) -> _Pair | None:
+    """For a fork of release 992f7d2's sample.py, which picks none itself."""
+    scored = [sample for sample in samples if sample["score"] is not None]
+    if len({sample["score"] for sample in scored}) < 2:
+        return None
+    return max(scored, key=operator.itemgetter("score", "finished")), min(scored, key=operator.itemgetter("score"))
+
+
+def _write_pairs(path: Path, entrants: Sequence[Contestant], picks: Sequence[_Pair | None]) -> None:
+    pairs = {row: pick for row, pick in enumerate(picks) if pick}
+    disk.replace(path, disk.as_lines(_pair(entrants[0].prompts.record(row), *pair) for row, pair in pairs.items()))
+    if tied := len(picks) - len(pairs):
+        say(f"{tied:,} of {len(picks):,} prompts give no pair, since their samples all score the same")
+    if unfinished := sum(not chosen["finished"] for chosen, _ in pairs.values()):
+        warn(f"{unfinished:,} chosen samples did not end, and training would end them there: raise --max-new-tokens")
+
+
+def _draw(path: Path, summary: Summary, sizes: Sequence[int]) -> None:
+    figure = plot.new_figure(6.4, 4.2 + 0.2 * len(summary))
+    axes, lines = figure.add_subplot(), []
+    for measures in summary.values():
+        kl, score, kl_error, score_error = (
+            np.array([measures[f"best_of_{n}_{name}"] for n in sizes], float)
+            for name in ("kl", "score", "kl_se", "score_se")
+        )
+        (line,) = axes.plot(kl[:1], score[:1], "o", markersize=9)
+        axes.errorbar(kl, score, score_error, kl_error, ".:", color=line.get_color(), elinewidth=0.6)
+        for n, point in zip(sizes[1:], zip(kl[1:], score[1:])):
+            axes.annotate(str(n), point, (4, 4), textcoords="offset points", color=line.get_color(), size=8)
+        lines.append(line)
+    origin = "the reference" if "kl" in next(iter(summary.values())) else "the model itself"
+    axes.set(xlabel=f"KL from {origin} (nats)", ylabel="score", title="Each model, and its best of n")
+    axes.margins(0.05, 0.08)
+    axes.grid(alpha=0.3)
+    figure.legend(lines, list(summary), loc="outside lower center", frameon=False)
+    figure.savefig(path, dpi=120)
+
+
+def write(
+    out: Path,
+    entrants: Sequence[Contestant],
+    summary: Summary,
+    sizes: Sequence[int],
+    pairs: Sequence[_Pair | None] | None = None,
+) -> None:
+    """`sizes` are those of best-of-n, and `pairs` has one for each prompt. summary.json marks the run as finished."""
+
+    def write_files() -> None:
+        lines = (
+            _line(model.weights.model, sample) for model in entrants for group in model.samples for sample in group
+        )
+        disk.replace(out / "samples.jsonl", disk.as_lines(lines))
+        if "score" in next(iter(summary.values())):
+            picks = list(map(_released_pair, pooled_samples(entrants))) if pairs is None else pairs
+            _write_pairs(out / "pairs.jsonl", entrants, picks)
+            try:
+                _draw(out / "summary.png", summary, sizes)
+            except UserError as error:
+                warn(f"there is no summary.png: {error}")
+        else:
+            say("with no --reward there are no scores, pairs or plot")
+        disk.replace(out / "summary.json", [json.dumps(summary, indent=1) + "\n"])
+        disk.remove(out / "progress")
+        say(f"{table(summary)}\nsaved the samples and their summary in {out}")
+
+    launch.on_rank_zero(write_files)

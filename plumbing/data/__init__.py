@@ -1,0 +1,225 @@
+"""Sources to training and held-out examples: the flags, mixing, the split and the summary."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from common import Example
+from plumbing import launch
+from plumbing.chat import messages
+from plumbing.chat.templates import find_style
+from plumbing.console import UserError, say, warn
+from plumbing.data import reading
+from plumbing.data.store import Store
+
+_MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
+
+
+@dataclass(frozen=True)
+class DataArgs:
+    """The data, and how it becomes tokens."""
+
+    data: tuple[str, ...]
+    """Files, folders saved by `datasets`, or hub data sets as NAME[:CONFIG[:SPLIT]]. SOURCE@0.25 takes a quarter."""
+    eval_data: tuple[str, ...] = ()
+    """Held-out sources, written like --data. A data set's default split is `test` here and `train` there."""
+    eval_fraction: float = 0.05
+    """Without --eval-data, the share of --data to hold out, by prompt, up to 500 rows. 0 holds out none."""
+    columns: tuple[str, ...] = ()
+    """Other column names, as NAME=YOUR_COLUMN: for example question=query answer=replies.0.text."""
+    chat_template: str | None = None
+    """A jinja file, or a model whose template to borrow. By default the model's own, or else Human/Assistant."""
+    dry_run: bool = False
+    """Print the first rows as the model will see them, and train nothing."""
+    split_seed: int | None = None
+    """Decides the held-out share, and the rows of SOURCE@0.25, so that --seed can vary alone. None is --seed."""
+    system_prompt: str | None = None
+    """For chats that have none."""
+    template_kwargs: tuple[str, ...] = ()
+    """Arguments for the chat template, such as enable_thinking=false. A row's chat_template_kwargs go before them."""
+    map: str | None = None
+    """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    _store: Store = field(repr=False)
+    _rows: np.ndarray
+    margins: np.ndarray  # float32 [rows]
+    fingerprint: str  # changes with anything that training reads
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int | np.integer) -> Example:
+        store = self._store
+        first = int(self._rows[index]) * (store.answers + 1)
+        prompt, *sides = itertools.starmap(slice, itertools.pairwise(store.bounds[first : first + store.answers + 2]))
+        return Example(
+            np.array(store.ids[prompt], np.int32),
+            tuple(np.array(store.ids[side], np.int32) for side in sides),
+            tuple(np.frombuffer(store.targets[side], bool) for side in sides) or None,
+        )
+
+    def record(self, index: int | np.integer) -> dict[str, Any]:
+        """A prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""
+        start, end = self._store.record_bounds[self._rows[index] : self._rows[index] + 2]
+        return self._store.columns | json.loads(self._store.records[start:end].tobytes())
+
+
+def load_demonstrations(
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, last_turn_only: bool = False, shared: bool = False
+) -> tuple[Dataset, Dataset]:
+    """Training and held-out examples with one continuation, whose targets are the assistant's turns.
+
+    With `shared`, here and below, every rank must make the call, and they divide the work.
+    """
+    return _load(args, tokenizer, max_length, seed, shared, answers=1, every_turn=not last_turn_only)
+
+
+def load_pairs(
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False
+) -> tuple[Dataset, Dataset]:
+    """Training and held-out examples whose continuations are (chosen, rejected)."""
+    return _load(args, tokenizer, max_length, seed, shared, answers=2)
+
+
+def load_prompts(
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False
+) -> tuple[Dataset, Dataset]:
+    """Training and held-out prompts, ready to sample from."""
+    return _load(args, tokenizer, max_length, seed, shared, answers=0)
+
+
+def load_all_prompts(args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False) -> Dataset:
+    """Every prompt of --data, in its order."""
+    whole = replace(args, eval_data=(), eval_fraction=0)
+    return _load(whole, tokenizer, max_length, seed, shared, answers=0, trains=False)[0]
+
+
+def longer_wins(pairs: Dataset) -> float:
+    """The accuracy of picking the answer with more tokens, after cutting. A tie counts as half."""
+    lengths = np.array([[len(answer) for answer in pairs[row].continuations] for row in range(len(pairs))])
+    return float(np.mean(np.sign(lengths[:, 0] - lengths[:, 1]) + 1) / 2)
+
+
+def _template_kwargs(items: tuple[str, ...]) -> dict[str, Any]:
+    """Each is NAME=VALUE, with a value in JSON or plain text, or a whole JSON object."""
+    kwargs: dict[str, Any] = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        if isinstance(whole := messages.parsed(item), dict):
+            kwargs |= whole
+        elif equals and name.isidentifier():
+            try:
+                kwargs[name] = json.loads(value.lower() if value in ("True", "False") else value)
+            except ValueError:
+                kwargs[name] = value
+        else:
+            raise UserError(f"--template-kwargs {item}: write NAME=VALUE, such as enable_thinking=false")
+    return kwargs
+
+
+def _load(
+    args: DataArgs,
+    tokenizer: Any,
+    max_length: int,
+    seed: int,
+    shared: bool,
+    answers: int,
+    every_turn: bool = False,
+    trains: bool = True,
+) -> tuple[Dataset, Dataset]:
+    seed = seed if args.split_seed is None else args.split_seed
+    if not args.data:
+        raise UserError("--data needs at least one file or data set")
+    if not 0 <= args.eval_fraction < 1:
+        raise UserError(f"--eval-fraction is {args.eval_fraction}; it must be at least 0 and below 1")
+    style = find_style(tokenizer)
+    recipe = reading.Recipe(
+        answers, every_turn, max_length, seed, args.columns, args.system_prompt, _template_kwargs(args.template_kwargs)
+    )
+    # Opening every source first reports a mistake in the last one before the first is tokenised.
+    sources = [(source, "train") for source in args.data] + [(source, "test") for source in args.eval_data]
+    if shared and len(set(counts := launch.gather(len(sources)))) > 1:
+        raise UserError(f"the ranks were given {counts} sources of data: give them all the same command and files")
+    with launch.together() if shared else contextlib.nullcontext():
+        opened = [reading.open_source(source, split, recipe, args.map) for source, split in sources]
+    store = reading.load(opened[0], recipe, style, shared)
+    ends = [len(store)]
+    for source in opened[1:]:
+        store.extend(reading.load(source, recipe, style, shared))
+        ends.append(len(store))
+
+    keys = np.frombuffer(store.keys, np.int64).reshape(-1, 3)
+    held = np.arange(len(keys)) >= ends[len(args.data) - 1]
+    if args.eval_data:
+        if both := np.isin(keys[held, 1], keys[~held, 1]).sum():
+            warn(f"{both:,} rows of --eval-data have a prompt that is also in --data")
+    elif args.eval_fraction > 0:
+        held = _hold_out(keys, args.eval_fraction)
+        if not held.any():
+            warn("nothing is held out, since the rows share one prompt; give --eval-data to evaluate")
+    digest = hashlib.sha256()
+    for buffer in (store.ids, store.targets, store.bounds, store.margins, store.records):
+        digest.update(buffer)
+    train, held_out = (_subset(store, np.flatnonzero(selected), digest.copy()) for selected in (~held, held))
+
+    sizes = np.diff(store.bounds).reshape(-1, answers + 1)
+    lengths = sizes[:, 0] + sizes[:, 1:].max(axis=1, initial=0)
+    median, most, longest = np.percentile(lengths, [50, 95, 100]).astype(int)
+    if trains:
+        say(f"{len(train):,} to train on and {len(held_out):,} held out, {len(store.ids):,} tokens in all")
+    say(f"Tokens a row: median {median}, 95% within {most}, longest {longest}, limit {max_length}")
+    if args.dry_run:
+        for index in range(min(3, len(train))):
+            _show(tokenizer, index + 1, train[index])
+        raise SystemExit(0)
+    return train, held_out
+
+
+def _hold_out(keys: np.ndarray, fraction: float) -> np.ndarray:
+    """Which rows to hold out. Chats that open alike stay together, unless most do, as after a few-shot preamble."""
+    wanted = max(1, min(round(fraction * len(keys)), _MAX_HELD_OUT, len(keys) - 1))
+    by_opening, by_prompt = (_whole_groups(keys[:, column], keys[:, 2], wanted) for column in (0, 1))
+    too_many = by_opening.sum() > max(wanted, len(keys) // 4) and by_prompt.any()
+    return by_opening if by_opening.any() and not too_many else by_prompt
+
+
+def _whole_groups(groups: np.ndarray, prompts: np.ndarray, wanted: int) -> np.ndarray:
+    # Hash order is a seeded shuffle that ignores row order, so each script holds out much the same prompts.
+    values, counts = np.unique(groups, return_counts=True)
+    chosen, room = [], max(wanted, counts.min())
+    for value, count in zip(values, counts):
+        if count <= room and count < len(groups):
+            chosen.append(value)
+            room -= count
+        if not room:
+            break
+    held = np.isin(groups, chosen)
+    # Cutting can make two prompts the same. Such a row goes back to training, and its group follows.
+    while (leaked := held & (np.isin(prompts, prompts[~held]) | np.isin(groups, groups[~held]))).any():
+        held &= ~leaked
+    return held
+
+
+def _subset(store: Store, rows: np.ndarray, digest: Any) -> Dataset:
+    digest.update(rows.data)
+    return Dataset(store, rows, np.array(store.margins, np.float32)[rows], digest.hexdigest())
+
+
+def _show(tokenizer: Any, number: int, example: Example) -> None:
+    def text(ids: np.ndarray) -> str:
+        return tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+
+    say(f"\n--- row {number}, prompt: {len(example.prompt)} tokens\n{text(example.prompt)}")
+    labels = ("chosen", "rejected") if len(example.continuations) == 2 else ("continuation",)
+    for label, ids, mask in zip(labels, example.continuations, example.targets or ()):
+        runs = np.split(ids, np.flatnonzero(np.diff(mask)) + 1)  # targets and the rest take turns, targets first
+        marked = "".join(text(run) if index % 2 else f"⟦{text(run)}⟧" for index, run in enumerate(runs))
+        say(f"--- {label}: {len(ids)} tokens, {mask.sum()} of them ⟦targets⟧\n{marked}")

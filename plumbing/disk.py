@@ -1,0 +1,77 @@
+"""Files that survive a kill or a power cut: atomic writes, and JSONL."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """A file, a link or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Give a finished file, link or folder its real name."""
+    if not partial.is_symlink():
+        for each in partial.iterdir() if partial.is_dir() else [partial]:
+            sync(each)
+    partial.replace(path)
+    sync(path.parent)
+
+
+@contextlib.contextmanager
+def atomically(path: Path, suffix: str = ".partial") -> Iterator[Path]:
+    """Yield a place to write a file, a link or a folder. That then becomes `path`, whole or not at all."""
+    partial = path.with_name(path.name + suffix)
+    remove(partial)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        remove(partial)
+
+
+def replace(path: Path, parts: Iterable[str]) -> None:
+    """Write a text file atomically."""
+    with atomically(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(parts)
+
+
+def as_lines(rows: Iterable[Mapping[str, Any]]) -> Iterable[str]:
+    return (json.dumps(row) + "\n" for row in rows)
+
+
+def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a") as file:
+        file.writelines(as_lines(rows))
+    sync(path)  # a checkpoint must never be ahead of the logs
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and its object, which is empty if the line is damaged.
+
+    It passes over blank lines, and a last line that a kill or a live run has left unfinished.
+    """
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                yield number, dict(json.loads(line))
+            except (ValueError, TypeError):
+                if line.strip() and line.endswith(b"\n"):
+                    yield number, {}

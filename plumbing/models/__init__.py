@@ -1,0 +1,362 @@
+"""Load transformers models on the host, with LoRA or frozen layers, and refuse those that cannot work."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors
+import torch
+import transformers
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+import common
+from fastpath.paths import Paths, WithPaths
+from fastpath.positions import max_positions as max_positions
+from fastpath.positions import stated_positions
+from plumbing import chat
+from plumbing.chat import templates
+from plumbing.console import UserError, say, warn
+from plumbing.launch import check_flags
+from plumbing.models import adapters, families, probe, quantize
+from plumbing.models.adapters import import_peft as import_peft
+from plumbing.storage import checkpoints, model_names
+from plumbing.storage.model_names import adapter_base as adapter_base
+from plumbing.storage.model_names import fingerprint as fingerprint
+from plumbing.storage.model_names import tokenizer_source as tokenizer_source
+
+
+@dataclass(frozen=True)
+class ModelArgs:
+    """The model, and which of its weights train."""
+
+    model: str
+    """A causal LM: its hub name, its folder, a LoRA adapter's folder, or RUN/checkpoints/step-N."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank on every linear layer. 0 trains all weights."""
+    lora_alpha: float | None = None
+    """LoRA's update is scaled by alpha / rank. None is twice the rank."""
+    train_top_layers: int = 0
+    """Train only the last N blocks, and any value or score head. 0 trains all."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of computation and frozen weights; auto is bf16 on a GPU that has it, else fp32. Trained weights are fp32."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the frozen linear layers of every model in this many bits. Training then needs --lora-rank."""
+
+    def __post_init__(self) -> None:
+        check_flags(self, above_zero="lora_alpha", at_least_zero="lora_rank train_top_layers")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if self.precision == "bf16" or (self.precision == "auto" and native) else torch.float32
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    if Path(name, "args.json").is_file() and not Path(name, "config.json").is_file():
+        model, checkpoint = Path(name, "model"), Path(name, "checkpoints", "step-N")
+        raise UserError(f"{name} is a run's folder: its model is {model}, once the run has finished, or {checkpoint}")
+    try:
+        yield
+    except Exception as error:  # the hub, safetensors and each config class raise types of their own
+        if isinstance(error, UserError | MemoryError) or "allocate memory" in str(error):
+            raise
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{name} runs Python code of its own: if you trust it, add --trust-remote-code") from None
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise UserError(f"cannot load the model {name}; give a hub name or a model's folder ({reason})") from None
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    with _loading(name):
+        if base := model_names.base_of(name):
+            return load_config(base, trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
+    """The model's tokenizer, with a chat template. No weights are read."""
+    config = load_config(args.model, args.trust_remote_code)
+    if config.is_encoder_decoder:
+        raise UserError(f"{args.model} is an encoder-decoder model ({config.model_type}): give a causal LM")
+    tokenizer = _own_tokenizer(args.model, args.trust_remote_code)
+    tokenizer.checkpoint_stops = _configured_stops(args.model, config)  # so that the data's turns can end on them
+    return _with_template(tokenizer, chat_template, args.trust_remote_code)
+
+
+def _configured_stops(name: str, config: Any) -> list[int]:
+    """What the model's `generation_config` will hold once it is loaded."""
+    try:
+        return _as_list(transformers.GenerationConfig.from_pretrained(model_names.root_of(name)).eos_token_id)
+    except (OSError, ValueError):  # as transformers does, where there is no such file
+        return _as_list(getattr(config.get_text_config(), "eos_token_id", None))
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def check(args: ModelArgs, trains: bool = True) -> None:
+    """Before the data is tokenised: refuse what can be refused with no weights in memory."""
+    config, name = load_config(args.model, args.trust_remote_code), args.model
+    if not families.is_causal(config):
+        raise UserError(f"{name} ({config.model_type}) is not a causal LM")
+    families.widen(config, name, quiet=True)
+    if trains:
+        _check_trainable(args)
+    if args.quantize:
+        quantize.import_bitsandbytes()
+    check_files(name)
+
+
+def _check_trainable(args: ModelArgs) -> None:
+    if args.quantize and not args.lora_rank:
+        raise UserError("--quantize needs --lora-rank, such as 16: quantised weights cannot be trained")
+    if args.lora_rank:
+        import_peft()
+
+
+def check_files(name: str) -> None:
+    """A folder's weights must be there, and whole."""
+    if base := model_names.base_of(name):
+        return check_files(base)
+    if Path(name).is_dir() and not [*Path(name).glob("*.safetensors"), *Path(name).glob("*.bin")]:
+        raise UserError(f"cannot load the model {name}: its folder has no weights")
+    for path in Path(name).glob("model*.safetensors"):
+        with _loading(name), safetensors.safe_open(path, "pt"):
+            pass
+
+
+def _own_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    if found := model_names.checkpoint(name):
+        return _with_template(_own_tokenizer(found.start, trust_remote_code), found.chat_template, trust_remote_code)
+    return chat.load_tokenizer(tokenizer_source(name), None, trust_remote_code)
+
+
+def _with_template(tokenizer: Any, chat_template: str | None, trust_remote_code: bool) -> Any:
+    if chat_template is not None:
+        templates.set_template(tokenizer, chat_template, lambda lender: stored_tokenizer(lender, trust_remote_code))
+    return tokenizer
+
+
+def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """As it was saved, which may be with no template. A checkpoint's is as its run would save it."""
+    if model_names.checkpoint(name):
+        return _own_tokenizer(name, trust_remote_code)
+    return templates.saved_tokenizer(tokenizer_source(name), trust_remote_code)
+
+
+def fit_length(args: ModelArgs, max_length: int) -> int:
+    """`max_length`, lowered to the positions that the model has."""
+    config = load_config(args.model, args.trust_remote_code)
+    limit, stated = max_positions(config) or max_length, stated_positions(config) or max_length
+    if stated < min(limit, max_length):
+        say(f"{args.model} states {stated} positions, and its RoPE scaling is taken to make that {limit}")
+    if limit < max_length:
+        say(f"{args.model} has {limit} positions, so --max-length is {limit}, not {max_length}")
+    return min(limit, max_length)
+
+
+def is_classifier(name: str, trust_remote_code: bool = False) -> bool:
+    """Was it saved with a score head? No weights are read."""
+    if found := model_names.checkpoint(name):
+        return found.is_reward
+    if folder := model_names.adapter_folder(name):
+        return json.loads((folder / "adapter_config.json").read_text()).get("task_type") == "SEQ_CLS"
+    return any("Classification" in kind for kind in load_config(name, trust_remote_code).architectures or ())
+
+
+def load_pretrained(
+    name: str, classifier: bool, dtype: torch.dtype, trust_remote_code: bool = False, **overrides: Any
+) -> tuple[Any, set[str]]:
+    """A causal LM or sequence classifier with any adapter merged in, and the names of weights that it did not find.
+
+    Unless `dtype` is fp32 the weights stay as stored, so a host never holds an upcast copy that it does not need.
+    """
+    config = load_config(name, trust_remote_code)
+    with _loading(name):
+        if found := model_names.checkpoint(name):
+            return _load_checkpoint(found, classifier, trust_remote_code)
+        if folder := model_names.adapter_folder(name):
+            return _load_adapter(folder, classifier, trust_remote_code, overrides)
+        for key, value in overrides.items():
+            setattr(config, key, value)
+        families.widen(config, name)
+        lm, report = families.model_class(config, classifier).from_pretrained(
+            name,
+            config=config,
+            dtype=dtype if dtype == torch.float32 else "auto",
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+        quantize.load_factors(lm, model_names.file(name, quantize.FACTORS))
+    if not classifier:
+        lm.generation_config = families.savable(lm.generation_config, name)
+    for module in list(lm.modules()):
+        for attribute, child in module.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(module, attribute, nn.GELU("tanh"))  # the same function in one pass over memory
+    # Evaluation mode for good: it is the one switch that turns off every kind of dropout.
+    return lm.eval(), set(report["missing_keys"])
+
+
+def _load_adapter(folder: Path, classifier: bool, trust_remote_code: bool, overrides: dict) -> tuple[Any, set[str]]:
+    """On the host: left to itself, peft would use the first GPU on every rank."""
+    peft, name = import_peft(), str(folder)
+    saved = peft.load_peft_weights(name, device="cpu")
+    heads = {key.removeprefix("base_model.model."): value for key, value in saved.items() if "lora_" not in key}
+    if "score.weight" in heads:
+        overrides["num_labels"] = len(heads["score.weight"])
+    lm, missing = load_pretrained(str(adapter_base(name)), classifier, torch.float32, trust_remote_code, **overrides)
+    _fit_embeddings(lm, len(transformers.AutoTokenizer.from_pretrained(tokenizer_source(name))))
+    quantize.round_weights(lm, quantize.kind_of(folder))
+    if adapters.merge_renamed(lm, folder, saved):
+        return lm, missing - set(heads)
+    adapter = peft.PeftConfig.from_pretrained(name)
+    adapter.task_type = adapter.task_type if "score.weight" in heads else None
+    wrapped = peft.PeftModel.from_pretrained(lm, name, config=adapter, torch_device="cpu")
+    return adapters.merged(wrapped), missing - set(heads)
+
+
+def _load_checkpoint(found: model_names.Checkpoint, classifier: bool, trust_remote_code: bool) -> tuple[Any, set[str]]:
+    """What its run would have exported at that step."""
+    if found.is_reward and not classifier:
+        raise UserError(f"{found.path} is a reward model's checkpoint, which cannot write text: give a causal LM")
+    rank, alpha = found.settings["lora_rank"], found.settings["lora_alpha"]
+    args = ModelArgs(found.start, lora_rank=rank, lora_alpha=alpha, trust_remote_code=trust_remote_code)
+    tokenizer = _own_tokenizer(str(found.path), trust_remote_code)
+    lm = load_start(args, tokenizer, classifier, torch.float32)
+    quantize.round_weights(lm, found.settings.get("quantize"))
+    wrapped = import_peft().get_peft_model(lm, lora_config(args, lm)) if args.lora_rank else None
+    needs_head = classifier and not found.is_reward  # a policy under a new score head: only its trunk is read
+    only = f"{lm.base_model_prefix}." if needs_head else ""
+    checkpoints.read_weights(found.path, "reward" if found.is_reward else "policy", lm, only)
+    lm = lm if wrapped is None else adapters.merged(wrapped)
+    if found.is_reward:
+        lm.config.score_mean = found.score_mean()
+    elif not classifier:
+        lm.generation_config.eos_token_id = stop_ids(lm, tokenizer)
+    return lm.eval(), {"score.weight"} if needs_head else set()
+
+
+def _fit_embeddings(lm: Any, size: int) -> None:
+    """Give tokens that a chat template added the mean embedding, the same on every rank and in every run."""
+    known = len(lm.get_input_embeddings().weight)
+    if size > known:
+        lm.resize_token_embeddings(size, mean_resizing=False)
+        for layer in filter(None, (lm.get_input_embeddings(), lm.get_output_embeddings())):
+            layer.weight.data[known:] = layer.weight.data[:known].mean(0)
+
+
+def load_start(args: ModelArgs, tokenizer: Any, classifier: bool, dtype: torch.dtype, head_gain: float = 0.0) -> Any:
+    """The model that training starts from. A new score head has the deviation `head_gain / sqrt(hidden + 1)`."""
+    overrides = {"num_labels": 1} if classifier else {}
+    lm, missing = load_pretrained(args.model, classifier, dtype, args.trust_remote_code, **overrides)
+    if classifier and not isinstance(getattr(lm, "score", None), nn.Linear):
+        raise UserError(f"{args.model} ({lm.config.model_type}) is not a causal LM that can take a score head")
+    if "score.weight" in missing:
+        generator = torch.Generator().manual_seed(torch.initial_seed())  # --seed: the same head on every rank
+        normal = torch.randn(lm.score.weight.shape, generator=generator)
+        lm.score.weight.data = normal * head_gain / math.sqrt(lm.score.in_features + 1)
+    if absent := sorted(missing - {"score.weight"}):
+        raise UserError(f"{args.model} has no weights for {absent[0]}: give a whole causal LM")
+    _fit_embeddings(lm, len(tokenizer))
+    return lm
+
+
+def lora_config(args: ModelArgs, lm: Any, task_type: str | None = None) -> Any:
+    return adapters.config(lm, args.lora_rank, args.lora_alpha or 2 * args.lora_rank, task_type)
+
+
+def choose_trainable(lm: Any, args: ModelArgs) -> None:
+    """Add LoRA adapters and freeze layers as the flags say. A score head always trains."""
+    _check_trainable(args)
+    lm.requires_grad_(True)
+    families.freeze_all_but_text(lm)
+    if args.lora_rank:
+        adapters.describe(lm)
+        torch.manual_seed(torch.initial_seed())  # the adapters depend on --seed, not on what loading drew
+        import_peft().inject_adapter_in_model(lora_config(args, lm), lm).eval()
+    if args.train_top_layers:
+        top = set(probe.blocks(lm)[-args.train_top_layers :].parameters())
+        for parameter in set(lm.parameters()) - top:
+            parameter.requires_grad_(False)
+    if hasattr(lm, "score"):
+        lm.score.requires_grad_(True)
+
+
+def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
+    """The template's terminator, EOS, and whatever else the checkpoint stops on."""
+    return list(dict.fromkeys(chat.stop_ids(tokenizer) + _as_list(lm.generation_config.eos_token_id)))
+
+
+def _take_paths(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
+    if known is not None:
+        return model.take(known)
+    if torch.cuda.is_available() and args.precision == "auto" and args.dtype == torch.float32:
+        warn(f"this GPU has no native bf16, so {args.model} computes in fp32, which takes more time and memory")
+    say(probe.choose_paths(model, max_length, args.model, args.dtype))
+
+
+def load_policy(
+    args: ModelArgs,
+    tokenizer: Any,
+    max_length: int,
+    value_head: bool = False,
+    frozen: bool = False,
+    paths: Paths | None = None,
+) -> common.Policy:
+    """The starting model on the host, with the fast paths that are exact for it up to `max_length`.
+
+    `paths` are those of a copy that is already loaded, and spare a second check.
+    """
+    lm = load_start(args, tokenizer, False, args.dtype)
+    quantize.mark(lm, args.quantize, args.model)
+    policy = common.Policy(lm, value_head).eval()
+    _take_paths(policy, args, max_length, paths)
+    if frozen:
+        return policy.requires_grad_(False)
+    families.rehearse_export(lm, tokenizer, args.model)
+    choose_trainable(lm, args)
+    terminator = chat.stop_ids(tokenizer)[0]
+    if not lm.get_input_embeddings().weight.requires_grad and terminator not in _as_list(
+        lm.generation_config.eos_token_id
+    ):
+        warn(
+            f"the template ends turns with {tokenizer.decode([terminator])}, which {args.model} does not stop on, and "
+            "its embeddings are frozen. If that token is untrained, the model may never learn to stop: "
+            "train all weights, or use a template that ends turns with EOS."
+        )
+    return policy
+
+
+def load_scorer(
+    args: ModelArgs,
+    tokenizer: Any,
+    max_length: int,
+    offset: float = 0.0,
+    head_gain: float = 0.0,
+    paths: Paths | None = None,
+) -> common.Scorer:
+    """As `load_policy`, under a scalar head: the checkpoint's own, or else a new one as in `load_start`."""
+    scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain), offset).eval()
+    quantize.mark(scorer.lm, args.quantize, args.model)
+    _take_paths(scorer, args, max_length, paths)
+    families.rehearse_export(scorer.lm, tokenizer, args.model)
+    choose_trainable(scorer.lm, args)
+    return scorer
+
+
+@contextlib.contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    """Inside, a LoRA model is its starting model. peft's own switch flips requires_grad, which FSDP must not see."""
+    has_adapters = any(hasattr(layer, "lora_A") for layer in model.modules())
+    with import_peft().helpers.rescale_adapter_scale(model, 0.0) if has_adapters else contextlib.nullcontext():
+        yield

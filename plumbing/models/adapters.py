@@ -1,0 +1,136 @@
+"""LoRA through peft: which layers get adapters, merging them, and a reward's adapter on another model's weights."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from fastpath.paths import blocks, plain_path
+from plumbing.console import UserError, say, warn
+from plumbing.models import quantize
+
+# These families read some layers' weights without calling the layers, so an adapter there would do nothing.
+_STATE_SPACE = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_NOT_PLAIN = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters", "lora_bias")
+Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: down, and up with its scale
+
+
+def import_peft() -> Any:
+    try:
+        import peft.helpers
+    except ImportError:
+        raise UserError("LoRA needs peft: pip install peft") from None
+    return peft
+
+
+def layers(lm: nn.Module) -> dict[str, Any]:
+    return {plain_path(name): layer for name, layer in lm.named_modules()}
+
+
+def _targets(lm: Any) -> dict[str, nn.Module]:
+    skipped = ("out_proj", "dt_proj") if lm.config.model_type in _STATE_SPACE else ()
+    inside = [(name, layer) for block in blocks(lm) for name, layer in block.named_modules()]
+    return {n: x for n, x in inside if isinstance(x, nn.Linear | transformers.Conv1D) and not n.endswith(skipped)}
+
+
+def config(lm: Any, rank: int, alpha: float, task_type: str | None) -> Any:
+    own, linear = blocks(lm), _targets(lm)
+    path = next(name for name, module in lm.named_modules() if module is own)  # a vision tower has layers too
+    return import_peft().LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=rf"(.*\.)?{re.escape(path)}\.\d+\.({'|'.join(map(re.escape, sorted(linear)))})",
+        fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear.values()),
+        task_type=task_type,
+    )
+
+
+def describe(lm: Any) -> None:
+    """Say which layers will have adapters, and which weights that are more than a vector will not."""
+    targets = _targets(lm)
+    others = {name for block in blocks(lm) for name, weight in block.named_parameters() if weight.dim() > 1}
+    others = {name.removesuffix(".weight") for name in others} - set(targets)
+    listed = [", ".join(sorted({re.sub(r"\.\d+", ".N", name) for name in names})) for names in (targets, others)]
+    say(f"LoRA adapters are on {listed[0]}")
+    if others:
+        warn(f"these get no adapter, and stay as they are: {listed[1]}. To train them, leave out --lora-rank.")
+
+
+def merged(wrapped: Any) -> Any:
+    """A peft model's plain one. Each layer keeps a note of what was added to it, for --quantize."""
+    for layer in wrapped.modules():
+        for name, down in getattr(layer, "lora_A", {}).items():
+            if isinstance(down, nn.Linear) and not layer.lora_variant and not hasattr(layer, "parameter_name"):
+                quantize.note_merge(
+                    layer.base_layer, down.weight.data, layer.lora_B[name].weight.data * layer.scaling[name]
+                )
+    return wrapped.merge_and_unload()
+
+
+def read(folder: Path) -> tuple[Factors, dict[str, Tensor]] | None:
+    """A saved adapter's factors and its other tensors. None unless it is plain LoRA."""
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    if settings.get("peft_type") != "LORA" or any(settings.get(name) for name in _NOT_PLAIN):
+        return None
+    saved = import_peft().load_peft_weights(str(folder), device="cpu")
+    saved = {key.removeprefix("base_model.model."): tensor for key, tensor in saved.items()}
+    names, scale = [key.removesuffix(".lora_A.weight") for key in saved if ".lora_A." in key], settings["lora_alpha"]
+    factors = {
+        n: (saved.pop(f"{n}.lora_A.weight"), saved.pop(f"{n}.lora_B.weight") * scale / settings["r"]) for n in names
+    }
+    return factors, saved
+
+
+def merge_renamed(lm: Any, folder: Path, saved: Collection[str]) -> bool:
+    """An adapter from a multimodal class for its text part alone, or the reverse, which peft would silently pass over.
+
+    Returns False, and does nothing, if the names of the `saved` tensors need no such help.
+    """
+    names = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in saved if ".lora_" in key}
+    ours = layers(lm)
+    if names & dict(lm.named_modules()).keys() or not any(plain_path(name) in ours for name in names):
+        return False
+    factors, others = read(folder) or ({}, {})
+    if not factors or others.keys() - dict(lm.named_parameters()).keys():
+        raise UserError(f"{folder} is for another class than {type(lm).__name__}: merge it with peft, and give that")
+    if absent := [name for name in factors if plain_path(name) not in ours]:
+        warn(
+            f"{folder} also adapts {len(absent)} layers outside the text part, such as {absent[0]}, which are left out"
+        )
+    for name, (down, up) in factors.items():
+        if name not in absent:
+            ours[plain_path(name)].weight.data += up.float() @ down.float()
+            quantize.note_merge(ours[plain_path(name)], down, up)
+    lm.load_state_dict(others, strict=False)
+    return True
+
+
+class Overlay:
+    """Factors on a model that is already on its device. They count only inside `with overlay():`."""
+
+    def __init__(self, lm: Any, changes: list[Factors], dtype: torch.dtype, device: torch.device) -> None:
+        self._is_on = False
+        torch._dynamo.config.skip_nnmodule_hook_guards = False  # or another model's compiled block would serve for ours
+        for name, factors in (each for change in changes for each in change.items()):
+            # The hooks stay: a compiled block would not notice one that came later.
+            down, up = (factor.to(device, dtype) for factor in factors)
+            layers(lm)[plain_path(name)].register_forward_hook(functools.partial(self._add, down, up))
+
+    def _add(self, down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+        return outputs + F.linear(F.linear(inputs[0], down), up) if self._is_on else outputs
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        self._is_on = True
+        try:
+            yield
+        finally:
+            self._is_on = False

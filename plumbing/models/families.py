@@ -1,0 +1,129 @@
+"""What differs among checkpoints: their class, a vision tower, quantised storage, and settings that will not save."""
+
+import copy
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_layers import GenericForSequenceClassification
+
+from fastpath.paths import plain_path, text_part
+from plumbing.console import UserError, say_once, warn, warn_once
+from plumbing.storage import model_names
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def _is_multimodal(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+
+
+def is_causal(config: Any) -> bool:
+    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _is_multimodal(config)
+    return is_listed or hasattr(config, "auto_map")
+
+
+def model_class(config: Any, classifier: bool) -> Any:
+    if not classifier:
+        is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not _is_multimodal(config)
+        return transformers.AutoModelForCausalLM if is_listed else transformers.AutoModelForImageTextToText
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map"):
+        return transformers.AutoModelForSequenceClassification
+    # transformers has no sequence classifier for some causal families, but its generic one fits them.
+    family = transformers.MODEL_MAPPING[type(config)].__base__
+    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    members = {"__module__": family.__module__, "base_model_prefix": family.base_model_prefix}
+    return type(name, (GenericForSequenceClassification, family), members)
+
+
+def widen(config: Any, name: str, quiet: bool = False) -> None:
+    """Have a quantised checkpoint dequantised as it loads, or refuse it."""
+    stored = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    if not stored:
+        return
+    method = stored.get("quant_method", "bitsandbytes")
+    if method not in ("fp8", "mxfp4"):
+        raise UserError(f"{name} is quantised with {method}, which cannot be read: use its original, with --quantize")
+    stored["dequantize"] = True
+    if not quiet:
+        say_once(f"{name} is stored in {method}, and is dequantised as it loads")
+
+
+def freeze_all_but_text(lm: Any) -> None:
+    """A vision or audio tower never sees an input."""
+    if not _is_multimodal(lm.config):
+        return
+    heads = [head for head in (lm.get_output_embeddings(), getattr(lm, "score", None)) if head is not None]
+    others = set(lm.parameters()) - {weight for part in (text_part(lm), *heads) for weight in part.parameters()}
+    for weight in others:
+        weight.requires_grad_(False)
+    say_once(f"only the text part trains: the other {sum(x.numel() for x in others):,} weights stay as they are")
+
+
+def as_its_source(lm: Any, name: str, trust_remote_code: bool) -> Any:
+    """Where transformers loaded a multimodal checkpoint's text part alone, put that back into the whole."""
+    root = model_names.root_of(name)
+    config = transformers.AutoConfig.from_pretrained(root, trust_remote_code=trust_remote_code)
+    if not _is_multimodal(config) or _is_multimodal(lm.config):
+        return lm
+    widen(config, name, quiet=True)
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(root, config=config, dtype=torch.float32)
+    if len(lm.get_input_embeddings().weight) > len(whole.get_input_embeddings().weight):
+        whole.resize_token_embeddings(len(lm.get_input_embeddings().weight), mean_resizing=False)
+    places = {plain_path(key): weight for key, weight in whole.named_parameters(remove_duplicate=False)}
+    if any(key not in places or places[key].shape != weight.shape for key, weight in lm.named_parameters()):
+        warn(f"the text part of {name} does not fit back into its class, so it is exported alone")
+        return lm
+    for key, weight in lm.named_parameters():
+        places[key].data = weight.data
+    whole.generation_config = lm.generation_config
+    return whole
+
+
+def copy_processor_files(name: str, folder: Path) -> None:
+    for file in _PROCESSOR_FILES:
+        if found := model_names.file(model_names.root_of(name), file):
+            shutil.copyfile(found, folder / file)
+
+
+def savable(settings: Any, name: str) -> Any:
+    """transformers loads generation settings that it will not save, such as `length_penalty` with no beams."""
+
+    def is_valid(candidate: Any) -> bool:
+        try:
+            candidate.validate(strict=True)
+        except ValueError:
+            return False
+        return True
+
+    if is_valid(settings):
+        return settings
+    kept = transformers.GenerationConfig()
+    lost: list[str] = []
+    for key, value in sorted(
+        settings.to_diff_dict().items(), key=lambda item: item[0] not in ("do_sample", "num_beams")
+    ):
+        candidate = copy.deepcopy(kept)
+        setattr(candidate, key, value)
+        kept, lost = (candidate, lost) if is_valid(candidate) else (kept, [*lost, f"{key}={value}"])
+    warn_once(f"an export of {name} leaves out generation settings that transformers will not save: {', '.join(lost)}")
+    return kept
+
+
+def rehearse_export(lm: Any, tokenizer: Any, name: str) -> None:
+    """Write all of it but the weights, so that what would fail after the last step fails before the first."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy_processor_files(name, Path(folder))
+        if _is_multimodal(lm.config) and not any(Path(folder).iterdir()):
+            warn(f"no processor files were found for {name}, so its export will have none")
+        try:
+            for part in filter(None, (copy.deepcopy(lm.config), getattr(lm, "generation_config", None), tokenizer)):
+                part.save_pretrained(folder)
+        except Exception as error:  # each class validates in a way of its own
+            reason = " ".join(str(error).split())[:300]
+            raise UserError(f"{name} could not be exported after training: fix its files ({reason})") from None

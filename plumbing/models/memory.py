@@ -1,0 +1,156 @@
+"""Put a model on its device a block at a time, with the options that trade time for memory."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+import common
+from plumbing.launch import check_flags
+from plumbing.models import probe, quantize
+
+
+@dataclass(frozen=True)
+class MemoryArgs:
+    """Memory and speed. These never change the result beyond rounding, and may change when a run resumes."""
+
+    micro_batch_tokens: int = 4096 if torch.cuda.is_available() else 512
+    """Tokens per forward pass on each rank: 4096 on CUDA, 512 on CPU. A longer example goes alone."""
+    activation_checkpointing: bool = False
+    """Keep only each block's input, and compute the rest again in the backward pass."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and Adam's state on the host, and bring each block over when it runs."""
+    compile: bool = False
+    """torch.compile the blocks, the LM head, and the sampler's decode step."""
+
+    def __post_init__(self) -> None:
+        check_flags(self, above_zero="micro_batch_tokens")
+
+
+def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """Arguments for `fully_shard`: compute in `dtype`, sum gradients in fp32, and free what was gathered."""
+    world: Any = dist.group.WORLD
+    return {
+        "mesh": DeviceMesh.from_group(world, device.type),
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if args.cpu_offload else OffloadPolicy(),
+        "reshard_after_forward": True,
+    }
+
+
+def apply_compile(model: nn.Module, args: MemoryArgs) -> None:
+    """With --compile: each block, and a policy's LM head."""
+    if not args.compile:
+        return
+    # Every model's blocks share one function, with a graph for each kind of layer, in training, scoring and sampling.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
+    for block in probe.blocks(model):
+        block.forward = torch.compile(block.forward, dynamic=True)
+    if isinstance(model, common.Policy):
+        model.compile_head = True
+
+
+def apply_checkpointing(model: nn.Module, args: MemoryArgs) -> None:
+    """With --activation-checkpointing. transformers' own switch works only in training mode, which has dropout."""
+    if args.activation_checkpointing and any(parameter.requires_grad for parameter in model.parameters()):
+        for block in probe.blocks(model):
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+
+
+def _needs_fsdp(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> bool:
+    """Not where it would only copy the weights: on one rank, with nothing to cast or offload."""
+    casts_itself = ("lora_", "value_head.", "lm.score.")
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    to_cast = [name for name in trained if not any(part in name for part in casts_itself)]
+    return dist.get_world_size() > 1 or args.cpu_offload or (dtype != torch.float32 and bool(to_cast))
+
+
+def _move(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    """Trained weights become fp32 and frozen ones `dtype`. Buffers, such as rotary frequencies, are not cast."""
+    quantize.apply(module, dtype, device)
+    for owner in module.modules():
+        for parameter in owner.parameters(recurse=False):
+            if not isinstance(parameter, DTensor):
+                parameter.data = parameter.data.to(device, torch.float32 if parameter.requires_grad else dtype)
+        for name, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, name, buffer.to(device))
+
+
+def _reach_every_expert(model: nn.Module) -> None:
+    """Where each expert is a module, one that gets no token gets a gradient of 0. FSDP needs the same on every rank."""
+
+    def join(experts: list[Any], block: nn.Module, inputs: Any, outputs: Any) -> Any:
+        weights = [weight for each in experts for weight in each.parameters() if weight.requires_grad]
+        if not (weights and torch.is_grad_enabled()):
+            return outputs
+        nothing = torch.cat([weight.flatten()[:0] for weight in weights]).sum()
+        return outputs + nothing if isinstance(outputs, torch.Tensor) else (outputs[0] + nothing, *outputs[1:])
+
+    for block in probe.blocks(model):
+        lists = [
+            (name, each) for name, each in block.named_modules() if isinstance(each, nn.ModuleList | nn.ModuleDict)
+        ]
+        if experts := [each for name, each in lists if "expert" in name and "lora_" not in name]:
+            block.register_forward_hook(functools.partial(join, experts))
+
+
+def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
+    """Yield each block for `fully_shard` as it reaches the device, then the root, which keeps tied weights together.
+
+    If FSDP has nothing to do, the model is moved and nothing is yielded. Every rank must call this.
+    """
+    probe.agree(model)
+    _reach_every_expert(model)
+    if _needs_fsdp(model, args, dtype):
+        for module in (*probe.blocks(model), model):  # frozen blocks too: the root would gather them all at once
+            _move(module, dtype, device)
+            yield module
+    else:
+        _move(model, dtype, device)
+        if device.type == "cpu":
+            _add_embedding_rows_in_place(model.get_submodule("lm"))
+
+
+def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
+    """The three calls above as one."""
+    apply_compile(model, args)
+    apply_checkpointing(model, args)
+    yield from to_shard(model, args, dtype, device)
+
+
+def place_whole(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> None:
+    """For a model that only samples or scores: a copy on each device. Every rank must call this."""
+    probe.agree(model)
+    apply_compile(model, args)
+    _move(model, dtype, device)
+
+
+def _add_embedding_rows_in_place(lm: Any) -> None:
+    """Spare each micro-batch a vocabulary-sized gradient of mostly zeros. `.grad` itself stays dense."""
+    embedding = lm.get_input_embeddings()
+    # With a padding row, the sparse backward pass would read a mask on the host.
+    if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad and embedding.padding_idx is None:
+        embedding.sparse = True
+        embedding.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.to_dense()))
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor, where FSDP may have given a distributed one."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device: Any = tensor.to(tensor.device_mesh.device_type)  # --cpu-offload keeps shards on the host
+    return on_device.full_tensor()
+
+
+def skip_unless_finite(optimizer: torch.optim.Optimizer, *scalars: torch.Tensor) -> None:
+    """Make a fused optimizer's next step do nothing if a scalar is NaN or infinite. The host reads nothing."""
+    found, device = ~torch.stack(scalars).isfinite().all(), optimizer.param_groups[0]["params"][0].device
+    vars(optimizer)["found_inf"] = found.to(device, torch.float32)  # the switch that torch.amp.GradScaler uses

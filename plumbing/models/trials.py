@@ -1,0 +1,200 @@
+"""Each fast path beside the model's own forward, on a few random tokens.
+
+A fast path may differ by what the model's own rounding does. To measure that, that forward runs again with the
+last bit of each embedding disturbed, which makes every later sum round afresh.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+from fastpath import decoding
+from fastpath.head import Head
+from fastpath.paths import WithPaths
+from plumbing.models import sampling
+
+_MARGIN = 3  # times the model's own rounding
+_ATTEMPTS = 3  # rounding can send a token to another expert, but a fault shows every time
+_IDS = 32
+
+
+class Mismatch(Exception):
+    """A fast path ran, and was wrong. The message says how."""
+
+
+class _TooFar(Mismatch):
+    """By more than rounding."""
+
+
+def _last_bit(dtype: torch.dtype) -> float:
+    """In fp32, kernels that sum in another order differ by more than one bit, and there is room to allow it."""
+    return max(torch.finfo(dtype).eps / 2, 2**-18)
+
+
+def _normal(like: Tensor, seed: int) -> Tensor:
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device)
+
+
+def _disturbed(lm: Any) -> Any:
+    def hook(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return (output * (1 + _last_bit(output.dtype) * _normal(output, 0))).to(output.dtype)
+
+    return lm.get_input_embeddings().register_forward_hook(hook)
+
+
+def _compare(what: str, error: Tensor, rounding: Tensor) -> None:
+    ours, own = (float(x.float().square().mean().sqrt()) for x in (error, rounding))
+    if not ours <= _MARGIN * own:
+        raise _TooFar(f"its {what} differ from the model's own by {ours:.1e}, where rounding explains {own:.1e}")
+
+
+def _in_some_attempt(trial: Callable[[int], None]) -> None:
+    for attempt in range(_ATTEMPTS - 1):
+        with contextlib.suppress(_TooFar):
+            return trial(attempt)
+    trial(_ATTEMPTS - 1)
+
+
+def _padded(rows: Sequence[np.ndarray], filler: int, width: int, lm: Any) -> Tensor:
+    padded = [np.pad(row, (0, width - len(row)), constant_values=filler) for row in rows]
+    return common.to_device(np.array(padded, np.int64), lm.get_input_embeddings().weight.device)
+
+
+class Own:
+    """The trunk's own hidden states and gradients, for packed examples to be compared with.
+
+    Some ids are decoys, which no scored position may see. Their gradient is then exactly 0, at any precision.
+    """
+
+    def __init__(self, lm: Any) -> None:
+        self._lm, vocabulary = lm, len(lm.get_input_embeddings().weight)
+        self._count = min(_IDS, vocabulary)
+        self._decoy = (vocabulary - self._count) // 2  # special tokens lie at the ends
+        self._results = functools.cache(self._run)
+
+    def _examples(self, attempt: int) -> list[common.Example]:
+        ids = self._decoy + 1 + np.random.default_rng(attempt).integers(self._count - 1, size=24)
+        decoys, unscored, scored = np.full(3, self._decoy), np.zeros(3, bool), np.ones(7, bool)
+        return [
+            common.Example(decoys, (decoys,), (unscored,)),
+            common.Example(ids[:5], (decoys, ids[5:12], ids[12:15]), (unscored, scored, scored[:3])),
+            common.Example(ids[15:17], (ids[17:],)),
+        ]
+
+    @contextlib.contextmanager
+    def _handles(self) -> Iterator[Tensor]:
+        """Zeros that are added to the embeddings, a row for each id. Their gradient does not depend on a layout."""
+        embedding = self._lm.get_input_embeddings()
+        handles = embedding.weight.new_zeros(self._count, embedding.weight.shape[1]).requires_grad_()
+
+        def hook(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            return output + handles[(inputs[0] - self._decoy).clamp(0, self._count - 1)]
+
+        with embedding.register_forward_hook(hook), torch.enable_grad():
+            yield handles
+
+    def _with_gradient(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        with self._handles() as handles:
+            hidden = forward().float()
+            (gradient,) = torch.autograd.grad((hidden * _normal(hidden, 1)).sum(), handles)
+        return hidden.detach(), gradient.float()
+
+    def _run(self, attempt: int, disturb: bool) -> tuple[Tensor, Tensor]:
+        pairs = [(e.prompt, c) for e in self._examples(attempt) for c in e.continuations if c[0] != self._decoy]
+        ids = _padded([np.concatenate(pair) for pair in pairs], self._decoy, 13, self._lm)
+
+        def forward() -> Tensor:
+            hidden = self._lm.base_model(input_ids=ids, use_cache=False)[0]
+            return torch.cat([row[len(p) - 1 : len(p) + len(c) - 1] for row, (p, c) in zip(hidden, pairs)])
+
+        with _disturbed(self._lm) if disturb else contextlib.nullcontext():
+            return self._with_gradient(forward)
+
+    def sees_later_tokens(self) -> bool:
+        return bool(self._results(0, False)[1][0].abs().sum() > 0)
+
+    def check_attention(self, model: WithPaths) -> None:
+        def trial(attempt: int) -> None:
+            batch = common.pack(self._examples(attempt), range(5), 7, True, device)
+            ours = self._with_gradient(lambda: common.hidden_states(self._lm, batch)[batch.sources])
+            if ours[1][0].any():
+                raise Mismatch("a token then sees its neighbours in the row")
+            own, disturbed = self._results(attempt, False), self._results(attempt, True)
+            for what, mine, exact, rounded in zip(("hidden states", "gradients"), ours, own, disturbed):
+                _compare(what, mine - exact, rounded - exact)
+
+        device = self._lm.get_input_embeddings().weight.device
+        _in_some_attempt(trial)
+        # With small weights positions hardly show, so also see that they are read at all.
+        batch = common.pack(self._examples(0)[2:], range(1), 7, True, device)
+        moved = replace(batch, position_ids=batch.position_ids * 2)
+        if torch.equal(common.hidden_states(self._lm, batch), common.hidden_states(self._lm, moved)):
+            raise Mismatch("it does not read the positions that it is given")
+
+
+def check_head(policy: common.Policy) -> None:
+    lm, layer = policy.lm, policy.lm.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        raise Mismatch("its head is not a linear layer")
+    ids = _padded([np.random.default_rng(0).integers(len(lm.get_input_embeddings().weight), size=6)], 0, 6, lm)
+    hidden = lm.base_model(input_ids=ids, use_cache=False)[0][0]
+    # Scale up what goes into the head, since a soft cap leaves small logits as they are.
+    with layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 256,)):
+        own = lm(input_ids=ids, use_cache=False).logits[0].float()
+        with _disturbed(lm):
+            rounded = lm(input_ids=ids, use_cache=False).logits[0].float()
+    last_bit = _last_bit(layer.weight.dtype)
+    _compare("logits", policy.logits(hidden * 256) - own, (rounded - own).abs() + last_bit * own.abs())
+
+    # Our own backward pass beside autograd's, on the start of the vocabulary.
+    weight, bias = layer.weight[:512].clone(), None if layer.bias is None else layer.bias[:512]
+    head, labels = replace(Head.of(lm, 0.9), weight=weight, bias=bias), (ids[0] + 1) % len(weight)
+    with torch.enable_grad():
+        inputs = (hidden.clone().requires_grad_(), weight.requires_grad_())
+        both = (head.logprobs(inputs[0], labels), -F.cross_entropy(head.logits(inputs[0]), labels, reduction="none"))
+        ours, plain = ((x.detach(), *torch.autograd.grad(x, inputs, _normal(x, 1))) for x in both)
+    for what, mine, exact in zip(("log-probs", "gradients", "gradients"), ours, plain):
+        _compare(what, mine.float() - exact.float(), last_bit * exact.float())
+
+
+def check_sampler(policy: common.Policy) -> None:
+    _in_some_attempt(functools.partial(_sampler_trial, policy))
+
+
+def _sampler_trial(policy: common.Policy, attempt: int) -> None:
+    """Half of the rows end early, so that the others go on in a smaller batch, and in a second CUDA graph."""
+    lm, rng, embeddings = policy.lm, np.random.default_rng(attempt), policy.lm.get_input_embeddings().weight
+    steps = decoding.steps_between_checks(embeddings.device) + 4
+    ids, limits = rng.integers(len(embeddings), size=12), [2, steps, 2, steps]
+    prompts = [ids[:3], ids[3:10], ids[:3], ids[10:]]
+    uniforms = common.to_device(rng.random((4, steps), np.float32), embeddings.device)
+    tokens, logprobs, entropy = sampling.sample(policy, prompts, uniforms, 0.9, [], 8.0, 8, limits=limits)
+
+    whole = [np.concatenate([p, row[:n]]) for p, row, n in zip(prompts, tokens.cpu().numpy(), limits)]
+    inputs = _padded(whole, int(ids[0]), 7 + steps, lm)
+
+    def forward() -> Tensor:
+        logits = lm(input_ids=inputs, use_cache=False).logits
+        drawn_from = torch.cat([row[len(p) - 1 : len(p) - 1 + n] for row, p, n in zip(logits, prompts, limits)])
+        return (drawn_from.double() / 0.9).log_softmax(1).clamp(min=-1e4)  # [tokens, vocabulary]
+
+    own = forward()
+    with _disturbed(lm):
+        rounding = (forward() - own).abs() + _last_bit(torch.float32)
+    tokens, logprobs, entropy, uniforms = (
+        torch.cat([row[:n] for row, n in zip(x, limits)])[:, None] for x in (tokens, logprobs, entropy, uniforms)
+    )
+    probs = own.exp()
+    upper = probs.cumsum(1).gather(1, tokens)
+    lower = upper - probs.gather(1, tokens)
+    _compare("log-probs", logprobs - own.gather(1, tokens), rounding)
+    _compare("entropies", entropy + (probs * own).sum(1, keepdim=True), rounding)
+    _compare("draws", uniforms - uniforms.double().clamp(lower, upper), rounding)

@@ -1,0 +1,404 @@
+"""Rewards for sampled text: reward.py's models, any sequence classifier, and Python functions."""
+
+import copy
+import functools
+import math
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import common
+from fastpath.paths import Paths, WithPaths
+from fastpath.positions import steady_positions
+from plumbing import chat, launch, models
+from plumbing.console import UserError, say, say_once, warn, warn_once
+from plumbing.launch import user_code
+from plumbing.models import probe, quantize
+from plumbing.rewards import shared_base
+from plumbing.rewards.logs import Logs
+from plumbing.storage import model_names
+
+Input = Literal["auto", "joined", "pair", "completion"]
+_NONE_GIVEN = "--reward needs a model, or file.py:function"
+
+
+class Classifier(WithPaths):
+    """A frozen sequence classifier that gives its one output, or the probability of a label. This is the FSDP root."""
+
+    def __init__(self, lm: Any, label: int | None, reads_last_token: bool) -> None:
+        super().__init__(lm.requires_grad_(False))
+        self._label, self._reads_last_token = label, reads_last_token
+        lm.config.get_text_config().use_cache = False
+
+    def forward(self, inputs: dict[str, Tensor] | common.Batch) -> Tensor:
+        """Padded inputs as transformers takes them or, for reward.py's models, a batch as in their training."""
+        if isinstance(inputs, common.Batch):
+            logits = common.hidden_states(self.lm, inputs)[inputs.ends].float() @ self.lm.score.weight.float().T
+        elif self._reads_last_token:  # as reward.py does: by length, not by the pad id, and with the head in fp32
+            hidden = self.lm.base_model(**inputs)[0]
+            last = hidden[torch.arange(len(hidden), device=hidden.device), inputs["attention_mask"].sum(1) - 1]
+            logits = last.float() @ self.lm.score.weight.float().T
+        else:
+            logits = self.lm(**inputs).logits.float()
+        if self._label is None:
+            return logits[:, 0]
+        independent = self.lm.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
+        return (logits.sigmoid() if independent else logits.softmax(1))[:, self._label]
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float = 1.0
+    function: Callable[..., Any] | None = None
+    model: Classifier | None = None
+    tokenizer: Any = None
+    input: Input = "auto"
+    mean: float | None = None  # of the scores of a model that reward.py trained; None for all others
+    source: str = ""  # a model's name or folder
+    guest: shared_base.Guest | None = None  # in place of `model`, for an adapter on the policy's base
+
+    @property
+    def paths(self) -> Paths | None:
+        """What the start-up check chose, if it ran: it does for reward.py's models."""
+        model = self.guest or self.model
+        return None if model is None or self.mean is None else model.paths
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On the host, and the same on every rank."""
+
+    by_reward: np.ndarray  # [rewards, episodes], unweighted
+    scores: np.ndarray  # [episodes] their weighted sum
+    scored: np.ndarray  # [episodes] false where every reward gave None
+    lines: list[dict[str, Any]]  # for each episode: score, score/1, score/2, ..., and what `log_extra` gave
+    logged: dict[str, float]  # reward/NAME for each name that `log_metric` gave
+
+
+def _find_label(config: Any, name: str, label: str) -> int | None:
+    if config.num_labels == 1 and not label:
+        return None
+    names = [str(config.id2label[i]) for i in range(config.num_labels)]
+    for choices in ([each.lower() for each in names], [str(i) for i in range(len(names))]):
+        if label.lower() in choices:
+            return choices.index(label.lower())
+    raise UserError(f"say which label of {name} is the reward, as --reward {name}:LABEL. It has: {', '.join(names)}")
+
+
+def _longest_text(lm: Any, tokenizer: Any) -> int:
+    limit = min(tokenizer.model_max_length, steady_positions(lm.config) or models.max_positions(lm.config) or 2**20)
+    if hasattr(getattr(lm.base_model, "embeddings", None), "padding_idx"):
+        return min(limit, lm.config.max_position_embeddings - 2)  # RoBERTa's positions start at 2
+    return limit
+
+
+def code_version(rewards: Sequence[Reward]) -> str:
+    """Changes when the file of a reward function does."""
+    return " ".join(
+        str(model_names.file_hash(model_names.split_label(reward.name)[0])) for reward in rewards if reward.function
+    )
+
+
+def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Input]) -> list[Reward]:
+    """With functions imported, and no model loaded yet."""
+    for flag, values in (("--reward-weights", weights), ("--reward-inputs", inputs)):
+        if len(values) not in (0, len(specs)):
+            raise UserError(f"{flag} needs one value for each of the {len(specs)} rewards, and has {len(values)}")
+    default: Input = "auto"
+    named = []
+    for spec, weight, input in zip(specs, weights or [1.0] * len(specs), inputs or [default] * len(specs)):
+        name, label = model_names.split_label(spec)
+        if not name.endswith(".py"):
+            named.append(Reward(spec, weight, input=input, source=name))
+        elif label:
+            named.append(Reward(spec, weight, function=user_code.load("--reward", spec)))
+        else:
+            raise UserError(f"--reward {spec}: name the function, as {name}:FUNCTION")
+    return named
+
+
+def check(
+    specs: Sequence[str],
+    weights: Sequence[float],
+    inputs: Sequence[Input],
+    trust_remote_code: bool,
+    dry_run: bool = False,
+) -> list[Reward]:
+    """For scoring later: refuse what can be refused with no weights in memory. `with_model` then loads each.
+
+    A dry run scores nothing, and may come before its reward is trained or written. So it is only warned.
+    """
+    try:
+        named = _name_all(specs, weights, inputs)
+        for reward in named:
+            if reward.source:
+                _check_model(reward, trust_remote_code)
+    except UserError as error:
+        if not dry_run:
+            raise
+        warn(f"a real run would stop here: {error}")
+        return []
+    return named
+
+
+def _check_model(reward: Reward, trust_remote_code: bool) -> None:
+    config = models.load_config(reward.source, trust_remote_code)
+    is_whole = model_names.base_of(reward.source) is None
+    is_stock = bool(config.architectures) and not hasattr(config, "auto_map")
+    models.check_files(reward.source)
+    if not models.is_classifier(reward.source, trust_remote_code) and (is_stock or not is_whole):
+        raise UserError(f"--reward {reward.source} has no trained score head: run reward.py")
+    if is_whole:
+        _find_label(config, *model_names.split_label(reward.name))
+
+
+def require(
+    specs: Sequence[str],
+    weights: Sequence[float],
+    inputs: Sequence[Input],
+    trust_remote_code: bool,
+    dry_run: bool = False,
+) -> None:
+    """As `check`, for a script that trains on them and so needs at least one."""
+    if not check(specs, weights, inputs, trust_remote_code, dry_run) and not dry_run:
+        raise UserError(_NONE_GIVEN)
+
+
+def _adapter_mean(name: str) -> float | None:
+    folder = model_names.adapter_folder(name)
+    path = folder and folder / "score_mean.json"
+    return float(path.read_text()) if path and path.is_file() else None
+
+
+def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits: str | None = None) -> Reward:
+    """A function stays as it is. A model is loaded on the host. `bits` is --quantize's."""
+    if reward.function is not None:
+        return reward
+    name, label = model_names.split_label(reward.name)
+    lm, missing = models.load_pretrained(name, True, dtype, trust_remote_code)
+    if missing:
+        raise UserError(f"--reward {name} has no trained {min(missing)}, so it would score at random: run reward.py")
+    quantize.mark(lm, bits, name)
+    if (mean := _adapter_mean(name)) is None:
+        mean = getattr(lm.config, "score_mean", None)
+    tokenizer = models.stored_tokenizer(name, trust_remote_code)
+    model = Classifier(lm, _find_label(lm.config, name, label), reads_last_token=mean is not None)
+    if mean is not None:
+        say(probe.choose_paths(model, _longest_text(lm, tokenizer), name, dtype))
+    return replace(reward, model=model, tokenizer=tokenizer, mean=mean)
+
+
+def load(
+    specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Input], dtype: torch.dtype, trust_remote_code: bool
+) -> list[Reward]:
+    """Each spec is MODEL, MODEL:LABEL or FILE.py:FUNCTION. Models stay on the host."""
+    if not specs:
+        raise UserError(_NONE_GIVEN)
+    return [with_model(reward, dtype, trust_remote_code) for reward in _name_all(specs, weights, inputs)]
+
+
+def load_beside(
+    host: common.Policy | None,
+    args: models.ModelArgs,
+    specs: Sequence[str],
+    weights: Sequence[float],
+    inputs: Sequence[Input],
+) -> Iterator[Reward]:
+    """As `load`, one at a time. An adapter from reward.py on the base of `host`, the starting model, shares that."""
+    if not specs:
+        raise UserError(_NONE_GIVEN)
+    for reward in _name_all(specs, weights, inputs):
+        if host and reward.name == reward.source and (mean := _adapter_mean(reward.source)) is not None:
+            tokenizer = models.stored_tokenizer(reward.source, args.trust_remote_code)
+            if guest := shared_base.guest(reward.source, tokenizer, host, args):
+                yield replace(reward, guest=guest, tokenizer=tokenizer, mean=mean)
+                continue
+        yield with_model(reward, args.dtype, args.trust_remote_code, args.quantize)
+
+
+def can_be_critic(reward: Reward, policy: common.Policy, tokenizer: Any, max_length: int) -> bool:
+    """Is it a causal scalar model that can read whatever the policy writes?"""
+    if reward.guest:
+        return tokenizer.get_vocab().items() <= reward.tokenizer.get_vocab().items()
+    if reward.model is None or not hasattr(reward.model.lm, "score") or reward.model.lm.config.num_labels != 1:
+        return False
+    lm = reward.model.lm
+    return (
+        tokenizer.get_vocab().items() <= reward.tokenizer.get_vocab().items()
+        and len(lm.get_input_embeddings().weight) >= len(policy.lm.get_input_embeddings().weight)
+        and (models.max_positions(lm.config) or max_length) >= max_length
+    )
+
+
+def _encode_foreign(reward: Reward, prompt: Any, answer: Any, limit: int) -> dict[str, list[int]]:
+    """Text for a classifier that was trained elsewhere. What is too long loses the prompt's start."""
+    tokenizer, is_chat = reward.tokenizer, not isinstance(prompt, str)
+    tokenizer.truncation_side = "left"
+    options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
+    if is_chat and reward.input == "auto" and tokenizer.chat_template:
+        text = tokenizer.apply_chat_template([*prompt, *answer], tokenize=False)
+        return tokenizer(text, add_special_tokens=False, **options)
+    text, completion = ("\n\n".join(m.get("content") or "" for m in x) if is_chat else x for x in (prompt, answer))
+    if reward.input == "completion":
+        return tokenizer(completion, **options)
+    if reward.input == "pair" or (is_chat and reward.input == "auto"):
+        return {key: rows[0] for key, rows in tokenizer([text], [completion], **options).items()}
+    return tokenizer(text + "\n\n" * is_chat + completion, **options)
+
+
+def _score_with_model(
+    reward: Reward, model: Any, prompts: list[Any], answers: list[Any], max_tokens: int, device: torch.device
+) -> dict[int, float]:
+    limit = _longest_text(model.lm, reward.tokenizer)
+    if reward.mean is None:
+        rows = [_encode_foreign(reward, prompt, answer, limit) for prompt, answer in zip(prompts, answers)]
+        return _score_padded(model, rows, max_tokens, device)
+    texts = [np.array(ids or [0]) for ids in chat.encode_answers(reward.tokenizer, prompts, answers, limit)]
+    examples = [common.Example(ids[:1], (ids[1:],)) for ids in texts]
+    batches = list(common.micro_batches(examples, max_tokens, model.packed, device))
+    scores = torch.cat([model(batch) for batch in batches])
+    return dict(zip(torch.cat([batch.sequences for batch in batches]).tolist(), scores.tolist()))
+
+
+def _score_padded(
+    model: Classifier, rows: list[dict[str, list[int]]], max_tokens: int, device: torch.device
+) -> dict[int, float]:
+    pad_id = getattr(model.lm.config.get_text_config(), "pad_token_id", None)
+    rows = [row if row["input_ids"] else {key: [pad_id or 0] for key in row} for row in rows]  # an empty text
+    widths, ranks = [len(row["input_ids"]) for row in rows], dist.get_world_size()
+    budget = 0 if pad_id is None else min(max_tokens, math.ceil(len(rows) / ranks) * max(widths))
+    groups = common.padded_groups(widths, budget)
+    groups += [groups[-1]] * (-len(groups) % ranks)  # a sharded model needs the same number of passes on every rank
+    mine, scores = groups[dist.get_rank() :: ranks], []
+    for group in mine:
+        mask = np.arange(widths[group[0]]) < np.array([[widths[i]] for i in group])
+        inputs = {"attention_mask": mask.astype(np.int64)}
+        for key in rows[0]:
+            inputs[key] = np.full(mask.shape, (pad_id or 0) if key == "input_ids" else 0, np.int64)
+            inputs[key][mask] = np.concatenate([rows[i][key] for i in group])
+        scores.append(model({key: common.to_device(array, device) for key, array in inputs.items()}))
+    return dict(zip((i for group in mine for i in group), torch.cat(scores).tolist()))
+
+
+def _read_scores(episodes: list[int], logs: Logs, result: Any) -> dict[int, float | None]:
+    """A number, None, or as for verl a dictionary with a `score`, for each episode."""
+    try:
+        rows = [each if isinstance(each, Mapping) else {"score": each} for each in result]
+        scores = [None if row["score"] is None else float(row["score"]) for row in rows]
+    except (TypeError, ValueError, KeyError):
+        raise UserError(f"returned {str(result)[:80]}; it must return a list of floats") from None
+    if len(scores) != len(episodes):
+        raise UserError(f"returned {len(scores)} scores; it must return one for each")
+    logs.add_rows(episodes, [{name: x for name, x in row.items() if name != "score"} for row in rows])
+    return dict(zip(episodes, scores))
+
+
+def _score_with_functions(
+    rewards: Sequence[Reward], columns: dict[str, list[Any]], step: int | None, logs: Logs, timeout: float | None
+) -> list[dict[int, float | None]]:
+    """Call each on this rank's share as TRL would: by keyword, with lists. A model's place is left empty."""
+    mine = np.array_split(np.arange(len(columns["prompts"])), dist.get_world_size())[dist.get_rank()].tolist()
+    calls = {}
+    for number, reward in enumerate(rewards):
+        if reward.function is not None and mine:
+            arguments: dict[str, Any] = {name: [copy.deepcopy(xs[i]) for i in mine] for name, xs in columns.items()}
+            arguments["trainer_state"] = types.SimpleNamespace(global_step=max((step or 0) - 1, 0))
+            arguments["log_metric"], arguments["log_extra"] = logs.recorders(mine)
+            subject = f"on {len(mine)} completions, the first for the prompt {_tail(columns['prompts'][mine[0]])}"
+            read = functools.partial(_read_scores, mine, logs)
+            calls[number] = user_code.Call(_title(reward, step), subject, reward.function, arguments, read)
+    results = dict(zip(calls, user_code.run(list(calls.values()), timeout)))
+    return [results.get(number, {}) for number in range(len(rewards))]
+
+
+def _title(reward: Reward, step: int | None) -> str:
+    return ("" if step is None else f"step {step}: ") + f"the reward {reward.name}"
+
+
+def _tail(prompt: Any) -> str:
+    return repr(str(prompt)[-200:])
+
+
+def nothing_scored(step: int, prompt: Any) -> user_code.Failure:
+    return user_code.Failure(
+        f"step {step}: every reward gave None for every episode, the first for the prompt {_tail(prompt)}; "
+        "one must give a finite number"
+    )
+
+
+@torch.no_grad()
+def judge(
+    rewards: Sequence[Reward],
+    records: Sequence[dict[str, Any]],
+    completions: Sequence[Any],
+    completion_ids: Sequence[np.ndarray],
+    step: int | None,
+    max_tokens: int,
+    device: torch.device,
+    timeout: float | None = None,
+) -> Verdict:
+    """Every rank passes all episodes and gets all scores. A completion is text, or for a chat it may be messages.
+
+    As in TRL, a function may return None for an episode that it does not apply to, which counts as 0. An episode
+    that every reward passes over has no score. `step` is None outside training.
+    """
+    logs, prompts = Logs(), [record["prompt"] for record in records]
+    columns = {name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}}
+    answers = list(map(chat.as_answer, prompts, completions))
+    columns |= {"prompts": prompts, "completions": answers, "completion_ids": [ids.tolist() for ids in completion_ids]}
+    with launch.together(user_code.Failure):
+        shares: list[Any] = _score_with_functions(rewards, columns, step, logs, timeout)
+    table: list[list[float | None]] = []
+    for reward, mine in zip(rewards, shares):
+        if model := reward.guest or reward.model:
+            try:
+                mine = _score_with_model(reward, model, prompts, answers, max_tokens, device)
+            except UserError as error:  # from the texts, which every rank encodes
+                raise user_code.Failure(f"{_title(reward, step)} {error}") from None
+        scores = {i: value for part in launch.gather(mine) for i, value in part.items()}
+        table.append([scores[i] for i in range(len(prompts))])
+        for prompt, value in zip(prompts, table[-1]):
+            if not abs(value or 0) < np.finfo(np.float32).max:
+                message = f"gave {value} for the prompt {_tail(prompt)}; it must give a finite number"
+                raise user_code.Failure(f"{_title(reward, step)} {message}")
+    scored = np.array([not rewards or any(row[i] is not None for row in table) for i in range(len(prompts))])
+    if not scored.all():
+        first = _tail(prompts[scored.argmin()])
+        effect = "count as 0" if step is None else "teach nothing, and are left out of the means"
+        warn(f"no reward scored {(~scored).sum()} of {len(scored)} episodes, which {effect} (first for {first})")
+    by_reward = np.array([[value or 0 for value in row] for row in table], np.float32).reshape(-1, len(prompts))
+    weights = np.array([reward.weight for reward in rewards], np.float32)
+    totals = (weights[:, None] * by_reward).sum(0)
+    logged, extras = logs.gathered(len(prompts))
+    if step is not None and any(extras):
+        say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
+    fields = {"score": [x if has else None for x, has in zip(totals.tolist(), scored)]} if rewards else {}
+    fields |= {f"score/{number}": row for number, row in enumerate(table, 1)}
+    lines = [{name: values[i] for name, values in fields.items()} | extra for i, extra in enumerate(extras)]
+    return Verdict(by_reward, totals, scored, lines, logged)
+
+
+def score(
+    rewards: Sequence[Reward],
+    records: Sequence[dict[str, Any]],
+    completions: list[str],
+    completion_ids: Sequence[np.ndarray],
+    step: int,
+    max_tokens: int,
+    device: torch.device,
+) -> Tensor:
+    """Of `judge`'s verdict, only each reward's unweighted scores: [rewards, episodes], on the device."""
+    verdict = judge(rewards, records, completions, completion_ids, step, max_tokens, device)
+    if not verdict.scored.all():
+        prompt = _tail(records[int(verdict.scored.argmin())]["prompt"])
+        raise UserError(f"step {step}: every reward gave None for the prompt {prompt}; one must give a finite number")
+    if verdict.logged or any(len(line) > 1 + len(rewards) for line in verdict.lines):
+        warn_once("this script calls rewards.score, which drops what a reward logs; rewards.judge keeps it")
+    return common.to_device(verdict.by_reward, device)

@@ -1,0 +1,388 @@
+"""A training run from start to end: where it starts, metrics, progress, and when to save or stop."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from plumbing import data, disk, launch, trackers
+from plumbing.console import UserError, say, warn
+from plumbing.data.order import Order
+from plumbing.launch import signals, user_code
+from plumbing.models.memory import MemoryArgs
+from plumbing.runs import keep_best, start_from
+from plumbing.storage import checkpoints, model_names, out_folder, records
+from plumbing.storage.model_names import HASHES, fingerprint, split_label
+from plumbing.storage.settings import Settings, differences
+
+FORMAT = records.FORMAT
+_STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
+_READER = "version of the data reader"
+Metrics = dict[str, Tensor | float]
+
+
+@dataclass(frozen=True)
+class RunArgs:
+    """Saving and logging. All but --start-from may change when a run resumes."""
+
+    out: Path = Path("runs/default")
+    """The run's folder. The same command again resumes from it."""
+    save_every: int = 100
+    """Steps between checkpoints. The last step, SIGTERM and Ctrl-C also save one. 0 saves only those."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints stay."""
+    eval_every: int = 100
+    """Steps between evaluations. One also runs before the first step and after the last. 0 runs only those."""
+    track: tuple[Literal["wandb", "mlflow"], ...] = ()
+    """Also log to these trackers."""
+    profile: bool = False
+    """Write profile.json, a trace of the second to fourth steps for ui.perfetto.dev."""
+    keep_best: str | None = None
+    """Also keep the checkpoint with the best value of this eval/ metric, as OUT/best. Add :min or :max to say which."""
+    start_from: Path | None = None
+    """A run or its checkpoint. Go on from its weights, optimizer and step in a new --out, with the same --model."""
+
+    def __post_init__(self) -> None:
+        launch.check_flags(self, above_zero="keep_checkpoints", at_least_zero="save_every eval_every")
+
+
+# Of the shared flags. A script gives the rules for its own to `Settings.of`.
+_PER_RANK = {"out", "data", "eval_data", "map", "track", "profile"}  # the rows are compared, not their paths
+_MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in dataclasses.fields(group)} - {"start_from"}
+_MAY_CHANGE |= {*_PER_RANK, "trust_remote_code", "reward_timeout", _READER, _STARTED_FROM, model_names.TEMPLATE_HASH}
+
+
+@contextlib.contextmanager
+def phase(name: str, metrics: Metrics | None = None) -> Iterator[None]:
+    """Name a stretch of work in the profile. With `metrics`, wait for the device and record `time/NAME` in seconds."""
+    started = time.perf_counter()
+    with torch.profiler.record_function(name):
+        yield
+        if metrics is not None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            metrics[f"time/{name}"] = time.perf_counter() - started
+
+
+def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_names: Sequence[str]) -> dict[str, Any]:
+    """What flags do not pin down: the script, and what is in the files that they name."""
+    named = [parts for parts in map(split_label, model_names) if not parts[0].endswith(".py")]
+    return {
+        "script": script,
+        _READER: 2,  # it rises when rows that were misread come to read differently
+        "training data": f"{len(train)} rows with hash {train.fingerprint[:12]}",
+        "held-out data": f"{len(held_out)} rows with hash {held_out.fingerprint[:12]}",
+        HASHES: " ".join(map(fingerprint, model_names)),
+        "hash of the rewards with a label": " ".join(fingerprint(name) for name, label in named if label),
+    }
+
+
+def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
+    """Before the data is tokenised: refuse what `Run` would, as far as the flags alone can tell. Nothing is written."""
+    settings = Settings(flags) | {"script": script}
+    _refuse_unless_ranks_agree(settings)
+    if settings.get("dry_run"):
+        return
+    launch.on_rank_zero(trackers.check, args.track)
+    out_folder.check(args.out, settings, _MAY_CHANGE, functools.partial(_advice, args.out, settings))
+    if args.start_from is not None and launch.on_rank_zero(_is_new, args.out):
+        launch.on_rank_zero(start_from.check, args.start_from, args.out, settings)
+
+
+def _refuse_unless_ranks_agree(settings: Settings) -> None:
+    """Paths may differ from machine to machine, since what is in the files is compared."""
+    first, *others = launch.gather(
+        {name: model_names.portable(x) if name in settings.rules.paths else x for name, x in settings.items()}
+    )
+    for rank, other in enumerate(others, 1):
+        if names := differences(first, other, {*_PER_RANK, *settings.rules.per_rank}):
+            listed = "; ".join(f"{name} is {first[name]} on rank 0 and {other[name]} on rank {rank}" for name in names)
+            raise UserError(f"the ranks were started differently ({listed}): give them all the same command and files")
+
+
+def _is_new(out: Path) -> bool:
+    return not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
+
+
+def _how_to_go_on(out: Path) -> str:
+    return f"To train on from it, use --start-from {out} with a new --out."
+
+
+def _advice(out: Path, settings: Settings, stored: Mapping[str, Any], changed: Collection[str]) -> str:
+    """For a folder that is refused."""
+    advice = ""
+    if set(changed) <= {"training data", "held-out data"} and stored.get(_READER) != settings.get(_READER):
+        advice = ". If the files are as they were, an earlier version misread some rows: see them now with --dry-run"
+    return advice if _is_new(out) else f"{advice}. {_how_to_go_on(out)}"
+
+
+def weighted_means(parts: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str, Any]:
+    """Each metric's mean over the parts that have it. A part is some metrics and their weight."""
+    totals: Metrics = {}
+    weights: dict[str, float] = {}
+    for metrics, weight in parts:
+        for name, value in metrics.items():
+            totals[name] = totals.get(name, 0) + value * weight
+            weights[name] = weights.get(name, 0) + weight
+    return {name: total / weights[name] for name, total in totals.items() if weights[name]}
+
+
+def _is_broken(line: Mapping[str, Any]) -> bool:
+    return None in (line.get("loss", 0), line.get("grad_norm", 0))
+
+
+def _peak_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+class Run(contextlib.ExitStack):
+    """Holds a run's folder for the length of a `with` block. Only rank 0 writes to it, checkpoints apart.
+
+    `settings` are the flags, and fingerprints of what they name. A folder that was used with others is refused.
+    `evaluated` names the metrics under eval/, so that a wrong --keep-best is refused before a model is loaded.
+    """
+
+    def __init__(
+        self,
+        args: RunArgs,
+        settings: Mapping[str, Any],
+        steps: int,
+        device: torch.device,
+        evaluated: Collection[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self._args, self._settings, self._steps, self._device = args, Settings(settings), steps, device
+        self._writes = dist.get_rank() == 0
+        self._line: dict[str, float] = {}
+        self._step = self._signal = self._agreed_signal = 0
+        self._profiler: torch.profiler.profile | None = None
+        self._source: model_names.Checkpoint | None = None
+        self._best = None if args.keep_best is None else keep_best.Best(args.keep_best, args.out)
+        if self._best and evaluated is not None and (refusal := self._best.refusal(evaluated, whole=False)):
+            raise UserError(refusal)
+        self.is_new = True  # it has no checkpoint of its own, so the models stay as loaded until `resume`
+        self.steps_before = 0  # those that a new run takes over from --start-from
+        self.changed: Collection[str] = ()  # the settings in which it differs from that run
+
+    def __enter__(self) -> "Run":
+        out = self._args.out
+        _refuse_unless_ranks_agree(self._settings)
+        with contextlib.ExitStack() as held:
+            self.is_new, self._source, added = launch.on_rank_zero(self._find_start)
+            self._settings |= added
+            advice = functools.partial(_advice, out, self._settings)
+            if out_folder.hold(out, self._settings, _MAY_CHANGE, "model", held, advice):
+                say(f"this run has already finished: its model is {out / 'model'}. {_how_to_go_on(out)}")
+                raise SystemExit(0)
+            if not all(launch.gather((out / "args.json").exists())):
+                raise UserError(f"not every machine sees {out}: --out must be on a shared file system")
+            if self._source:
+                changes = self._settings.changes_from(self._source.settings, {*_MAY_CHANGE, "start_from"})
+                self.steps_before, self.changed = self._source.step, changes.keys()
+                say(f"starting from {self._source.path}" + "".join(f"; {change}" for change in changes.values()))
+            with launch.together():
+                self._trackers = trackers.Trackers(self._args.track if self._writes else (), out, self._settings)
+            self.push(lambda error, *_: self._trackers.close(finished=error is None))
+            self.enter_context(held.pop_all())
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        try:
+            if isinstance(error, user_code.Failure) and (step := self._save_what_is_done()):
+                what = f"Step {step} is saved" + ", without its evaluation" * (step == self._step)
+                raise user_code.Failure(f"{error}. {what}: the same command resumes from it.")
+        finally:
+            super().__exit__(kind, error, traceback)
+
+    def _save_what_is_done(self) -> int:
+        """A rollout comes before its update, and an evaluation after the update is logged."""
+        step = self._step if self._line else self._step - 1
+        if step < 1:
+            return 0
+        if self._line:
+            self._write_line(step)
+        if not launch.on_rank_zero((self._args.out / "checkpoints" / f"step-{step}").exists):
+            self._save(step, is_best=False)
+        return step
+
+    def _find_start(self) -> tuple[bool, model_names.Checkpoint | None, dict[str, Any]]:
+        """Whether the run is new, the checkpoint that --start-from leads to if so, and more settings to store."""
+        out, is_new, source = self._args.out, _is_new(self._args.out), None
+        added = {model_names.TEMPLATE_HASH: model_names.file_hash(self._settings.get("chat_template"))}
+        if is_new and self._args.start_from is not None:
+            source = start_from.find(self._args.start_from, out, self._settings, self._steps)
+            added[_STARTED_FROM] = str(source.path)
+        elif not is_new and (earlier := (records.read_settings(out) or {}).get(_STARTED_FROM)):
+            added[_STARTED_FROM] = earlier
+        if (start := model_names.checkpoint(str(self._settings.get("model")))) and not (start.run / "model").exists():
+            warn(
+                f"this run needs its --model to the end, and {start.run} may remove or replace that checkpoint "
+                "if it goes on: to be safe, start from an export of it"
+            )
+        return is_new, source, added
+
+    def batches_ahead(self, order: Order) -> list[np.ndarray]:
+        """Global batches that between them hold each row that a new run will train on, once."""
+        if self._steps > order.steps_per_epoch:  # a second epoch meets every row
+            return [order.rows(step) for step in range(1, order.steps_per_epoch + 1)]
+        return [order.rows(step) for step in range(self.steps_before + 1, self._steps + 1)]
+
+    def resume(self, state: checkpoints.State, carried: Collection[str] | None = None) -> int:
+        """Load the newest checkpoint into `state`, which later ones are saved from. Returns the steps already done.
+
+        From --start-from's checkpoint it takes the weights, Adam's state, and those of `state.extra` in `carried`.
+        """
+        self._state, out = state, self._args.out
+        if self._source is None:
+            done = checkpoints.load(out / "checkpoints", state)
+            if done:
+                say(f"resuming after step {done}")
+        elif carried is None and state.extra:
+            raise UserError(f"--start-from needs this script to tell `run.resume` which of {[*state.extra]} carry over")
+        else:
+            extra = {name: state.extra[name] for name in carried or ()}
+            checkpoints.restore(self._source.path, dataclasses.replace(state, extra=extra, constants={}))
+            done = self._source.step
+        self._best, self._was_broken = launch.on_rank_zero(self._rewind_logs, done)
+        self._first_step = done + 1
+        return done
+
+    def _rewind_logs(self, done: int) -> tuple[keep_best.Best | None, bool]:
+        """Cut them back to the checkpoint. Returns the best so far, and whether the last step was not finite."""
+        out = self._args.out
+        for path in (out / "metrics.jsonl", out / "samples.jsonl"):
+            if path.exists():
+                disk.replace(path, disk.as_lines(records.logged(path, -1 if self.is_new else done)))
+        lines = records.logged(out / "metrics.jsonl")
+        if self._best:
+            self._best.recall(lines)
+            if self._source:
+                for line in records.logged(self._source.run / "metrics.jsonl", done)[-1:]:
+                    self._best.offer(0, line)  # the value to beat
+            self._best.mark()
+        return self._best, any(map(_is_broken, lines[-1:]))
+
+    def steps(self) -> Iterator[int]:
+        """The steps still to do, with a progress bar. From here on, SIGTERM and Ctrl-C wait for `end_step`."""
+        with contextlib.ExitStack() as stack:
+            self.callback(stack.close)
+            stack.enter_context(signals.caught(self._on_signal))
+            bar = tqdm(total=self._steps, initial=self._first_step - 1, unit="step", disable=not self._writes)
+            self._bar = stack.enter_context(bar)
+            for step in range(self._first_step, self._steps + 1):
+                if self._args.profile and self._writes and step == min(self._first_step + 1, self._steps):
+                    self._profiler = torch.profiler.profile()
+                    self._profiler.start()
+                self._step, self._started = step, time.perf_counter()
+                with torch.profiler.record_function(f"step {step}"):
+                    yield step
+                bar.update()
+                if self._profiler and step in (self._first_step + 3, self._steps):
+                    self._profiler.stop()
+                    self._profiler.export_chrome_trace(str(self._args.out / "profile.json"))
+                    self._profiler = None
+        if self._best:
+            self._best.report()
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+        if number == signal.SIGTERM:
+            user_code.note_sigterm()
+        if self._writes:
+            with contextlib.suppress(OSError):  # Ctrl-C may have ended what reads our output
+                os.write(2, b"\nsaving after this step; Ctrl-C twice leaves at once\n")
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self._steps or (every > 0 and step % every == 0)
+
+    def evaluation_due(self, step: int) -> bool:
+        return self._is_due(step, self._args.eval_every)
+
+    def log(self, metrics: Metrics) -> None:
+        """Add to this step's line, with one transfer from the device. Tensors must be the same on every rank."""
+        # Riding along: the highest peak of any rank, and whether any was told to stop.
+        status = torch.stack([torch.full((), x, device=self._device) for x in (_peak_gib(self._device), self._signal)])
+        dist.all_reduce(status, dist.ReduceOp.MAX)
+        tensors = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
+        scalars = [value.detach().to(self._device, torch.float32) for value in tensors.values()]
+        peak, stop, *values = torch.stack([*status, *scalars]).tolist()
+        self._agreed_signal = int(stop)
+        self._line |= {name: 0.0 if name in tensors else float(value) for name, value in metrics.items()}
+        self._line |= dict(zip(tensors, values)) | {"peak_memory_gib": peak}
+        if "tokens" in metrics:
+            seconds = time.perf_counter() - self._started
+            self._line |= {"time/step": seconds, "tokens_per_second": self._line["tokens"] / seconds}
+
+    def log_samples(self, step: int, rows: Sequence[dict[str, Any]]) -> None:
+        stamped = [{"step": step} | row for row in rows]
+        self._append("samples.jsonl", stamped)
+        self._trackers.log_samples(step, stamped)
+
+    def _append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
+        if self._writes:
+            disk.append(self._args.out / name, rows)
+
+    def _save(self, step: int, is_best: bool) -> None:
+        out, keep = self._args.out, self._args.keep_checkpoints
+        checkpoints.save(out / "checkpoints", step, self._state, keep, keep_best.kept(out))
+        if self._best and is_best:
+            launch.on_rank_zero(self._best.mark)
+            launch.on_rank_zero(checkpoints.prune, out / "checkpoints", keep, keep_best.kept(out))
+
+    def _write_line(self, step: int) -> dict[str, float | None]:
+        line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
+        self._append("metrics.jsonl", [{"step": step} | line])
+        self._trackers.log(step, line)
+        return line
+
+    def end_step(self, step: int) -> None:
+        """Write the step's line, save if that is due, and leave if a signal came or the step was not finite."""
+        evaluated = [name.removeprefix("eval/") for name in self._line if name.startswith("eval/")]
+        refusal = self._best and (evaluated or step == 0) and self._best.refusal(evaluated)
+        if refusal and step == 0:
+            raise UserError(refusal)
+        line = self._write_line(step)
+        is_best = self._best is not None and self._best.offer(step, line)
+        if shown := [f"{name} {x:.4g}" for name, x in line.items() if name.startswith("eval/") and x is not None]:
+            say(f"step {step}: {', '.join(shown)}")
+        if step == 0:
+            return
+        self._bar.set_postfix({k: line[k] for k in ("loss", "accuracy", "score", "kl") if k in line}, refresh=False)
+        broken, was_broken, self._was_broken = _is_broken(line), self._was_broken, False
+        if broken and (was_broken or (step == self._steps and line.get("eval/loss", line.get("loss", 0)) is None)):
+            when = "for the second step running" if was_broken else "and no step follows"
+            raise UserError(
+                f"step {step}: the loss or gradient is not finite, {when}"
+                ", so the run has diverged. Start again with a lower --lr, or --start-from an earlier checkpoint."
+            )
+        if broken or refusal or is_best or self._agreed_signal or self._is_due(step, self._args.save_every):
+            self._save(step, is_best)
+        if broken:
+            raise UserError(
+                f"step {step}: the loss or gradient is not finite. That update was skipped and the run is saved: "
+                "run the same command again to go on past it, or start again with a lower --lr."
+            )
+        if refusal:
+            raise UserError(f"{refusal}. Step {step} is saved, and the run resumes with the flag corrected.")
+        if self._agreed_signal:
+            say(f"saved step {step} and stopped: run the same command again to resume")
+            raise SystemExit(128 + self._agreed_signal)

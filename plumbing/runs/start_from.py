@@ -1,0 +1,59 @@
+"""--start-from: which checkpoint a new run starts from, and whether it can."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from plumbing.console import UserError, warn
+from plumbing.storage import checkpoints, model_names, records
+from plumbing.storage.settings import Settings
+
+_FIXED = ("script", "lora_rank", "lora_alpha", "train_top_layers", "quantize")  # they decide what a tensor means
+
+
+def _newest(run: Path) -> Path:
+    if records.read_settings(run) is None:
+        raise UserError(
+            f"--start-from {run} is neither a run's folder nor its checkpoints/step-N; a model is for --model"
+        )
+    for path in reversed(checkpoints.saved(run / "checkpoints")):
+        if checkpoints.is_intact_alone(path):
+            return path
+        warn(f"{path} is damaged, so --start-from passes over it")
+    raise UserError(f"--start-from {run} has no intact checkpoint")
+
+
+def check(name: Path, out: Path, settings: Mapping[str, Any]) -> model_names.Checkpoint:
+    """As far as the new run's flags can tell."""
+    source = model_names.checkpoint(name) or model_names.checkpoint(_newest(name))
+    assert source is not None
+    if out.resolve().is_relative_to(source.run):
+        raise UserError(f"--start-from leaves {source.run} as it is: choose an --out outside that folder")
+    settings = Settings(settings)
+    changes = settings.changes_from(source.settings)
+    if fixed := [changes[setting] for setting in (*_FIXED, *settings.rules.fixed) if setting in changes]:
+        raise UserError(f"--start-from {name} is another kind of run ({'; '.join(fixed)}): restore that")
+    if not source.started_from(settings["model"]):
+        raise UserError(
+            f"--start-from {name} needs the --model that it started from, {source.settings['model']}, as it was then. "
+            "To begin at step 0 with a new reference, give the checkpoint as --model instead."
+        )
+    return source
+
+
+def find(name: Path, out: Path, settings: Mapping[str, Any], steps: int) -> model_names.Checkpoint:
+    """`settings` and `steps` are the new run's. Nothing is written."""
+    source = check(name, out, settings)
+    changes = Settings(settings).changes_from(source.settings)
+    if steps <= source.step:
+        raise UserError(
+            f"--start-from {name} is at step {source.step}, and this run would end at step {steps}: "
+            "raise --max-steps or --epochs, which count from the first run's start"
+        )
+    if "held-out data" in changes and not settings.get("eval_data") and settings.get("eval_fraction"):
+        split_seed = source.settings.get("split_seed")
+        warn(
+            f"the held-out rows are not those of {source.run}, so it may have trained on them. On the same data, "
+            f"--split-seed {source.settings.get('seed') if split_seed is None else split_seed} keeps its split."
+        )
+    return source

@@ -1,0 +1,207 @@
+"""What a model's name points at: a transformers model, a LoRA adapter on another, or a run's checkpoint."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from plumbing.console import UserError, say
+from plumbing.storage import checkpoints, records
+
+HASHES = "hash of the starting models"  # in a run's settings; the first is --model's
+SHARED_PLACES = ("model", "chat_template", "environment", "start_from")  # the shared flags that name files
+PLACES = ("model", "reference", "reward", "chat_template", "environment", "start_from")  # for forks of a release
+TEMPLATE_HASH = "hash of the chat template's file"
+_ON_THE_HUB = hashlib.sha256().hexdigest()[:12]  # the fingerprint of a name that is no folder
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """It holds only what was trained. The rest comes from the model that its run started from."""
+
+    path: Path
+    settings: dict[str, Any]  # its run's
+
+    @property
+    def run(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def step(self) -> int:
+        return checkpoints.step_of(self.path)
+
+    @property
+    def is_reward(self) -> bool:
+        return any(key.startswith("weights/reward.") for key in checkpoints.shapes(self.path))
+
+    @property
+    def start_hash(self) -> str:
+        return self.settings[HASHES].split()[0]
+
+    @property
+    def chat_template(self) -> str | None:
+        """Its run's flag. A file must still be as it was."""
+        name = self.settings.get("chat_template") and self._locate(self.settings["chat_template"])
+        if self.settings.get(TEMPLATE_HASH) not in (None, file_hash(name)):
+            raise UserError(f"{self.path} needs the --chat-template that its run had: restore {name} as it was")
+        return name
+
+    @property
+    def start(self) -> str:
+        """The starting model, which must still be as it was."""
+        name = self._locate(self.settings["model"])
+        if fingerprint(name) != self.start_hash:
+            state = "has changed since" if Path(name).exists() else "is not there"
+            raise UserError(
+                f"{self.path} needs the model that its run started from, and {name} {state}: "
+                "restore it, or work from the folder where that run was started"
+            )
+        return name
+
+    def started_from(self, name: str) -> bool:
+        """A folder is known by its content, and a hub model by its name."""
+        found = fingerprint(name)
+        return found == self.start_hash and (found != _ON_THE_HUB or name == self.settings["model"])
+
+    def _locate(self, name: str) -> str:
+        """A path among the run's flags is relative to where the run was started, as its --out was."""
+        out = Path(self.settings["out"]).parts
+        if self.run.parts[-len(out) :] == out and (path := Path(*self.run.parts[: -len(out)], name)).exists():
+            return str(path)
+        return name
+
+    def score_mean(self) -> float:
+        """reward.py measures a model's mean score only when it exports. Before that, the log has an estimate."""
+        lines = {row["step"]: row for row in records.logged(self.run / "metrics.jsonl")}
+        exported = self.run / "model" / "config.json"
+        if exported.exists() and self.step == max(lines, default=None):
+            return json.loads(exported.read_text())["score_mean"]
+        for prefix, pairs in (("eval/", "the held-out pairs"), ("", "that step's batch")):
+            sides = [lines.get(self.step, {}).get(f"{prefix}{side}_score") for side in ("chosen", "rejected")]
+            if sides[0] is not None and sides[1] is not None:
+                say(f"the mean score of {self.path} is taken from {pairs}")
+                return (sides[0] + sides[1]) / 2
+        raise UserError(f"{self.run / 'metrics.jsonl'} has no scores at step {self.step} to centre by: restore it")
+
+
+def checkpoint(name: str | Path) -> Checkpoint | None:
+    """None if the name is not meant as a checkpoint, and an error if it is but cannot serve."""
+    path = Path(name).resolve()
+    is_named_so = path.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", path.name)
+    if not (is_named_so or (path / ".metadata").is_file()) or (path / "config.json").is_file():
+        return None
+    if not path.is_dir():
+        kept = ", ".join(each.name for each in checkpoints.saved(path.parent)) or "none"
+        raise UserError(f"there is no checkpoint {name}; {Path(name).parent} has {kept}")
+    settings = records.read_settings(path.parent.parent)
+    if not is_named_so or settings is None:
+        raise UserError(f"{name} needs its run's args.json: keep a checkpoint as RUN/checkpoints/step-N")
+    if not checkpoints.is_intact_alone(path):
+        raise UserError(f"the checkpoint {name} is damaged: name another")
+    return Checkpoint(path, settings)
+
+
+@functools.cache
+def _on_the_hub(name: str, filename: str) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, filename))
+    except Exception:  # there is no such file, or no such model, which loading it will report
+        return None
+
+
+def file(name: str, filename: str) -> Path | None:
+    """Of a model in a folder or on the hub."""
+    if Path(name).exists():
+        return Path(name, filename) if Path(name, filename).is_file() else None
+    return _on_the_hub(name, filename)
+
+
+@functools.cache
+def _fetched(name: str) -> Path:
+    patterns = ["adapter_*", "*.json", "*.jinja", "*.txt", "*.model"]
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def adapter_folder(name: str) -> Path | None:
+    """None unless `name` is an adapter, in a folder or on the hub."""
+    if file(name, "adapter_config.json") is None:
+        return None
+    return Path(name) if Path(name).exists() else None if file(name, "config.json") else _fetched(name)
+
+
+def adapter_base(name: str) -> str | None:
+    """If `name` is an adapter, the model that it goes on."""
+    folder = adapter_folder(name)
+    return json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] if folder else None
+
+
+def is_same(one: str, other: str) -> bool:
+    """A folder is known by its content, and a hub model by its name."""
+    return one == other or _ON_THE_HUB != fingerprint(one) == fingerprint(other)
+
+
+def split_label(spec: str) -> tuple[str, str]:
+    """A model and its label, or a file and its function."""
+    name, _, label = spec.rpartition(":") if ":" in spec and not Path(spec).exists() else (spec, "", "")
+    return name, label
+
+
+def portable(value: Any) -> Any:
+    """A path among the settings, as it is on any machine: a file by its content. A folder is left to `HASHES`."""
+    if isinstance(value, list):
+        return list(map(portable, value))
+    name, label = split_label(str(value))
+    return f"{file_hash(name) or 'a folder'} {label}".strip() if Path(name).exists() else value
+
+
+def respelt(stored: Mapping[str, Any], settings: Mapping[str, Any], paths: Collection[str] = PLACES) -> set[str]:
+    """The settings that name the same files as they did, in another spelling, or the same model in another place."""
+
+    def places(value: Any) -> list[Any]:
+        parts = [split_label(str(each)) for each in (value if isinstance(value, list) else [value])]
+        return [(Path(name).resolve() if Path(name).exists() else name, label) for name, label in parts]
+
+    names = {name for name in paths if places(stored.get(name)) == places(settings.get(name))}
+    if isinstance(model := settings.get("model"), str) and HASHES in stored:
+        names |= {"model"} if _ON_THE_HUB != fingerprint(model) == stored[HASHES].split()[0] else set()
+    return names
+
+
+def base_of(name: str) -> str | None:
+    """The model that an adapter or a checkpoint changes. None for a model that is whole."""
+    found = checkpoint(name)
+    return found.start if found else adapter_base(name)
+
+
+def root_of(name: str) -> str:
+    """The whole model beneath any adapters and checkpoints."""
+    return root_of(base) if (base := base_of(name)) else name
+
+
+def tokenizer_source(name: str) -> str:
+    base, folder = base_of(name), str(adapter_folder(name) or name)
+    return tokenizer_source(base) if base and not Path(folder, "tokenizer_config.json").is_file() else folder
+
+
+def file_hash(name: str | None) -> str | None:
+    """None if there is no such file."""
+    return hashlib.sha256(Path(name).read_bytes()).hexdigest()[:12] if name and Path(name).is_file() else None
+
+
+def fingerprint(name: str) -> str:
+    """Changes when a local model is replaced under the same name. It reads a few blocks of each weight file."""
+    found, base = checkpoint(name), adapter_base(name)
+    digest = hashlib.sha256((found.start_hash if found else fingerprint(base) if base else "").encode())
+    patterns = ("*.safetensors", "*model*.bin", "*.distcp")
+    for path in sorted(path for pattern in patterns for path in (adapter_folder(name) or Path(name)).glob(pattern)):
+        with path.open("rb") as file:
+            for part in range(64):
+                file.seek(path.stat().st_size * part // 64)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:12]

@@ -1,0 +1,88 @@
+"""Claiming an --out folder: locking it, and refusing one that is not ours or was used with other settings."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from plumbing import launch
+from plumbing.console import UserError, warn
+from plumbing.disk import append as append
+from plumbing.disk import as_lines as as_lines
+from plumbing.disk import replace as replace
+from plumbing.storage.records import FORMAT as FORMAT
+from plumbing.storage.records import logged as logged
+from plumbing.storage.records import read_settings as read_settings
+from plumbing.storage.records import write_settings as write_settings
+from plumbing.storage.settings import Settings
+from plumbing.storage.settings import differences as differences
+from plumbing.storage.settings import flat as flat
+
+_LOG = re.compile(r"(?:^|[._-])(?:logs?|out|err|output|stdout|stderr)(?:$|[._-])|^slurm|\.[oe]\d+$")  # a shell's
+_WORK = ("checkpoints/*step-*", "model", "progress/*", "summary.json")  # what makes a folder worth keeping
+_Advice = Callable[[Mapping[str, Any], Collection[str]], str]  # from the stored settings, and which of them differ
+
+
+def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
+    """Lock a folder until `held` closes. Returns the settings of the work that is in it, if there is any."""
+    out.mkdir(parents=True, exist_ok=True)
+    others = [path for path in out.iterdir() if path.name not in (".lock", "args.json.partial")]
+    if read_settings(out) is None and not all(path.is_file() and _LOG.search(path.name) for path in others):
+        raise UserError(f"{out} holds files that are not a run of ours: choose another --out")
+    try:
+        fcntl.flock(held.enter_context((out / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"another live run is using {out}: stop it, or choose another --out") from None
+    except OSError as error:
+        warn(f"cannot lock {out} ({error.strerror}): see that no other run uses it")
+    has_steps = any(row["step"] for row in logged(out / "metrics.jsonl"))
+    has_work = has_steps or any(any(out.glob(pattern)) for pattern in _WORK)
+    return (read_settings(out) or {}) if has_work else {}
+
+
+def peek(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
+    """As `claim`, but a folder that is not there yet is not made."""
+    nearest = next(path for path in (out, *out.resolve().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"--out {out}: {nearest} is not a folder that can be written to")
+    return claim(out, held) if out.exists() else {}
+
+
+def _refuse_changes(
+    out: Path, stored: Mapping[str, Any], settings: Settings, may_change: Collection[str], advice: _Advice | None
+) -> None:
+    if changes := settings.changes_from(stored, may_change):
+        listed = changes.get("script") or "; ".join(changes.values())
+        more = advice(stored, changes) if advice and "script" not in changes else ""
+        raise UserError(f"{out} holds another run ({listed}): restore that, or choose another --out{more}")
+
+
+def check(out: Path, settings: Settings, may_change: Collection[str], advice: _Advice | None = None) -> None:
+    """Refuse what `hold` would, as far as these settings can tell. Every rank must call this, and nothing is made."""
+    with contextlib.ExitStack() as held:
+        launch.on_rank_zero(lambda: _refuse_changes(out, peek(out, held), settings, may_change, advice))
+
+
+def hold(
+    out: Path,
+    settings: Settings,
+    may_change: Collection[str],
+    result: str,
+    held: contextlib.ExitStack,
+    advice: _Advice | None = None,
+) -> bool:
+    """Lock the folder until `held` closes, and write the settings there. Every rank must call this.
+
+    Returns whether the work has already finished, as its last file, `result`, shows. The folder then stays as it is.
+    """
+
+    def take() -> bool:
+        _refuse_changes(out, claim(out, held), settings, may_change, advice)
+        if not (is_finished := (out / result).exists()):
+            write_settings(out, settings)
+        return is_finished
+
+    return launch.on_rank_zero(take)

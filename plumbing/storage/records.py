@@ -1,0 +1,34 @@
+"""What a run writes of itself: args.json, and logs with a line for each step."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from plumbing import disk
+from plumbing.console import UserError
+
+FORMAT = 1  # of args.json, metrics.jsonl and samples.jsonl
+
+
+def read_settings(out: Path) -> dict[str, Any] | None:
+    """None if the folder has no args.json of ours."""
+    try:
+        stored = json.loads((out / "args.json").read_text())
+        version, settings = int(stored["plain_rlhf_format"]), dict(stored["settings"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if version > FORMAT:
+        raise UserError(f"{out} has format {version}, and this version reads up to {FORMAT}: upgrade plain-rlhf")
+    return settings
+
+
+def write_settings(out: Path, settings: Mapping[str, Any]) -> None:
+    disk.replace(out / "args.json", [json.dumps({"plain_rlhf_format": FORMAT, "settings": settings}, indent=1)])
+
+
+def logged(path: Path, last_step: float = math.inf) -> list[dict[str, Any]]:
+    """A log's rows as far as a step, without one that a kill tore."""
+    rows = [row for _, row in disk.read_lines(path)] if path.exists() else []
+    return [row for row in rows if isinstance(row.get("step"), int | float) and row["step"] <= last_step]

@@ -1,0 +1,78 @@
+"""A run's settings, which are its flags and hashes of what they name, and how they differ from a stored run's."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+from plumbing.launch import flags
+from plumbing.storage import model_names
+
+
+@dataclass(frozen=True)
+class _Rules:
+    """What a script says of its own flags. See `Settings.of`."""
+
+    defaults: Mapping[str, Any]
+    may_change: Collection[str]
+    per_rank: Collection[str]
+    fixed: Collection[str]
+    paths: Collection[str]
+
+
+# A fork of release 992f7d2 or before passes a plain dictionary, and relies on these.
+_RELEASED = _Rules({"start_from": None, "quantize": None}, ["log_kl"], ["cache_gib"], ["critic"], model_names.PLACES)
+
+
+def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Groups of flags as one dictionary, in the types that JSON gives back."""
+    result: dict[str, Any] = {}
+    for name, value in settings.items():
+        result |= flat(value) if isinstance(value, dict) else {name: json.loads(json.dumps(value, default=str))}
+    return result
+
+
+def differences(stored: Mapping[str, Any], settings: Mapping[str, Any], ignored: Collection[str]) -> dict[str, str]:
+    """Each setting that changed, with words for it. One that either side lacks is no change."""
+    compared = [name for name in stored if name in settings and name not in ignored]
+    return {n: f"{n} was {stored[n]}, now {settings[n]}" for n in compared if stored[n] != settings[n]}
+
+
+class Settings(dict[str, Any]):
+    """As args.json holds them. Add to them with `|`."""
+
+    def __init__(self, values: Mapping[str, Any], rules: _Rules | None = None) -> None:
+        super().__init__(flat(values))
+        self.rules: _Rules = rules or getattr(values, "rules", _RELEASED)
+
+    @classmethod
+    def of(cls, args: Any, may_change: str = "", per_rank: str = "", fixed: str = "", paths: str = "") -> "Settings":
+        """From a script's flags. A run resumes only if each is as it was, but for those that are listed by name:
+
+        Args:
+            may_change: These may differ when the run resumes.
+            per_rank: So may these, and also from rank to rank.
+            fixed: These may not differ even in a branch, since they decide what a checkpoint's tensors mean.
+            paths: These name files or models, so another spelling of the same place is no change.
+        """
+        values, defaults = flat(dataclasses.asdict(args)), {}
+        flags.require_known(f"{may_change} {per_rank} {fixed} {paths}".split(), values, "Settings.of")
+        for _, _, field in flags.declared(type(args)):
+            if field.default is not MISSING:
+                defaults[field.name] = field.default
+            elif field.default_factory is not MISSING:
+                defaults[field.name] = field.default_factory()
+        places = [*model_names.SHARED_PLACES, *paths.split()]
+        return cls(values, _Rules(flat(defaults), may_change.split(), per_rank.split(), fixed.split(), places))
+
+    def __or__(self, more: Mapping[str, Any]) -> "Settings":  # type: ignore[override]
+        return Settings({**self, **more}, self.rules)
+
+    def changes_from(self, stored: Mapping[str, Any], may_change: Collection[str] = ()) -> dict[str, str]:
+        """A flag that is newer than the stored run counts as its default, which is what that run did."""
+        if not stored:
+            return {}
+        rules, stored = self.rules, {**self.rules.defaults, **stored}
+        ignored = {*may_change, *rules.may_change, *rules.per_rank, *model_names.respelt(stored, self, rules.paths)}
+        return differences(stored, self, ignored)

@@ -1,0 +1,129 @@
+"""Each worked fork applies, is small, has its paper's loss, and is the same on one rank and on two."""
+
+import shutil
+import statistics
+import subprocess
+
+import naive
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    EOS,
+    ROOT,
+    assert_same_run,
+    load_file_as_module,
+    load_lm,
+    make_model,
+    make_tokenizer,
+    metrics,
+    own_logprobs,
+    read_rows,
+    run,
+    write_rows,
+)
+
+from examples.exercises import refresh
+from plumbing import rollouts
+
+SCRIPTS = dict(orpo="dpo", kto="dpo", ptx="ppo", entropy="ppo", gspo="grpo", cispo="grpo", distil="grpo")
+
+
+@pytest.fixture(scope="module")
+def forks(tmp_path_factory):
+    return {n: refresh.applied(ROOT / f"examples/exercises/{n}.diff", tmp_path_factory.mktemp(n)) for n in SCRIPTS}
+
+
+@pytest.fixture
+def own_flags(tmp_path):
+    texts = write_rows(tmp_path / "texts.jsonl", [{"text": "Some text"}])
+    teacher = make_model(tmp_path / "teacher", seed=2, vocab_size=260)
+    return {"ptx": dict(ptx_data=texts, ptx_rows=3), "distil": dict(teacher=teacher, reward=None)}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_fork_is_current_small_and_the_same_on_two_ranks(name, forks, flags, own_flags, two_ranks, tmp_path):
+    diff = ROOT / f"examples/exercises/{name}.diff"
+    assert diff.read_text() == refresh.difference(ROOT / f"{SCRIPTS[name]}.py", forks[name]), "refresh the exercises"
+    assert sum(line[0] in "+-" for line in diff.read_text().splitlines()[2:]) <= 60
+    one, two = (flags(SCRIPTS[name], tmp_path / x, max_steps=2, **own_flags.get(name, {})) for x in ("one", "two"))
+    assert metrics(run(forks[name], **one))[-1]["grad_norm"] > 0
+    assert two_ranks.call(run, forks[name], **two) == [two["out"]] * 2
+    assert_same_run(one["out"], two["out"], 1e-3)
+
+
+def test_refreshing_follows_a_script_that_changed(tmp_path):
+    shutil.copytree(ROOT / "examples/exercises", tmp_path / "examples/exercises")
+    for script in set(SCRIPTS.values()):
+        text = (ROOT / f"{script}.py").read_text().replace("import math\n", "import math\nimport os\n")
+        (tmp_path / f"{script}.py").write_text(text.replace("import Order, in_turn", "import in_turn, Order"))
+    refresh.main(tmp_path)
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    for diff in tmp_path.glob("examples/exercises/*.diff"):
+        assert diff.read_text() != (ROOT / diff.relative_to(tmp_path)).read_text()
+        subprocess.run(["git", "apply", "--check", diff], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("name", ["orpo", "kto"])
+def test_the_second_steps_loss_on_pairs(name, forks, flags, llama, tmp_path):
+    rows = [{"prompt": f"{n}:", "chosen": "ab" * n, "rejected": "abc"} for n in (1, 2, 3)]
+    changes = dict(data=write_rows(tmp_path / "d.jsonl", rows), schedule="constant", beta=0.5)
+    changes |= dict(kto_weights=[3, 0.1]) if name == "kto" else {}
+    first, second = (run(forks[name], **flags("dpo", tmp_path / str(n), max_steps=n, **changes)) for n in (1, 2))
+    policy, reference, encode = load_lm(first / "model"), load_lm(llama), make_tokenizer().encode
+
+    def logprobs(lm, row, answer):
+        return own_logprobs(lm, encode(row["prompt"]), [*encode(answer), EOS])
+
+    def log_ratio(row, answer):
+        return (logprobs(policy, row, answer) - logprobs(reference, row, answer)).sum()
+
+    mismatched = [log_ratio(row, rows[(n + 1) % 3][x]) for n, row in enumerate(rows) for x in ("chosen", "rejected")]
+    z0, losses = sum(mismatched) / 6, []
+    for row in rows:
+        good, bad = (logprobs(policy, row, row[side]).mean().exp() for side in ("chosen", "rejected"))
+        orpo = -good.log() - 0.5 * F.logsigmoid((good / (1 - good) / (bad / (1 - bad))).log())
+        good, bad = (log_ratio(row, row[side]) for side in ("chosen", "rejected"))
+        kto = (3 * (1 - (0.5 * (good - z0)).sigmoid()) + 0.1 * (1 - (0.5 * (z0 - bad)).sigmoid())) / 2
+        losses.append({"orpo": orpo, "kto": kto}[name].item())
+    assert z0 > 0 and metrics(second)[2]["loss"] == pytest.approx(statistics.mean(losses), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gspo", "cispo"])
+def test_the_loss_and_gradient_on_groups(name, forks, llama):
+    fork = load_file_as_module(forks[name])
+    args, nets, plain, reference = naive.load(fork, llama, "--group-size 3 --batch-size 6 --kl-coef 0 --clip-high 0.05")
+    episodes, advantages, terms = naive.make_episodes(plain, reference), torch.tensor([1, -1, 2, -0.5, 0, 1.5]), []
+    for e, advantage in (pair for pair in zip(episodes, advantages) if pair[0]["score"] is not None):
+        ratios = (e["new"] - e["old"]).exp()
+        whole = ratios.prod() ** (1 / len(ratios))
+        gspo = -torch.minimum(whole * advantage, whole.clamp(1 - 3e-4, 1.05) * advantage)[None]
+        terms.append(gspo if name == "gspo" else -ratios.clamp(max=1.05).detach() * advantage * e["new"])
+    given = (fork.Rollout(**naive.rollout_fields(episodes, 3)), advantages[:, None], np.random.default_rng(0))
+    naive.assert_same_gradients(lambda o: fork.update(args, nets, o, *given), nets, plain, torch.cat(terms).mean())
+
+
+@pytest.mark.parametrize("name", ["ptx", "entropy", "distil"])
+def test_the_added_term_and_its_gradient(name, forks, flags, own_flags, llama, tmp_path, monkeypatch):
+    """With a reward of 0 and no KL penalty there is no advantage, so the term is the whole loss."""
+    seen, generate = [], rollouts.generate
+    monkeypatch.setattr(rollouts, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    (tmp_path / "my.py").write_text("def zero(completions): return [0] * len(completions)")
+    changes = dict(reward=f"{tmp_path}/my.py:zero", max_steps=1, ppo_epochs=1, minibatches=1, missing_eos_penalty=0)
+    changes |= own_flags.get(name, {}) | {"ptx": dict(ptx_coef=3), "entropy": dict(entropy_coef=3)}.get(name, {})
+    line = read_rows(run(forks[name], **flags(SCRIPTS[name], tmp_path / "out", **changes)) / "metrics.jsonl")[1]
+    policy, ids = load_lm(llama), [*make_tokenizer().encode("Some text"), EOS]
+    sequences = [(e.prompt, response) for e in seen[1].examples for response in e.continuations]
+    log_p, log_q = (
+        torch.cat([naive.distribution(lm, *sequence)[:, :257].log_softmax(1) for sequence in sequences])
+        for lm in (policy, load_lm(own_flags["distil"]["teacher"]))
+    )
+    loss = {
+        "ptx": -3 * own_logprobs(policy, ids[:1], ids[1:]).mean(),
+        "entropy": 3 * (log_p.exp() * log_p).sum(1).mean(),
+        "distil": (log_p.exp() * (log_p - log_q)).sum(1).mean(),
+    }[name]
+    loss.backward()
+    norm = torch.cat([weight.grad.flatten() for weight in policy.parameters()]).norm()
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)

@@ -1,0 +1,100 @@
+"""Flags: their ranges, --help and --dry-run."""
+
+import functools
+import importlib
+import re
+import shutil
+
+import pytest
+from helpers import ROOT, SCRIPTS, argv, run
+
+import dpo
+from plumbing import launch
+from plumbing.console import UserError
+from plumbing.data import reading
+from plumbing.storage.settings import Settings
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [dict(beta=0), dict(beta=-1), dict(lr="nan"), dict(batch_size=0), dict(label_smoothing=0.5), dict(lora_rank=-1)],
+)
+def test_numbers_out_of_range_are_refused(bad, flags):
+    with pytest.raises(UserError, match=argv(bad)[0]):
+        launch.parse(dpo.Args, argv(flags("dpo", "out", **bad)))
+
+
+def test_help_is_grouped_and_has_every_flag_that_the_option_table_names(capsys):
+    for script in (*SCRIPTS, "grpo"):
+        with pytest.raises(SystemExit):
+            launch.parse(importlib.import_module(script).Args, ["--help"])
+    text = capsys.readouterr().out
+    assert all(text.count(f"{group} options") == 5 for group in ("weights", "inputs", "run", "memory"))
+    assert set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/options.md").read_text())) <= set(
+        re.findall(r"--[a-z-]+", text)
+    )
+
+
+@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "ppo", "grpo", "sample"])
+def test_mistakes_are_refused_before_the_data_is_tokenised(script, flags, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "load", None)
+    (tmp_path / "file").write_text("x")
+    torn = shutil.copytree(llama, tmp_path / "torn")
+    (torn / "model.safetensors").write_bytes((torn / "model.safetensors").read_bytes()[:-9])
+    mistakes = [(dict(out=tmp_path), "not a run of ours"), (dict(out=tmp_path / "file/out"), "not a folder")]
+    mistakes += [(dict(model=torn), "cannot load the model"), (dict(map="absent.py:f"), "no file")]
+    if script != "sample":
+        mistakes += [(dict(start_from=torn), "neither a run")]
+    if script in ("ppo", "grpo", "sample"):
+        mistakes += [(dict(reward=llama), "no trained score"), (dict(environment="absent.py:f"), "no file")]
+    for changes, message in mistakes:
+        given = flags(script, tmp_path / "out")
+        given = {name: given[name] for name in ("model", "data", "out")} if script == "sample" else given
+        with pytest.raises(UserError, match=message):
+            run(script, **given | changes)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo"])
+def test_help_opens_with_the_flags_of_a_first_run_and_loses_none(script, monkeypatch, capsys):
+    module, pages = importlib.import_module(script), []
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setattr("sys.argv", [script, "--help"])
+    for show in (module.cli, lambda: launch.parse(module.Args)):
+        with pytest.raises(SystemExit, match="0"):
+            show()
+        pages.append(capsys.readouterr().out.partition("and exit")[2])
+    flag = re.compile(r"^[^\w\n]{1,2}(--[a-z][a-z-]*)", re.MULTILINE)
+    grouped, plain = map(flag.findall, pages)
+    assert sorted(grouped) == sorted(plain) and len(grouped) > 60
+    _, *parts = re.split(r"^\W+([\w ]+) options\W*?$", pages[0], flags=re.MULTILINE)
+    boxes = dict(zip(parts[::2], map(flag.findall, parts[1::2])))
+    assert next(iter(boxes)) == "first run" and "other" not in boxes and max(map(len, boxes.values())) == 12
+    assert boxes["first run"][:4] == ["--model", "--data", "--reward", "--out"] and len(boxes["first run"]) == 12
+    assert re.search(r"--lr FLOAT +AdamW's peak learning rate. .default: 3e-06", pages[0])
+
+
+def test_a_name_that_is_no_flag_fails_wherever_a_script_lists_it():
+    args = launch.parse(dpo.Args, ["--model", "a", "--data", "b"])
+    mistakes = [functools.partial(launch.parse, dpo.Args, ["--help"], groups={"first": "lr betta"})]
+    for name in ("above_zero", "at_least_zero", "zero_to_one"):
+        mistakes += [functools.partial(launch.check_flags, args, **{name: "lr betta"})]
+    for name in ("may_change", "per_rank", "fixed", "paths"):
+        mistakes += [functools.partial(Settings.of, args, **{name: "lr betta"})]
+    for mistake in mistakes:
+        with pytest.raises(UserError, match="'betta', which is not one of its flags"):
+            mistake()
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo", "examples.grpo", "sample"])
+@pytest.mark.parametrize("reward", [None, "not/trained/yet", "unwritten.py:score"])
+def test_a_dry_run_needs_no_reward(script, reward, flags, llama, tmp_path, capsys):
+    given = dict(model=llama, data=flags("sft", None)["data"], reward=reward, out=tmp_path / "out")
+    with pytest.raises(SystemExit, match="0"):
+        run(script, **given, dry_run=True)
+    said = capsys.readouterr().out
+    assert "--- row 1" in said and ("warning: a real run would stop" in said) == bool(reward)
+    if reward or script != "sample":
+        with pytest.raises(UserError, match=reward or "--reward needs a model"):
+            run(script, **given)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,181 @@
+"""The start-up check: it keeps what is right at any precision, and finds each planted fault and says so."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from as_gpu import Graph, as_gpu
+from exactness import assert_matches_own_forward, assert_samples_are_own
+from helpers import CPU, assert_same_run, load_lm, make_model, run_in_full
+
+import common
+from fastpath import attention, cache, decoding, head, segments
+from fastpath.paths import Paths
+from plumbing import models
+from plumbing.models import probe, trials
+
+FAST = Paths("varlen", "chunks", "ragged", graph=True)
+
+
+def load(folder, precision="fp32"):
+    args = models.ModelArgs(folder, precision=precision)
+    return models.load_policy(args, models.load_tokenizer(args), 64)
+
+
+def chosen(policy):
+    return dataclasses.replace(policy.paths, cache_width=None)
+
+
+def around(owner, name, wrapper):
+    """A fault: `wrapper` gets the right function, then its arguments."""
+    right = getattr(owner, name)
+    return lambda: mock.patch.object(owner, name, lambda *args, **options: wrapper(right, *args, **options))
+
+
+def unsupported(*_, **__):
+    raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+
+
+def one_segment(right, layer, q, k, v, q_bounds, k_bounds, longest):
+    return right(layer, q, k, v, q_bounds[[0, -1]], k_bounds[[0, -1]], len(k))
+
+
+def no_gradient_to_keys(right, layer, q, k, *rest):
+    return right(layer, q, k.detach(), *rest)
+
+
+def wider_window(right, layer, *rest):
+    return right(dataclasses.replace(layer, window=layer.window and layer.window + 1), *rest)
+
+
+def one_key_short(right, layer, q, k, v, bounds, longest):
+    return right(layer, q, k, v, (*bounds[:2], (bounds[2] - 1).clamp(min=1)), longest)
+
+
+def position_behind(right, self, lm, tokens, positions, *rest):
+    return right(self, lm, tokens, positions - 1, *rest)
+
+
+def reads_on_the_host(right, self, lm, tokens, *rest):
+    int(tokens[0])
+    return right(self, lm, tokens, *rest)
+
+
+def half_the_gradient(right, ctx, grad):
+    return right(ctx, grad / 2)
+
+
+NO_VARLEN = "no attention by segments (varlen_attn)", Paths("sdpa", "chunks", "even", graph=True)
+NO_RAGGED = "no sampler with a ragged KV cache", dataclasses.replace(FAST, sampler="even")
+NO_CACHE = "no sampler with an even KV cache", Paths("varlen", "chunks", "padded")
+NO_GRAPH = "no CUDA graph", dataclasses.replace(FAST, graph=False)
+NO_HEAD = "no head in chunks", Paths(sampler="padded")
+FAULTS = {
+    "kernel raises": (around(attention.Layer, "varlen", unsupported), *NO_VARLEN),
+    "segments run together": (around(attention.Layer, "varlen", one_segment), *NO_VARLEN),
+    "backward pass": (around(attention.Layer, "varlen", no_gradient_to_keys), *NO_VARLEN),
+    "window off by one": (around(attention.Layer, "varlen", wider_window), *NO_VARLEN),
+    "all kernels": (
+        around(segments.Segments, "attend", lambda right, *args: right(*args).roll(1, 1)),
+        "no attention by segments (SDPA)",
+        Paths("rows", "chunks", "padded"),
+    ),
+    "head's gradient": (around(head._Logprobs, "backward", half_the_gradient), *NO_HEAD),
+    "head's logits": (around(common.Policy, "logits", lambda right, *args: right(*args) * 1.1), *NO_HEAD),
+    "cache length": (around(attention.Layer, "varlen_step", one_key_short), *NO_RAGGED),
+    "decoding window": (around(attention.Layer, "varlen_step", wider_window), *NO_RAGGED),
+    "positions": (around(cache.Cache, "step", position_behind), *NO_CACHE),
+    "rows mixed up": (around(cache.Cache, "keep", lambda right, *args: right(*args)[::-1].copy()), *NO_CACHE),
+    "draw": (around(decoding, "_draw_from", lambda right, *args: right(*args[:2], 1 - args[2])), *NO_CACHE),
+    "replay does nothing": (around(Graph, "replay", lambda *_: None), *NO_GRAPH),
+    "host read in a graph": (around(cache.Cache, "step", reads_on_the_host), *NO_GRAPH),
+}
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("mistral"), "mistral")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_left_off_with_its_reason(name, precision, windowed, capsys):
+    fault, warning, wanted = FAULTS[name]
+    with as_gpu(), fault():
+        policy = load(windowed, precision)
+        assert chosen(policy) == wanted
+        if precision == "fp32":  # what is left is right
+            assert_matches_own_forward(policy, load_lm(windowed))
+            assert_samples_are_own(policy, load_lm(windowed))
+    *warnings, line = capsys.readouterr().out.splitlines()
+    assert all(each.startswith("warning: ") and ", because " in each for each in warnings)
+    assert any(warning in each for each in warnings)
+    assert line.startswith("fast path" if policy.own_cache else "plain path")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("gain", [1, 30, 1000])
+def test_a_right_model_keeps_the_fast_path_however_confident(gain, precision, tmp_path, capsys):
+    lm = load_lm(make_model(tmp_path, "gpt2"))
+    lm.transformer.ln_f.weight.data *= gain
+    lm.save_pretrained(tmp_path)
+    with as_gpu():
+        assert chosen(load(str(tmp_path), precision)) == FAST
+    assert capsys.readouterr().out == (
+        f"fast path for {tmp_path}: attention by segments (varlen_attn), head in chunks at the targets, "
+        "sampler with a ragged KV cache in a CUDA graph\n"
+    )
+
+
+def test_it_runs_at_the_runs_precision_and_leaves_the_weights_alone(llama, monkeypatch):
+    seen, check = [], trials.check_head
+    monkeypatch.setattr(trials, "check_head", lambda policy: seen.append(policy.lm.dtype) or check(policy))
+    policy = load(llama, "bf16")
+    assert seen == [torch.bfloat16] and all(p.requires_grad and p.grad is None for p in policy.parameters())
+    torch.testing.assert_close(policy.lm.state_dict(), load_lm(llama).state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_larger_than_the_gpu_is_checked_on_borrowed_weights(tmp_path, monkeypatch):
+    lm = load_lm(make_model(tmp_path, num_hidden_layers=6))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (sum(p.nbytes for p in lm.parameters()), 0))
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, *_: self.clone())
+    before = {name: parameter.data for name, parameter in lm.named_parameters()}
+    with probe._on_device(lm, torch.float32, torch.device("cuda")):
+        lent = {parameter.data_ptr(): parameter.nbytes for parameter in lm.parameters()}
+    assert sum(lent.values()) < 0.6 * sum(p.nbytes for p in lm.parameters())
+    assert all(parameter.data_ptr() == before[name].data_ptr() for name, parameter in lm.named_parameters())
+
+
+def test_it_runs_once_for_each_distinct_model(flags, llama, tmp_path, capsys):
+    reward = run_in_full("reward", **flags("reward", tmp_path / "reward", max_steps=1)) / "model"
+    capsys.readouterr()
+    run_in_full("ppo", **flags("ppo", tmp_path / "ppo", reward=reward, critic="separate", max_steps=0))
+    lines = [line for line in capsys.readouterr().out.splitlines() if " path for " in line]
+    assert [line.partition(": ")[0] for line in lines] == [f"fast path for {name}" for name in (llama, reward)]
+
+
+def test_a_gpu_without_bf16_computes_in_fp32_and_says_so(llama, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    monkeypatch.setattr(probe.launch, "device", lambda: CPU)
+    monkeypatch.setattr(probe, "_has_varlen", lambda _: True)
+    assert models.ModelArgs(llama).dtype == torch.float32 and load(llama, "auto").paths.attention == "sdpa"
+    said = capsys.readouterr().out
+    assert "warning: this GPU has no native bf16" in said and "(varlen_attn), because it needs bf16" in said
+
+
+def test_sdpa_stays_off_cudnn():
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def run_with_a_fault_on_rank_1(script, flags):
+    with FAULTS["all kernels"][0]() if dist.get_rank() else contextlib.nullcontext():
+        return run_in_full(script, **flags)
+
+
+def test_ranks_that_choose_differently_do_not_hang(flags, two_ranks, tmp_path):
+    two_ranks.call(run_with_a_fault_on_rank_1, "ppo", flags("ppo", tmp_path / "two", max_steps=1))
+    assert_same_run(tmp_path / "two", run_in_full("ppo", **flags("ppo", tmp_path / "one", max_steps=1)))

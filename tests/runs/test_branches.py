@@ -1,0 +1,256 @@
+"""Checkpoints as models, --keep-best and --start-from."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same_run, load_lm, make_model, make_pairs, metrics, read_rows, run, weights, write_rows
+from safetensors.torch import load_file
+
+from plumbing import export, models, runs
+from plumbing.console import UserError
+
+LEVEL = dict(schedule="constant", warmup_ratio=0)
+TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def kept(out):
+    return sorted(int(path.name[5:]) for path in (out / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("script", "changes"),
+    [
+        ("sft", {}),
+        ("sft", dict(lora_rank=2, chat_template="chat.jinja")),
+        ("dpo", dict(model="gpt2", train_top_layers=1)),
+        ("reward", dict(model="gpt2")),
+        ("reward", dict(model="gpt2", lora_rank=2, lora_alpha=3)),
+        ("ppo", dict(critic="separate", lora_rank=2)),
+        ("ppo", dict(model="gpt2")),
+    ],
+)
+def test_an_exported_checkpoint_is_the_model_of_a_run_that_ended_there(script, changes, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_model("gpt2", "gpt2")
+    Path("chat.jinja").write_text(TEMPLATE)
+    run(script, **flags(script, "runs/long", save_every=2, **LEVEL | changes))
+    short = tmp_path / run(script, **flags(script, "runs/short", max_steps=2, **LEVEL | changes))
+    monkeypatch.chdir(tmp_path / "runs")  # the runs' relative paths no longer hold
+    export.save_checkpoint(Path("long/checkpoints/step-2"), Path("exported"))
+    torch.testing.assert_close(load_file("exported/model.safetensors"), weights(short), rtol=0, atol=1e-7)
+    for path in {*(short / "model").iterdir()} - {short / "model/model.safetensors"}:
+        ours, theirs = Path("exported", path.name).read_text(), path.read_text()
+        if path.name == "config.json" and script == "reward":
+            line, ours, theirs = metrics("long")[2], json.loads(ours), json.loads(theirs)
+            theirs["score_mean"] = (line["chosen_score"] + line["rejected_score"]) / 2
+        assert ours == theirs, path.name
+    with pytest.raises(UserError, match="already there"):
+        export.save_checkpoint(Path("long/checkpoints/step-3"), Path("exported"))
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_checkpoint_serves_wherever_its_model_does(lora_rank, flags, llama, two_ranks, tmp_path):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    sft = two_ranks.run(
+        "sft", **flags("sft", tmp_path / "sft", lora_rank=lora_rank, chat_template=tmp_path / "chat.jinja")
+    )
+    for kind in ("model", "checkpoints/step-3"):
+        out, shared = tmp_path / kind[:5], dict(model=sft / kind, lora_rank=lora_rank)
+        reward = run("reward", **flags("reward", out / "reward", **shared))
+        launch = two_ranks.run if lora_rank else run
+        launch("ppo", **flags("ppo", out / "ppo", reward=reward / kind, critic="separate", max_steps=1, **shared))
+        run("dpo", **flags("dpo", out / "dpo", chat_template=sft / kind, max_steps=1))
+        named = dict(model=out / "ppo" / kind.replace("3", "1"), reference=sft / kind, reward=reward / kind)
+        run("sample", **named, data=flags("sft", None)["data"], max_new_tokens=6, out=out / "sample")
+    for script in ("reward", "ppo", "dpo"):
+        assert_same_run(tmp_path / "model" / script, tmp_path / "check" / script, 1e-5)
+    for one, other in zip(*(read_rows(tmp_path / kind / "sample/samples.jsonl") for kind in ("model", "check"))):
+        assert one | {"model": ""} == pytest.approx(other | {"model": ""}, abs=1e-4)
+    if lora_rank:  # its adapter must not depend on a checkpoint, which peft cannot read
+        assert models.adapter_base(tmp_path / "check/ppo/adapter") == str(tmp_path / "check/ppo/base")
+
+
+def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):
+    start = make_model(tmp_path / "start")
+    sft, reward = (run(name, **flags(name, tmp_path / name, model=start, max_steps=1)) for name in ("sft", "reward"))
+    step = "checkpoints/step-1"
+
+    def refused(message, script="dpo", **changes):
+        with pytest.raises(UserError, match=message):
+            run(script, **flags(script, tmp_path / "out", **changes))
+
+    refused("reward model's checkpoint", model=reward / step)
+    refused("no trained score head", "ppo", reward=sft / step)
+    refused("needs its run's args.json", model=shutil.copytree(sft / step, tmp_path / "moved"))
+    next((reward / step).glob("*.distcp")).write_bytes(b"torn")
+    refused("is damaged", "reward", model=reward / step)
+    make_model(start, seed=5)
+    refused("has changed since", model=sft / step)
+    shutil.rmtree(start)
+    refused("start is not there", model=sft / step)
+
+
+@pytest.mark.parametrize(
+    ("script", "changes"),
+    [
+        ("sft", {}),
+        ("reward", dict(lora_rank=2)),
+        ("dpo", dict(batch_size=1)),  # the first run never meets most rows
+        ("dpo", dict(batch_size=2, lora_rank=2)),  # and the second comes round to the first's again
+        ("ppo", dict(critic="separate")),
+        ("grpo", {}),
+    ],
+)
+def test_two_steps_and_a_branch_to_six_are_an_unbroken_six(script, changes, flags, two_ranks, tmp_path):
+    def command(out, **more):
+        return flags(script, tmp_path / out, **LEVEL | changes | {"max_steps": 6} | more)
+
+    whole, first = run(script, **command("whole")), run(script, **command("first", max_steps=2))
+    before = contents(first)
+    for branch, tolerance in (
+        (run(script, **command("one", start_from=first)), 0),
+        (two_ranks.run(script, **command("two", start_from=first / "checkpoints/step-2")), 3e-4),
+    ):
+        torch.testing.assert_close(metrics(branch), metrics(whole)[3:], rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(weights(branch), weights(whole), rtol=0, atol=tolerance)
+        assert (
+            json.loads((branch / "args.json").read_text())["settings"]["started from"] == f"{first}/checkpoints/step-2"
+        )
+    assert contents(first) == before
+
+
+def test_a_dpo_branch_on_new_pairs_keeps_the_first_reference(flags, llama, tmp_path):
+    first = run("dpo", **flags("dpo", tmp_path / "first", loss="simpo", lr=1e-2))
+    data = write_rows(tmp_path / "new.jsonl", make_pairs(4, seed=9))
+    branch = run("dpo", **flags("dpo", tmp_path / "branch", data=data, start_from=first, max_steps=4))
+    untrained = run("dpo", **flags("dpo", tmp_path / "untrained", data=data, max_steps=1))
+    (line,), start = metrics(branch), metrics(untrained)[1]
+    assert abs(line["chosen_reward"]) > 0.01
+    assert line["chosen_reward"] == pytest.approx(0.1 * (line["chosen_logprob"] - start["chosen_logprob"]), abs=1e-4)
+
+
+def test_a_branch_takes_its_own_flags_and_then_needs_no_source(flags, tmp_path, monkeypatch):
+    first = run("ppo", **flags("ppo", tmp_path / "first", max_steps=2))
+    changes = dict(start_from=first, max_steps=5, lr=1e-4, kl_coef=0.3, save_every=1, **LEVEL)
+    whole = run("ppo", **flags("ppo", tmp_path / "whole", **changes))
+    assert (metrics(whole)[0]["lr"], metrics(whole)[0]["kl_coef"]) == pytest.approx((1e-4, 0.3))
+    fixed = run("ppo", **flags("ppo", tmp_path / "fixed", start_from=first, kl_target=None))
+    assert metrics(fixed)[0]["kl_coef"] == pytest.approx(0.05) != metrics(first)[2]["kl_coef"]
+
+    out = shutil.copytree(whole, tmp_path / "out", ignore=shutil.ignore_patterns("model", "step-5"))
+    shutil.rmtree(first)
+    with pytest.raises(UserError, match="start_from was"):
+        run("ppo", **flags("ppo", out, **changes | {"start_from": whole}))
+    assert_same_run(whole, run("ppo", **flags("ppo", out, **changes)), 0)
+    assert "step-2" in json.loads((out / "args.json").read_text())["settings"]["started from"]
+
+
+def test_a_wrong_branch_is_refused_and_nothing_is_written(flags, judge, tmp_path, capsys):
+    first = run("ppo", **flags("ppo", tmp_path / "first", max_steps=2))
+    before = contents(first)
+    for script, changes, message in [
+        ("dpo", {}, "script was ppo, now dpo"),
+        ("ppo", dict(lora_rank=2), "lora_rank was 0, now 2"),
+        ("ppo", dict(model=first / "model"), "needs the --model that it started from"),
+        ("ppo", dict(max_steps=2), "is at step 2"),
+        ("ppo", dict(start_from=first / "model"), "neither a run's folder"),
+        ("ppo", dict(start_from=tmp_path / "absent"), "neither a run's folder"),
+        ("ppo", dict(out=first / "inside"), "outside that folder"),
+        ("ppo", dict(out=first, start_from=None), f"max_steps was 2, now 3.*--start-from {first}"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run(script, **flags(script, tmp_path / "out", start_from=first) | changes)
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(UserError, match="critic was shared, now separate"):
+        run("ppo", **flags("ppo", tmp_path / "out", start_from=first, critic="separate"))
+    with pytest.raises(SystemExit):
+        run("ppo", **flags("ppo", first, max_steps=2))
+    assert "--start-from" in capsys.readouterr().out and contents(first) == before
+
+
+def test_a_branch_passes_over_a_damaged_checkpoint_and_leaves_it(flags, tmp_path, capsys):
+    first = run("sft", **flags("sft", tmp_path / "first", save_every=1))
+    next((first / "checkpoints/step-3").glob("*.distcp")).write_bytes(b"torn")
+    assert [line["step"] for line in metrics(run("sft", **flags("sft", tmp_path / "out", start_from=first)))] == [3]
+    assert "step-3 is damaged" in capsys.readouterr().out and kept(first) == [2, 3]
+
+
+@pytest.mark.parametrize(("flag", "best"), [("eval/loss", 2), ("loss:max", 4)])
+@pytest.mark.parametrize("stop", [None, 3, 5])
+def test_the_best_checkpoint_outlives_newer_ones(flag, best, stop, flags, tmp_path, monkeypatch, capsys):
+    losses, steps, end_step = [1.0, 3.0, 2.0, float("nan"), 5.0, 2.0, 4.0], [], runs.Run.end_step
+
+    def scripted(self, step):
+        self.log({"eval/loss": losses[step]})
+        end_step(self, step)
+        steps.append(step)
+        if step == stop and steps.count(step) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(runs.Run, "end_step", scripted)
+    command = flags("sft", tmp_path, max_steps=6, keep_best=flag, keep_checkpoints=1, save_every=3)
+    if stop:
+        with pytest.raises(KeyboardInterrupt):
+            run("sft", **command)
+    run("sft", **command)
+    assert kept(tmp_path) == [best, 6] and (tmp_path / "best").resolve() == tmp_path / f"checkpoints/step-{best}"
+    assert json.loads((tmp_path / "best.json").read_text())["value"] == losses[best]
+    text = capsys.readouterr().out
+    assert f"the best checkpoint is {tmp_path}/checkpoints/step-{best}" in text
+    assert ("better before this run" in text) == (best == 2)
+
+
+def test_the_best_is_a_model_on_two_ranks_too(flags, two_ranks, tmp_path):
+    changes = dict(max_steps=5, eval_every=1, keep_checkpoints=1, keep_best="score", lr=1e-2, **LEVEL)
+    out = two_ranks.run("ppo", **flags("ppo", tmp_path / "out", **changes))
+    best = max(metrics(out)[1:], key=lambda line: line["eval/score"])["step"]
+    short = two_ranks.run("ppo", **flags("ppo", tmp_path / "short", **changes | {"max_steps": best}))
+    lm, _ = models.load_pretrained(str(out / "best"), False, torch.float32)
+    torch.testing.assert_close(lm.state_dict(), load_lm(short / "model").state_dict(), rtol=0, atol=0)
+
+
+def test_an_unknown_metric_is_refused_before_training(flags, tmp_path):
+    for script, changes, message in [
+        ("sft", dict(keep_best="accuracy"), "no eval/accuracy; its names begin eval/loss"),
+        ("dpo", dict(keep_best="accuracy", eval_data=None, eval_fraction=0), "needs held-out rows"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run(script, **flags(script, tmp_path / "out", **changes))
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(UserError, match="no eval/reward/typo"):  # only a first evaluation shows what a reward logs
+        run("ppo", **flags("ppo", tmp_path / "out", keep_best="reward/typo"))
+    assert not (tmp_path / "out/metrics.jsonl").exists()
+    first = run("ppo", **flags("ppo", tmp_path / "first", max_steps=1))
+    with pytest.raises(UserError, match="no eval/score/2.*Step 2 is saved"):
+        run("ppo", **flags("ppo", tmp_path / "out", keep_best="score/2", start_from=first, eval_every=1))
+    assert kept(tmp_path / "out") == [2]
+
+
+def test_a_branch_warns_of_another_split_and_of_getting_worse(flags, tmp_path, capsys):
+    common = dict(eval_data=None, eval_fraction=0.3, data=write_rows(tmp_path / "pairs.jsonl", make_pairs(30)))
+    common["start_from"] = run("sft", **flags("sft", tmp_path / "first", seed=4, **common, max_steps=2))
+    run("sft", **flags("sft", tmp_path / "other", seed=5, **common))
+    assert "--split-seed 4 keeps its split" in capsys.readouterr().out
+    run("sft", **flags("sft", tmp_path / "same", seed=5, split_seed=4, keep_best="loss:max", **common))
+    text = capsys.readouterr().out
+    assert "--split-seed" not in text and "better before this run's first step" in text
+
+
+def test_frozen_weights_and_a_template_that_changed_are_never_exported(flags, tmp_path, monkeypatch):
+    start, template, save = make_model(tmp_path / "start"), tmp_path / "chat.jinja", export.save
+    template.write_text(TEMPLATE)
+    monkeypatch.setattr(export, "save", lambda *args: make_model(start, seed=5) and save(*args))
+    with pytest.raises(UserError, match="has changed since this run began"):
+        run("sft", **flags("sft", tmp_path / "out", model=start, chat_template=template, lora_rank=2))
+    make_model(start)
+    template.write_text(TEMPLATE.replace("end", "fin"))
+    with pytest.raises(UserError, match="needs the --chat-template"):
+        export.save_checkpoint(tmp_path / "out/checkpoints/step-3", tmp_path / "exported")

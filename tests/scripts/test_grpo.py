@@ -1,0 +1,225 @@
+"""GRPO's recipes and PPO's KL terms, against formulas written out on one sequence at a time."""
+
+import re
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from faults import run_until
+from helpers import CPU, ROOT, argv, assert_same_run, load_lm, make_model, metrics, read_rows, run, weights
+from naive import (
+    GROUP,
+    TEMPERATURE,
+    WIDTH,
+    assert_same_gradients,
+    distribution,
+    load,
+    make_episodes,
+    padded,
+    rollout_fields,
+)
+
+import common
+import grpo
+import ppo
+from fastpath import head
+from plumbing import launch, models
+from plumbing.models import sampling
+
+RECIPES = dict(re.findall(r"^\| ([\w. ]+) \(.*?\) \| `(--[^`]+)` \|", (ROOT / "docs/grpo.md").read_text(), re.M))
+
+
+# What each recipe means, from its paper.
+MEANINGS = {
+    "GRPO": dict(deviation=True, average="response", beta=0.04, kl="k3"),
+    "Dr. GRPO": dict(average="constant"),
+    "RLOO": dict(others=True, average="constant", beta=0.05, kl="k1"),
+    "DAPO": dict(deviation=True, average="token", high=0.28, mask=True, buffer=3),
+    "--kl-estimator full --kl-coef 2 --importance-cap 2": dict(deviation=True, average="token", beta=2, kl="full"),
+    "--leave-one-out --group-deviation on --kl-coef 0": dict(others=True, deviation=True, average="token"),
+}
+
+
+@pytest.mark.parametrize("name", MEANINGS)
+def test_a_recipe_has_its_papers_loss_and_gradient(name, llama, monkeypatch):
+    flags = re.sub(r"buffer \d+", "buffer 3", RECIPES.get(name, name)) + f" --group-size {GROUP} --batch-size 6"
+    args, nets, plain, reference = load(grpo, llama, flags + " --minibatches 1")
+    episodes, want = make_episodes(plain, reference), MEANINGS[name].get
+    weighted = "importance" in name
+    rollout = grpo.Rollout(
+        **rollout_fields(episodes, GROUP), importance=padded(episodes, "importance") if weighted else 1
+    )
+    monkeypatch.setattr(grpo, "collect", lambda *_, **__: (rollout, {}))
+
+    for e in (e for e in episodes if e["score"] is not None):
+        e["reward"] = e["score"] - (0 if name in RECIPES else not e["finished"])
+        if want("buffer") and len(e["response"]) > WIDTH - 3:
+            e["reward"] += (WIDTH - 3 - len(e["response"])) / 3
+        if want("kl") == "k1":
+            e["reward"] -= want("beta") * (e["old"] - e["start"]).sum().item()
+    losses = []
+    for number, e in enumerate(episodes):
+        if "reward" not in e or (want("mask") and not e["finished"]):
+            continue
+        group = [other for other in episodes[number // GROUP * GROUP :][:GROUP] if "reward" in other]
+        advantage = e["reward"] - statistics.mean(o["reward"] for o in group if o is not e or not want("others"))
+        advantage /= statistics.stdev(o["reward"] for o in group) + 1e-4 if want("deviation") else 1
+        ratio = (e["new"] - e["old"]).exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1 + want("high", 0.2)) * advantage)
+        losses.append(-gain * (e["importance"] if weighted else 1) + want("beta", 0) * e["kl"][want("kl", "k1")])
+    loss = {
+        "token": torch.cat(losses).mean(),
+        "response": sum(each.mean() for each in losses) / len(losses),
+        "constant": torch.cat(losses).sum() / len(episodes) / WIDTH,
+    }[want("average")]
+    assert_same_gradients(lambda o: grpo.train_step(args, nets, o, None, np.arange(2), 1, CPU), nets, plain, loss)
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k3", "full"])
+def test_ppo_has_the_hand_written_gradient_across_gaps(estimator, llama, monkeypatch):
+    flags = f"--kl-estimator {estimator} --clip-high 0.3 --ppo-epochs 1 --gamma 0.9 --gae-lambda 0.8 --value-coef 0"
+    args, nets, plain, reference = load(ppo, llama, flags)
+    episodes = make_episodes(plain, reference)
+    for e in episodes:
+        e["values"], e["advantages"], ahead, next_value = torch.randn(len(e["old"])), [], 0, 0
+        for t in reversed(range(len(e["old"]))):
+            reward = -2 * (e["old"][t] - e["start"][t]) * (estimator == "k1")
+            reward += e["score"] - (not e["finished"]) if t == len(e["old"]) - 1 else 0
+            ahead, next_value = reward + 0.9 * next_value - e["values"][t] + 0.9 * 0.8 * ahead, e["values"][t]
+            e["advantages"].insert(0, ahead)
+    advantages = torch.tensor([each for e in episodes for each in e["advantages"]])
+    advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
+    ratio = torch.cat([e["new"] - e["old"] for e in episodes]).exp()
+    gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.3) * advantages)
+    loss = (-gain + 2 * torch.cat([e["kl"][estimator] for e in episodes])).mean()
+
+    rollout = ppo.Rollout(**rollout_fields(episodes, 1), values=padded(episodes, "values"))
+    monkeypatch.setattr(ppo, "collect", lambda *_: (rollout, {}))
+    state = (torch.tensor(2.0), torch.zeros(3))
+    assert_same_gradients(lambda o: ppo.train_step(args, nets, o, None, np.arange(6), 1, *state), nets, plain, loss)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "mamba"])
+def test_entropy_and_the_full_kl_come_in_chunks_with_the_plain_gradients(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(head, "_CHUNK", 4 * 257 * 3)
+    folders = [make_model(tmp_path / str(seed), family, seed=seed) for seed in (0, 1)]
+    named = [models.ModelArgs(folder) for folder in folders]
+    ours, theirs = (models.load_policy(each, models.load_tokenizer(each), 64) for each in named)
+    ours.direct_head = ours.direct_head and family != "mamba"
+    example = common.Example(np.arange(4), (np.arange(9, 20),))
+    (batch,) = common.micro_batches([example], 64, ours.packed, CPU)
+    p, q = (policy(batch, TEMPERATURE, whole=True)[2] for policy in (ours, theirs.requires_grad_(False)))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape[-1]) or x, lambda x: x):
+        measured = torch.cat([common.entropy(p), common.kl_full(p, q)])
+    assert family == "mamba" or 257 not in kept
+
+    plain = load_lm(folders[0])
+    log_p, log_q = (distribution(lm, example.prompt, *example.continuations) for lm in (plain, load_lm(folders[1])))
+    expected = torch.stack([-(log_p.exp() * log_p).sum(1), (log_p.exp() * (log_p - log_q)).sum(1)])
+    torch.testing.assert_close(measured, expected, atol=1e-5, rtol=1e-4)
+    for result in (measured, expected):
+        (result * torch.arange(22.0).view(2, 11)).sum().backward()
+    gradients = ([p.grad for p in lm.parameters()] for lm in (ours.lm, plain))
+    torch.testing.assert_close(*gradients, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("script", "changes"),
+    [("grpo", {}), ("grpo", dict(lora_rank=2)), ("ppo", dict(critic="separate", activation_checkpointing=True))],
+    ids=str,
+)
+def test_the_full_kl_is_the_same_on_two_ranks(script, changes, flags, two_ranks, tmp_path):
+    changes = changes | dict(kl_estimator="full", kl_coef=5, batch_size=2, lr=1e-2)  # in GRPO one rank has no rows
+    one = run(script, **flags(script, tmp_path / "one", **changes))
+    assert metrics(one)[-1]["kl_loss"] > 1e-4
+    assert_same_run(one, two_ranks.run(script, **flags(script, tmp_path / "two", **changes)), 1e-3)
+
+
+def write_reward(folder, body):
+    (folder / "my.py").write_text(f"def score(prompts, completion_ids):\n    return {body}\n")
+    return f"{folder}/my.py:score"
+
+
+def test_dynamic_sampling_replaces_equal_groups_alike_on_any_ranks(flags, two_ranks, tmp_path, monkeypatch):
+    reward = write_reward(tmp_path, "[ids[0] * (int(p[0]) % 2) for p, ids in zip(prompts, completion_ids)]")
+    seen, update = [], grpo.update
+    monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
+    changes = dict(reward=reward, batch_size=8, resample=6, mask_overlong=True, overlong_buffer=4)
+    one = run("grpo", **flags("grpo", tmp_path / "one", **changes))
+    for rollout, line in zip(seen, metrics(one)[1:], strict=True):
+        assert all(int(each["prompt"][0]) % 2 for each in rollout.lines) and len(rollout.lines) == 8
+        assert rollout.scores.tolist() == [ids[0] for e in rollout.examples for ids in e.continuations]
+        assert rollout.mask.sum(1).tolist() == [each["length"] * each["finished"] for each in rollout.lines]
+        assert line["equal_groups"] > 0 and line["extra_groups"] > 0 and line["equal_groups_left"] == 0
+        assert line["sampler_gap"] < 1e-4 and line["score"] < rollout.scores.mean()
+    assert_same_run(one, two_ranks.run("grpo", **flags("grpo", tmp_path / "two", **changes)))
+
+
+def test_dynamic_sampling_is_bounded_and_equal_groups_are_warned_of(flags, tmp_path, capsys):
+    out = run(
+        "grpo", **flags("grpo", tmp_path / "out", reward=write_reward(tmp_path, "[1] * len(prompts)"), resample=3)
+    )
+    assert {(x["equal_groups"], x["extra_groups"], x["equal_groups_left"]) for x in metrics(out)[1:]} == {(1, 6, 1)}
+    assert capsys.readouterr().out.count("warning: nearly every group has equal scores") == 1
+    run("grpo", **flags("grpo", tmp_path / "healthy"))
+    assert "equal scores" not in capsys.readouterr().out
+
+
+def test_sampler_policy_and_reference_share_one_temperature(flags, tmp_path):
+    _, first, second = metrics(run("grpo", **flags("grpo", tmp_path, temperature=0.3, max_steps=2)))
+    assert first["sampler_gap"] < 1e-4 and abs(first["kl"]) < 1e-4 < abs(second["kl"])
+
+
+def test_no_kl_means_no_reference_and_the_same_weights(flags, tmp_path, monkeypatch):
+    loaded, load_policy = [], models.load_policy
+    monkeypatch.setattr(models, "load_policy", lambda *a, **k: loaded.append(a) or load_policy(*a, **k))
+    out = run("grpo", **flags("grpo", tmp_path / "out", kl_coef=0))
+    assert len(loaded) == 1 and not {"kl", "eval/kl"} & metrics(out)[-1].keys()
+    assert "kl" not in read_rows(out / "samples.jsonl")[0]
+    earlier = run("examples.grpo", **flags("grpo", tmp_path / "earlier", kl_coef=0))
+    assert len(loaded) == 3 and metrics(earlier)[-1]["kl"] != 0
+    torch.testing.assert_close(weights(out), weights(earlier), rtol=0, atol=0)
+
+    monkeypatch.setattr(models, "without_adapters", None)  # with LoRA, a reference pass would call this
+    assert metrics(run("grpo", **flags("grpo", tmp_path / "lora", kl_coef=0, lora_rank=2)))[1]["grad_norm"] > 0
+
+
+def test_importance_weights_are_the_truncated_ratio_to_the_sampler(flags, tmp_path, monkeypatch):
+    seen, update, sample = [], grpo.update, sampling.sample
+    error = torch.tensor([0.5, -0.5, -2.0] + [0.0] * 7)
+
+    def inexact(*args, **kwargs):
+        tokens, logprobs, entropy = sample(*args, **kwargs)
+        return tokens, logprobs + error, entropy
+
+    monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
+    monkeypatch.setattr(grpo.rollouts, "sampling", type("sampling", (), {"sample": inexact}))
+    run("grpo", **flags("grpo", tmp_path, importance_cap=2, max_steps=1))
+    expected = torch.tensor([0.60653, 1.64872, 2.0] + [1.0] * 7)
+    torch.testing.assert_close(seen[0].importance * seen[0].mask, expected * seen[0].mask, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_in_warm_up_only_the_critic_learns(critic, flags, llama, two_ranks, tmp_path):
+    def of(name, **changes):
+        return flags("ppo", tmp_path / name, critic=critic, critic_warmup=2, weight_decay=0.1, **changes)
+
+    warmed = two_ranks.run("ppo", **of("warmed", max_steps=2))
+    torch.testing.assert_close(weights(warmed), dict(load_lm(llama).named_parameters()), rtol=0, atol=0)
+    one = run("ppo", **of("one", max_steps=4))
+    assert [line["kl"] == 0 for line in metrics(one)[1:]] == [True, True, True, False]
+    assert len({line["kl_coef"] for line in metrics(one)[1:4]}) == 1
+    frozen = metrics(run("ppo", **of("frozen", max_steps=4, lr=0)))
+    assert metrics(one)[2]["score"] == frozen[2]["score"] and metrics(one)[2]["value_loss"] != frozen[2]["value_loss"]
+    with pytest.raises(launch.UserError, match="add its 4 steps"):
+        run("ppo", **of("branch", max_steps=9, start_from=one) | dict(critic_warmup=3))
+    assert two_ranks.call(run_until, 1, "ppo", of("resumed", max_steps=4)) == [143, 143]
+    assert_same_run(one, run("ppo", **of("resumed", max_steps=4)))
+
+
+@pytest.mark.parametrize("changes", [dict(overlong_buffer=11), dict(resample=-1), dict(max_turns=2), dict(stop="")])
+def test_flags_that_cannot_work_are_refused(changes, flags):
+    with pytest.raises(launch.UserError, match="--" + next(iter(changes)).replace("_", "-")):
+        launch.parse(grpo.Args, argv(flags("grpo", "out", **changes)))

@@ -1,0 +1,57 @@
+"""A checkpoint is whole or is passed over, and keeps its format."""
+
+import errno
+import json
+
+import pytest
+import torch
+import transformers
+from faults import run_until, saved
+from helpers import assert_same_run, run
+from safetensors import SafetensorError
+
+from plumbing.console import UserError
+from plumbing.storage import checkpoints
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "manifest", "missing"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, flags, tmp_path, capsys):
+    run_until(3, "sft", settings := flags("sft", tmp_path / "out", save_every=1, max_steps=4))
+    assert saved(tmp_path / "out") == ["step-2", "step-3"]
+    newest = tmp_path / "out/checkpoints/step-3"
+    path = newest / "manifest.json" if damage == "manifest" else next(newest.glob("*.distcp"))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink() if damage == "missing" else path.write_bytes(content if damage == "flip" else content[:20])
+    with (tmp_path / "out/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    assert_same_run(run("sft", **settings), run("sft", **settings | dict(out=tmp_path / "unbroken")), 0)
+    assert "step-3 is damaged, so the run goes on from step-2" in capsys.readouterr().out
+
+
+def test_a_full_disk_loses_nothing(flags, tmp_path, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def full_in_safetensors(*args, **kwargs):
+        raise SafetensorError("No space left on device")
+
+    run_until(1, "sft", settings := flags("sft", tmp_path / "out"))
+    for target, name, fault in (
+        (torch, "save", full),
+        (transformers.PreTrainedModel, "save_pretrained", full_in_safetensors),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(UserError, match="free some space"):
+            patch.setattr(target, name, fault)
+            run("sft", **settings)
+        assert "step-1" in saved(tmp_path / "out") and not (tmp_path / "out/model").exists()
+    assert_same_run(run("sft", **settings), run("sft", **settings | dict(out=tmp_path / "unbroken")), 0)
+
+
+def test_format_1_keeps_its_keys(flags, tmp_path):
+    """Stored runs depend on these names: changing one needs a new format and a migration."""
+    folder = run("ppo", **flags("ppo", tmp_path, max_steps=1)) / "checkpoints/step-1"
+    keys = set(checkpoints.dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+    assert json.loads((folder / "manifest.json").read_text()).keys() == {"format", "step", "files"}
+    assert keys >= {"extra/kl_coef", "extra/score_moments", "weights/policy.value_head.weight"}
+    assert keys >= {f"adam/policy.lm.model.norm.weight/{name}" for name in ("step", "exp_avg", "exp_avg_sq")}

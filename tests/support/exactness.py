@@ -1,0 +1,49 @@
+"""A policy's log-probs, gradients and samples beside the model's own forward on one sequence alone."""
+
+import numpy as np
+import torch
+from helpers import CPU, EOS, own_logprobs
+
+import common
+from plumbing import models
+from plumbing.models import sampling
+
+
+def random_examples(rng, count, continuations=2, longest=24):
+    def ids():
+        return np.where(rng.random(n := rng.integers(1, longest)) < 0.2, EOS, rng.integers(256, size=n))
+
+    return [common.Example(ids(), tuple(ids() for _ in range(continuations))) for _ in range(count)]
+
+
+def load(folder, max_length=64, **kwargs):
+    args = models.ModelArgs(folder)
+    return models.load_policy(args, models.load_tokenizer(args), max_length, **kwargs)
+
+
+def assert_matches_own_forward(policy, lm, temperature=0.7, examples=None, max_tokens=150):
+    examples = examples or random_examples(np.random.default_rng(0), 5)
+    sequences = [(e.prompt, c) for e in examples for c in e.continuations]
+    own = [own_logprobs(lm, *sequence, temperature) for sequence in sequences]
+    sum((i - 4.5) * logprobs.sum() for i, logprobs in enumerate(own)).backward()
+    for batch in common.micro_batches(examples, max_tokens, policy.packed, CPU):
+        logprobs, _ = policy(batch, temperature)
+        for row, mask, i in zip(logprobs, batch.mask, batch.sequences):
+            torch.testing.assert_close(row[mask.bool()], own[i], atol=1e-5, rtol=1e-5)
+        ((batch.sequences - 4.5) * logprobs.sum(1)).sum().backward()
+    ours, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (policy.lm, lm))
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def assert_samples_are_own(policy, lm):
+    prompts = [e.prompt for e in random_examples(np.random.default_rng(1), 5)]
+    prompts.append(prompts[-1])
+    uniforms, stops = torch.rand(6, 28, generator=torch.Generator().manual_seed(0)), list(range(30))
+    tokens, logprobs, entropy = sampling.sample(policy, prompts, uniforms, 1.3, stops, 1.0, 40)
+    for i, prompt in enumerate(prompts):
+        response = sampling.until_stop(tokens[i].numpy(), stops)
+        n, ids = len(response), torch.tensor([*prompt, *response])
+        probs = (lm(ids[None]).logits[0, len(prompt) - 1 : -1] / 1.3).softmax(1).detach()
+        assert (probs.cumsum(1) <= uniforms[i, :n, None]).sum(1).tolist() == response.tolist()
+        torch.testing.assert_close(logprobs[i, :n], probs[range(n), response].log(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(entropy[i, :n], -(probs * probs.log()).sum(1), atol=1e-4, rtol=0)

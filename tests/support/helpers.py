@@ -1,0 +1,240 @@
+"""Tiny random models, small data files, and ways to run the scripts on one rank or two."""
+
+import contextlib
+import gc
+import importlib.util
+import io
+import json
+import multiprocessing.connection
+import os
+import random
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import quick
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from plumbing import launch
+from plumbing.console import UserError
+
+ROOT = Path(__file__).parents[2]
+CPU = torch.device("cpu")
+EOS = 256
+SCRIPTS = ("sft", "reward", "dpo", "ppo")
+PYTHON = os.environ["TESTS_PYTHON"]  # see warm_python.py
+LIGHT = dict(ppo_epochs=1, minibatches=1, max_new_tokens=4)  # for an RL run whose updates are beside the point
+_LLAMA = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+FAMILIES = {
+    "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=128),  # dropout 0.1, tied embeddings
+    "gpt_neox": dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4),
+    "llama": _LLAMA | dict(attention_dropout=0.1, tie_word_embeddings=True),
+    "qwen3": _LLAMA | dict(head_dim=8),
+    "mistral": _LLAMA | dict(sliding_window=20),
+    "gemma2": _LLAMA | dict(head_dim=8, sliding_window=20, final_logit_softcapping=2.0),
+    "granite": _LLAMA | dict(logits_scaling=4.0),
+    "cohere": _LLAMA | dict(logit_scale=0.3),
+    "bloom": dict(hidden_size=32, n_layer=2, n_head=4),
+    "lfm2": _LLAMA | dict(layer_types=["conv", "full_attention"]),
+    "opt": dict(hidden_size=32, ffn_dim=48, num_hidden_layers=2, num_attention_heads=4, word_embed_proj_dim=16),
+    "phi": _LLAMA,  # a head with a bias
+    "mpt": dict(d_model=32, n_layers=2, n_heads=4, max_seq_len=128),
+    "mamba": dict(hidden_size=32, num_hidden_layers=2, state_size=4),
+    "qwen3_moe": _LLAMA | dict(head_dim=8, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+}
+_EXPERTS = dict(num_experts=4, num_local_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+_WINDOW = _LLAMA | dict(head_dim=8, sliding_window=6)
+_LOCAL_FIRST = dict(layer_types=["sliding_attention", "full_attention"])
+# Each does something of its own on the way to attention.
+ODD_FAMILIES = {
+    "gemma3_text": _WINDOW | _LOCAL_FIRST,
+    "qwen2_moe": _WINDOW | _LOCAL_FIRST | _EXPERTS | dict(use_sliding_window=True, shared_expert_intermediate_size=16),
+    "phimoe": _WINDOW | _EXPERTS,  # as the one above, it has its window in the mask alone
+    "gpt_oss": _WINDOW | _LOCAL_FIRST | _EXPERTS,  # sinks
+    "stablelm": _LLAMA,  # drops keywords, as do the next two
+    "nemotron": _LLAMA,
+    "falcon": dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4),
+    "deepseek_v3": _LLAMA  # keys and values of two sizes
+    | dict(num_key_value_heads=4, kv_lora_rank=8, q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=8),
+    "xglm": dict(d_model=32, ffn_dim=48, num_layers=2, attention_heads=4),  # its attention cannot be replaced
+}
+
+
+def make_tokenizer():
+    """One token a byte, then EOS, which is also the pad token."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>")
+
+
+def make_model(folder, family="llama", dtype=torch.float32, generation=None, classifier=False, seed=0, **changes):
+    """Besides EOS it stops on 24 ids, so that random responses differ in length."""
+    torch.manual_seed(seed)
+    common = dict(vocab_size=257, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=None, initializer_range=0.1)
+    config = transformers.AutoConfig.for_model(family, **common | (FAMILIES | ODD_FAMILIES).get(family, {}) | changes)
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    model = kind.from_config(config).to(dtype)
+    if not classifier:
+        model.generation_config.update(**{"eos_token_id": [EOS, *range(200, 224)]} | (generation or {}))
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load_lm(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def load_classifier(folder):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def own_logprobs(lm, prompt, continuation, temperature=1.0):
+    """From the model's plain forward, on one sequence alone."""
+    ids = torch.tensor([*map(int, prompt), *map(int, continuation)])
+    logprobs = (lm(ids[None]).logits[0, len(prompt) - 1 : -1].float() / temperature).log_softmax(1)
+    return logprobs.gather(1, ids[len(prompt) :, None])[:, 0]
+
+
+def make_pairs(count, seed=0):
+    rng = random.Random(seed)
+
+    def text(most):
+        return "".join(rng.choices("abcdefg ", k=rng.randint(1, most)))
+
+    return [{"prompt": f"{i}{text(12)}:", "chosen": "+" + text(30), "rejected": "-" + text(8)} for i in range(count)]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def metrics(out):
+    """Without those that depend on the machine."""
+    varying = ("time/", "tokens_per_second", "peak_memory")
+    return [
+        {k: v for k, v in row.items() if not k.startswith(varying)} for row in read_rows(Path(out, "metrics.jsonl"))
+    ]
+
+
+def weights(out):
+    return load_file(Path(out, "model", "model.safetensors"))
+
+
+def assert_same_run(one, other, tolerance=2e-4):
+    """Metrics, samples and exported weights. A tolerance of 0 means bit for bit."""
+    torch.testing.assert_close(metrics(one), metrics(other), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+    if Path(one, "samples.jsonl").exists():
+        ones, others = (read_rows(Path(out, "samples.jsonl")) for out in (one, other))
+        assert [(row["step"], row["completion"]) for row in ones] == [
+            (row["step"], row["completion"]) for row in others
+        ]
+
+
+def argv(flags):
+    words = []
+    for name, value in flags.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words += ["--" + name.replace("_", "-"), *map(str, values)] if value is not None else []
+    return words
+
+
+def load_file_as_module(path):
+    """A script of a release or a fork."""
+    spec = importlib.util.spec_from_file_location("other_script", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def run_in_full(script, **flags):
+    """In this process, through the script's real flags. `script` is a module's name or a file."""
+    module = load_file_as_module(script) if isinstance(script, Path) else importlib.import_module(script)
+    with quick.remembered_docstrings():
+        args = launch.parse(module.Args, argv(flags))
+    module.main(args)
+    return flags["out"]
+
+
+def run(script, **flags):
+    """The same up to rounding, without the work that quick.py names."""
+    with quick.quickly():
+        return run_in_full(script, **flags)
+
+
+def importing(folder):
+    """The environment for a new process that imports from this folder first."""
+    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+
+def exit_code_when_doomed(script, flags):
+    """Runs in a process of its own, where the variable DIE tells a test's reward to kill it."""
+    command = [PYTHON, ROOT / f"{script}.py", *argv(flags)]
+    return subprocess.run(command, env=os.environ | {"DIE": "1"}, timeout=180).returncode
+
+
+def serve(rank, store):
+    os.environ["RANK"], connection = str(rank), multiprocessing.connection.Connection(0)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    gc.freeze()  # as conftest.py does
+    while True:
+        function, args, kwargs = connection.recv()
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                connection.send(("ok", function(*args, **kwargs)))
+        except (UserError, SystemExit) as error:
+            connection.send(("stopped", error))
+        except BaseException:
+            connection.send(("crashed", traceback.format_exc()))
+
+
+class TwoRanks:
+    """Two real gloo processes that stay up between tests. A hang or a crash fails the test and replaces them."""
+
+    def __init__(self, folder):
+        self.folder, self.starts, self.processes, self.pipes = folder, 0, [], []
+
+    def call(self, function, *args, **kwargs):
+        """What each rank returned, or the UserError or SystemExit that it raised."""
+        if not self.processes:
+            self.starts += 1
+            self.pipes, store = [], str(self.folder / f"store{self.starts}")
+            for rank in range(2):
+                ours, theirs = multiprocessing.Pipe()
+                code = f"import sys; sys.path = {sys.path}; import helpers; helpers.serve({rank}, {store!r})"
+                with theirs:
+                    self.processes.append(subprocess.Popen([PYTHON, "-c", code], stdin=theirs.fileno(), cwd=ROOT))
+                self.pipes.append(ours)
+        for pipe in self.pipes:
+            pipe.send((function, args, kwargs))
+        results = []
+        for pipe in self.pipes:
+            kind, result = pipe.recv() if pipe.poll(180) else ("crashed", "a rank hung")
+            if kind == "crashed":
+                self.close()
+                raise AssertionError(result)
+            results.append(result)
+        return results
+
+    def run(self, script, **flags):
+        assert self.call(run, script, **flags) == [flags["out"]] * 2
+        return flags["out"]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        self.processes = []

@@ -1,0 +1,45 @@
+"""Work that `helpers.run` leaves out, since a thousand tiny runs would repeat it. It changes no result."""
+
+import contextlib
+import functools
+import inspect
+
+import docstring_parser
+import pytest
+
+from fastpath import decoding
+from plumbing.models import probe, quantize
+
+_PARSE, _CHOOSE, _FIND_SOURCE = docstring_parser.parse_from_object, probe.choose_paths, inspect.findsource
+_parsed, _source_of, _chosen = functools.cache(_PARSE), functools.cache(_FIND_SOURCE), {}
+
+
+def _choose_paths_once(model, max_length, name, dtype=None):
+    """The real start-up check runs once in this process for each architecture that takes the fast path."""
+    config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
+    key = (type(model), type(model.lm), repr(config), max_length, dtype, quantize.is_marked(model), probe._has_varlen)
+    if key in _chosen:
+        paths, line = _chosen[key]
+        model.take(paths)
+        return f"fast path for {name}{line}"
+    line = _CHOOSE(model, max_length, name, dtype)
+    if line.startswith(f"fast path for {name}"):
+        _chosen[key] = model.paths, line.removeprefix(f"fast path for {name}")
+    return line
+
+
+@contextlib.contextmanager
+def quickly():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(probe, "choose_paths", _choose_paths_once)
+        patch.setattr(decoding, "CpuProducts", contextlib.nullcontext)  # it pays only for a large model
+        yield
+
+
+@contextlib.contextmanager
+def remembered_docstrings():
+    """tyro reads a script's source again for each command line."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(docstring_parser, "parse_from_object", _parsed)
+        patch.setattr(inspect, "findsource", _source_of)
+        yield

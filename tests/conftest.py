@@ -20,6 +20,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 STARTUP = os.path.join(os.path.dirname(__file__), "support", "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 runpy.run_path(os.path.join(STARTUP, "sitecustomize.py"))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process would compile all our code again
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["TESTS_PYTHON"], SERVER = warm_python.start(FOLDER)
 
@@ -48,27 +49,31 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    """The usual model has one block, which halves a run's time. A test in which depth can matter takes the next."""
+def usual_model(tmp_path_factory):
+    """Makes a model that no test may change."""
+    import quick
     from helpers import make_model
 
-    return make_model(tmp_path_factory.mktemp("llama"), num_hidden_layers=1)
+    folder = tmp_path_factory.mktemp("models")
+    (folder / quick.UNCHANGING).touch()
+    return lambda name, **changes: make_model(folder / name, **changes)
 
 
 @pytest.fixture(scope="session")
-def deep_llama(tmp_path_factory):
-    from helpers import make_model
-
-    return make_model(tmp_path_factory.mktemp("deep"))
+def llama(usual_model):
+    """It has one block, which shortens a run by a third. A test in which depth can matter takes `deep_llama`."""
+    return usual_model("llama", num_hidden_layers=1)
 
 
 @pytest.fixture(scope="session")
-def judge(tmp_path_factory):
+def deep_llama(usual_model):
+    return usual_model("deep")
+
+
+@pytest.fixture(scope="session")
+def judge(usual_model):
     """A scalar classifier with a random head and the tiny models' tokenizer."""
-    from helpers import make_model
-
-    head = dict(classifier=True, num_labels=1, pad_token_id=255)
-    return make_model(tmp_path_factory.mktemp("judge"), **head, num_hidden_layers=1, seed=1)
+    return usual_model("judge", classifier=True, num_labels=1, pad_token_id=255, num_hidden_layers=1, seed=1)
 
 
 @pytest.fixture(scope="session")
@@ -82,9 +87,9 @@ def flags(llama, judge, tmp_path_factory):
 
     def of(script, out, **changes):
         common = dict(model=llama, data=data, eval_data=held_out, out=out, batch_size=4, max_steps=3, lr=1e-3)
-        sampling = dict(reward=judge, max_new_tokens=10, ppo_epochs=2)
-        ppo = sampling | dict(minibatches=2, kl_target=0.5, kl_horizon=10, scale_scores=True)
-        own = {"reward": dict(model=judge), "ppo": ppo, "grpo": sampling | dict(group_size=2)}
+        sampling = dict(reward=judge, max_new_tokens=6)
+        ppo = sampling | dict(ppo_epochs=1, minibatches=2, kl_target=0.5, kl_horizon=10, scale_scores=True)
+        own = {"reward": dict(model=judge), "ppo": ppo, "grpo": sampling | dict(ppo_epochs=2, group_size=2)}
         return common | own.get(script.removeprefix("examples."), {}) | changes
 
     return of

@@ -41,7 +41,7 @@ RUNS = {
     (FIRST, "sft"): ("sft", {}),
     (FIRST, "reward"): ("reward", dict(micro_batch_tokens=20)),  # no pair fits, and none may be split
     (FIRST, "dpo"): ("dpo", dict(micro_batch_tokens=20, lora_rank=2)),
-    (FIRST, "ppo"): ("ppo", dict(critic="separate")),
+    (FIRST, "ppo"): ("ppo", dict(critic="separate", ppo_epochs=2)),
     (FIRST, "ppo-lora"): ("ppo", dict(lora_rank=2, activation_checkpointing=True)),
     (FIRST, "grpo"): ("examples.grpo", dict(batch_size=8, group_size=4, micro_batch_tokens=30)),
     (SECOND, "sft"): ("sft", dict(lora_rank=2, keep_best="loss")),

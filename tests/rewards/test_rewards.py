@@ -135,7 +135,7 @@ def test_samples_and_evaluation_show_each_reward_and_what_it_logged(script, flag
         for s in samples:
             assert (s["score/1"], s["twice"], s["reward/score"]) == (s["length"] / 10, 2 * s["length"], "mine")
             assert s["score"] == pytest.approx(s["score/1"] + 3 * (s["score/2"] or 0))
-            assert s["finished"] or s["length"] == 10
+            assert s["finished"] or s["length"] == 6
         assert {s["score/2"] for s in samples} == {None, 1} and any(s["kl"] for s in samples)
         fields = {name: name for name in ("score", "score/1", "score/2", "kl", "length")}
         for name, field in (fields | {"eos_rate": "finished", "reward/length": "length"}).items():

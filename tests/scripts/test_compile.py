@@ -25,8 +25,8 @@ def run_compiled(script, flags, varlen=True):
     head.compiled.cache_clear()
     with pytest.MonkeyPatch.context() as patch, as_gpu(graphs=False) if varlen else contextlib.nullcontext():
         patch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
-        patch.setattr(torch._dynamo.config, "fake_tensor_cache_enabled", False)  # with dynamic shapes it is slower
-        run(script, **flags, compile=True)
+        with torch._dynamo.config.patch(fake_tensor_cache_enabled=False):  # with dynamic shapes that cache is slower
+            run(script, **flags, compile=True)
     head.compiled.cache_clear()
     return graphs, list(counters["graph_break"])
 

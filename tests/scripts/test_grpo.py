@@ -146,7 +146,7 @@ def test_dynamic_sampling_replaces_equal_groups_alike_on_any_ranks(flags, two_ra
     reward = write_reward(tmp_path, "[ids[0] * (int(p[0]) % 2) for p, ids in zip(prompts, completion_ids)]")
     seen, update = [], grpo.update
     monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
-    changes = dict(reward=reward, batch_size=8, resample=6, mask_overlong=True, overlong_buffer=4)
+    changes = dict(reward=reward, batch_size=8, resample=6, mask_overlong=True, overlong_buffer=4, max_new_tokens=10)
     one = run("grpo", **flags("grpo", tmp_path / "one", **changes))
     for rollout, line in zip(seen, metrics(one)[1:], strict=True):
         assert all(int(each["prompt"][0]) % 2 for each in rollout.lines) and len(rollout.lines) == 8
@@ -196,7 +196,7 @@ def test_importance_weights_are_the_truncated_ratio_to_the_sampler(flags, tmp_pa
 
     monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
     monkeypatch.setattr(grpo.rollouts, "sampling", type("sampling", (), {"sample": inexact}))
-    run("grpo", **flags("grpo", tmp_path, importance_cap=2, max_steps=1))
+    run("grpo", **flags("grpo", tmp_path, importance_cap=2, max_steps=1, max_new_tokens=10))
     expected = torch.tensor([0.60653, 1.64872, 2.0] + [1.0] * 7)
     torch.testing.assert_close(seen[0].importance * seen[0].mask, expected * seen[0].mask, atol=1e-4, rtol=0)
 

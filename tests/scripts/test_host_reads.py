@@ -60,12 +60,17 @@ def reads_per_step(script, flags):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("script", [*SCRIPTS, "grpo"])
 def test_a_step_makes_one_transfer(script, ranks, flags, two_ranks, tmp_path):
-    flags = flags(script, tmp_path, micro_batch_tokens=40, **({"stop_kl": 100} if script in ("ppo", "grpo") else {}))
+    flags = flags(
+        script,
+        tmp_path,
+        micro_batch_tokens=40,
+        **(dict(stop_kl=100, ppo_epochs=2) if script in ("ppo", "grpo") else {}),
+    )
     history = reads_per_step(script, flags) if ranks == 1 else two_ranks.call(reads_per_step, script, flags)[1]
     assert len(history) == 2
     for reads in history:
         if script in ("ppo", "grpo"):
-            assert 1 <= reads.pop("sample") <= 10  # the stop check
+            assert 1 <= reads.pop("sample") <= 6  # the stop check
             assert reads.pop("update") == (4 if script == "ppo" else 2)  # the KL stop
             assert reads.pop("generate") == 1  # the end of the rollout: its tokens, then the scores of its text
             for name in ("_score_padded", "forward", "gather"):

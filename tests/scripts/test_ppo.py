@@ -22,6 +22,7 @@ def rollouts(monkeypatch):
 
 def test_two_epochs_equal_a_naive_implementation(flags, llama, judge, rollouts, tmp_path):
     changes = dict(critic="separate", minibatches=1, batch_size=7, max_steps=2, lr=3e-3, schedule="constant")
+    changes |= dict(ppo_epochs=2, max_new_tokens=10)
     changes |= dict(gamma=0.9, gae_lambda=0.8, kl_coef=0.3, kl_target=None, scale_scores=None, score_clip=0.4)
     out = run("ppo", **flags("ppo", tmp_path, value_clip=0.05, **changes))
     policy, reference, critic = load_lm(llama), load_lm(llama), load_classifier(judge)
@@ -110,7 +111,7 @@ def test_a_stop_id_in_the_prompt_does_not_finish_a_row(flags, tmp_path):
     data = write_rows(tmp_path / "d.jsonl", [{"prompt": "a<eos>b"}])
     reward = function(tmp_path, "return [max(ids) for ids in completion_ids]", "completion_ids")
     first = metrics(run("ppo", **flags("ppo", tmp_path / "out", model=model, data=data, reward=reward)))[1]
-    assert first["eos_rate"] == 0 and first["length"] == 10 and first["score"] > 1000
+    assert first["eos_rate"] == 0 and first["length"] == 6 and first["score"] > 1000
 
 
 def test_prompts_are_cut_to_leave_room_for_the_response(flags, rollouts, tmp_path, capsys):

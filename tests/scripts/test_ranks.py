@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import SCRIPTS, assert_same_run, make_model, metrics, run, weights
 
-VARIANTS = [(script, {}) for script in SCRIPTS] + [("ppo", dict(critic="separate"))]
+VARIANTS = [(script, {}) for script in SCRIPTS] + [("ppo", dict(critic="separate", ppo_epochs=2))]
 VARIANTS += [(script, dict(lora_rank=2)) for script in SCRIPTS] + [("dpo", dict(train_top_layers=1))]
 
 

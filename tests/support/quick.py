@@ -1,15 +1,19 @@
 """Work that `helpers.run` leaves out, since a thousand tiny runs would repeat it. It changes no result."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import os
 
 import docstring_parser
 import pytest
 
 from fastpath import decoding
+from plumbing import models
 from plumbing.models import probe, quantize
 
+UNCHANGING = "unchanging"  # a file of this name marks the models beside it
 _PARSE, _CHOOSE, _FIND_SOURCE = docstring_parser.parse_from_object, probe.choose_paths, inspect.findsource
 _parsed, _source_of, _chosen = functools.cache(_PARSE), functools.cache(_FIND_SOURCE), {}
 
@@ -28,11 +32,28 @@ def _choose_paths_once(model, max_length, name, dtype=None):
     return line
 
 
+def _once_for_the_usual_models(load):
+    """conftest.py's models never change, and a copy of one takes a tenth of the time that loading it does."""
+    remembered = functools.cache(load)
+
+    def copied(name, *args, **kwargs):
+        is_usual = os.path.exists(os.path.join(os.path.dirname(name), UNCHANGING))
+        return copy.deepcopy(remembered(name, *args, **kwargs)) if is_usual else load(name, *args, **kwargs)
+
+    return load, copied
+
+
+_LOADERS = {name: _once_for_the_usual_models(getattr(models, name)) for name in ("load_pretrained", "load_config")}
+
+
 @contextlib.contextmanager
 def quickly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probe, "choose_paths", _choose_paths_once)
         patch.setattr(decoding, "CpuProducts", contextlib.nullcontext)  # it pays only for a large model
+        for name, (load, copied) in _LOADERS.items():
+            if getattr(models, name) is load:  # unless the test has put its own there
+                patch.setattr(models, name, copied)
         yield
 
 

@@ -115,7 +115,7 @@ def pair_metrics(args: Args, policy: common.Policy, batch: common.Batch, referen
     """Each of _METRICS, summed over a micro-batch. `reference` is [pairs of the global batch, 2]."""
     token_logprobs, _ = policy(batch)  # [2 * pairs, length]: chosen, rejected, chosen, ...
     logprobs, lengths = token_logprobs.sum(1).view(-1, 2), batch.mask.sum(1).view(-1, 2)
-    pairs = batch.sequences[::2] // 2  # their places in the global batch
+    pairs = batch.sequences[::2] // 2  # pair n of the global batch is its sequences 2n and 2n + 1
     losses, rewards = preference_loss(args, logprobs, reference[pairs], lengths)
     chosen_rewards, rejected_rewards = rewards.unbind(1)
     chosen_logprobs, rejected_logprobs = logprobs.unbind(1)

@@ -194,11 +194,13 @@ def group_advantages(
     has_score = torch.ones_like(scores) if has_score is None else has_score
     count = has_score.sum(1, keepdim=True).clamp(min=1)
     others = (count - 1).clamp(min=1)
-    centred = (scores - (scores * has_score).sum(1, keepdim=True) / count) * has_score
-    advantages = centred * count / others if leave_one_out else centred  # a score less the mean of the others
-    if deviation == "on" or (deviation == "auto" and not leave_one_out):
-        return advantages / ((centred.square().sum(1, keepdim=True) / others).sqrt() + 1e-4)
-    return advantages
+    mean = (scores * has_score).sum(1, keepdim=True) / count
+    centred = (scores - mean) * has_score
+    std = (centred.square().sum(1, keepdim=True) / others).sqrt()
+    # A score less the mean of the n - 1 others is n / (n - 1) times that score less the mean of all n.
+    advantages = centred * count / others if leave_one_out else centred
+    divides = deviation == "on" or (deviation == "auto" and not leave_one_out)
+    return advantages / (std + 1e-4) if divides else advantages
 
 
 def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
@@ -208,9 +210,12 @@ def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_hi
 def loss_weights(args: Args, mask: Tensor) -> Tensor:
     """Each token's share of a minibatch's loss. Both are [episodes, max_new_tokens]."""
     tokens = mask.sum(1, keepdim=True)
-    responses = (tokens > 0).sum()  # those with any token to train on
-    divisors = {"token": tokens.sum(), "response": responses * tokens, "constant": mask.new_full((), mask.numel())}
-    return mask / divisors[args.loss_average].clamp(min=1)
+    if args.loss_average == "token":  # DAPO: all tokens weigh the same
+        return mask / tokens.sum().clamp(min=1)
+    if args.loss_average == "response":  # GRPO: all responses that have a token to train on weigh the same
+        return mask / ((tokens > 0).sum() * tokens).clamp(min=1)
+    episodes, max_new_tokens = mask.shape  # Dr. GRPO: the divisor does not depend on what was sampled
+    return mask / (episodes * max_new_tokens)
 
 
 def micro_batches(
@@ -231,11 +236,13 @@ def dynamic_sampling(
     args: Args, episodes: rollouts.Episodes, generate: Callable[..., rollouts.Episodes], size: int, step: int
 ) -> rollouts.Episodes:
     """DAPO's: replace each group of equal scores by one from another batch, drawn from the `size` training prompts."""
-    rng, groups = np.random.default_rng([args.seed, step, 2]), len(episodes.examples)
+    rng = np.random.default_rng([args.seed, step, 2])  # the 2 keeps this stream apart from `train_step`'s
+    prompts_per_batch = len(episodes.examples)
     for _ in range(args.resample):
         if (is_equal := equal_groups(episodes)).any():
             uniforms = common.to_device(rng.random(episodes.mask.shape, np.float32), episodes.mask.device)
-            others = generate(rng.choice(size, groups, replace=groups > size), uniforms)
+            rows = rng.choice(size, prompts_per_batch, replace=prompts_per_batch > size)
+            others = generate(rows, uniforms)
             episodes = rollouts.replace_groups(episodes, unwanted=is_equal, others=others, wanted=~equal_groups(others))
     return episodes
 
@@ -327,23 +334,25 @@ def update(
     for minibatch in itertools.chain(*passes):
         examples = [rollout.examples[i] for i in minibatch]
         members = common.to_device(episodes_by_group[minibatch].ravel(), device)
-        mask = rollout.mask[members]
-        weights, token_shares = loss_weights(args, mask), mask / mask.sum().clamp(min=1)
+        minibatch_weights = loss_weights(args, rollout.mask[members])
+        targets = rollout.mask[members].sum().clamp(min=1)
         totals = torch.zeros(len(_UPDATE_METRICS), device=device)
         for batch in micro_batches(args, nets, examples, device):
-            episodes, weight, share = members[batch.sequences], weights[batch.sequences], token_shares[batch.sequences]
+            episodes, weights = members[batch.sequences], minibatch_weights[batch.sequences]
             logprobs, kl_loss = logprobs_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
             ratios = (logprobs - rollout.logprobs[episodes]).exp()
             policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
             loss = policy_loss + args.kl_coef * kl_loss
-            ((loss * weight).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+            ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
             with torch.no_grad():
+                mask = rollout.mask[episodes]
+                clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
                 per_token = {
-                    "loss": loss * weight,
-                    "policy_loss": policy_loss * weight,
-                    "kl_loss": kl_loss * weight,
-                    "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs) * share,
-                    "clip_fraction": ((ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))) * share,
+                    "loss": loss * weights,
+                    "policy_loss": policy_loss * weights,
+                    "kl_loss": kl_loss * weights,
+                    "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs) * mask / targets,
+                    "clip_fraction": clipped * mask / targets,
                 }
                 totals += torch.stack([per_token[name] for name in _UPDATE_METRICS]).sum((1, 2))
         dist.all_reduce(totals)

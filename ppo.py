@@ -177,10 +177,10 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     return args.lr * factors[args.schedule]
 
 
-def standardise(scores: Tensor, scored: Tensor | int, moments: Tensor) -> Tensor:
+def standardise(scores: Tensor, scored: Tensor, moments: Tensor) -> Tensor:
     """By the mean and deviation of all scores so far. `moments`, their count, sum and sum of squares, is updated."""
-    counted = torch.ones_like(scores, dtype=torch.float64) * scored
-    moments += torch.stack([counted.sum(), (counted * scores).sum(), (counted * scores * scores).sum()])
+    new_scores = scores.double() * scored
+    moments += torch.stack([scored.double().sum(), new_scores.sum(), new_scores.square().sum()])
     count, total, squares = moments
     mean = total / count
     deviation = (squares / count - mean**2).clamp(min=0).sqrt()
@@ -188,9 +188,9 @@ def standardise(scores: Tensor, scored: Tensor | int, moments: Tensor) -> Tensor
 
 
 def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor, scored: Tensor | int = 1) -> Tensor:
-    """Scale, clip and penalise."""
+    """Scale, clip and penalise. `scored` is 1 for each episode that has a score: by default, all."""
     if args.scale_scores:
-        scores = standardise(scores, scored, moments)
+        scores = standardise(scores, torch.ones_like(scores) * scored, moments)
     if args.score_clip is not None:
         scores = scores.clamp(-args.score_clip, args.score_clip)
     return scores - args.missing_eos_penalty * (1 - finished)
@@ -198,7 +198,7 @@ def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor, 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor) -> Tensor:
     """Every sampled token pays for its KL, and the episode's last one gets the score."""
-    is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)
+    is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)  # true on the padding too, which the mask clears below
     return (is_last * scores[:, None] - kl_coef * kl) * mask
 
 
@@ -395,8 +395,9 @@ def train_step(
     centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # only reward.py's models have a mean
     scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments, rollout.scored)
     kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
-    paid = token_rewards(scores, kl if args.kl_estimator == "k1" else torch.zeros_like(kl), rollout.mask, kl_coef)
-    advantages = gae(paid, rollout.values, args.gamma, args.gae_lambda, rollout.mask)
+    kl_in_reward = kl if args.kl_estimator == "k1" else torch.zeros_like(kl)  # k3 and full join the loss instead
+    per_token_rewards = token_rewards(scores, kl_in_reward, rollout.mask, kl_coef)
+    advantages = gae(per_token_rewards, rollout.values, args.gamma, args.gae_lambda, rollout.mask)
     returns = advantages + rollout.values
     advantages = common.whiten(advantages, rollout.mask)
     if show:

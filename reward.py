@@ -88,7 +88,7 @@ def pair_metrics(model: common.Scorer, batch: common.Batch, margins: Tensor) -> 
     """Each of _METRICS, summed over a micro-batch. `margins` has one number for each pair of the global batch."""
     scores, _ = model(batch)  # [2 * pairs]: chosen, rejected, chosen, ...
     chosen, rejected = scores.view(-1, 2).unbind(1)
-    pairs = batch.sequences[::2] // 2  # their places in the global batch
+    pairs = batch.sequences[::2] // 2  # pair n of the global batch is its sequences 2n and 2n + 1
     losses = bradley_terry_loss(chosen, rejected, margins[pairs])
     correct = (chosen > rejected).float()  # a tie is wrong
     return torch.stack([losses, correct, chosen, rejected]).sum(1)

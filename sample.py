@@ -129,6 +129,12 @@ def best_of_n(scores: np.ndarray, values: np.ndarray, n: int) -> np.ndarray:
     return np.take_along_axis(values, scores.argsort(1, kind="stable"), 1) @ chances
 
 
+def best_of_n_kl(scores: np.ndarray, kl: np.ndarray, n: int) -> np.ndarray:
+    """The best of n samples' KL from the reference. `kl` is each sample's log-ratio from its model to that."""
+    from_own_model = math.log(n) - (n - 1) / n  # Stiennon et al. 2020
+    return from_own_model + best_of_n(scores, kl, n)
+
+
 def win_rate(scores: np.ndarray, first_scores: np.ndarray) -> np.ndarray:
     """Each of a prompt's samples against each of the first model's. A tie is half."""
     return np.array([(np.sign(ours[:, None] - theirs).mean() + 1) / 2 for ours, theirs in zip(scores, first_scores)])
@@ -163,14 +169,14 @@ def summarise(samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]]
         measures["win_rate"] = win_rate(scores, column("score", first))
         measures |= {f"pass@{k}": pass_at_k(scores, k) for k in sizes}
         measures |= {f"best_of_{n}_score": best_of_n(scores, scores, n) for n in sizes}
-        # The pick's KL from its own model (Stiennon et al. 2020), plus its log-ratio from there to the reference.
-        measures |= {f"best_of_{n}_kl": math.log(n) - (n - 1) / n + best_of_n(scores, kl, n) for n in sizes}
+        measures |= {f"best_of_{n}_kl": best_of_n_kl(scores, kl, n) for n in sizes}
     summary: dict[str, float | None] = {}
     for name, values in measures.items():
         summary[name] = float(values.mean())
         summary[f"{name}_se"] = float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
     # A reward function logs a metric for a whole batch, so there is no spread over prompts to give.
-    for name, mean in runs.weighted_means([(s.get("_logged", {}), 1) for group in samples for s in group]).items():
+    logged = [sample.get("_logged", {}) for group in samples for sample in group]
+    for name, mean in runs.weighted_means([(metrics, 1) for metrics in logged]).items():  # each sample weighs the same
         summary |= {name: float(mean) if math.isfinite(mean) else None, f"{name}_se": None}
     return summary
 

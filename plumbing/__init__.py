@@ -64,7 +64,7 @@ _MOVED = {
 
 
 class _MovedModules:
-    """An old path gives the module itself, not a copy, so a fork that patches it there changes what runs."""
+    """An old path gives the module itself, so its classes and its state are not duplicated."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         package, _, old = name.rpartition(".")
@@ -77,6 +77,12 @@ class _MovedModules:
     def exec_module(self, module: ModuleType) -> None:
         new = _MOVED[module.__name__.rpartition(".")[2]]
         sys.modules[module.__name__] = importlib.import_module(f"{__name__}.{new}")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _MOVED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 sys.meta_path.insert(0, _MovedModules())  # first, so that a stale file from an older install is never found

@@ -18,9 +18,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
 def remove(path: Path) -> None:
     """A file, a link or a folder, if it is there."""
-    if path.is_dir() and not path.is_symlink():
+    if _is_folder(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
@@ -28,11 +32,13 @@ def remove(path: Path) -> None:
 
 def publish(partial: Path, path: Path) -> None:
     """Give a finished file, link or folder its real name."""
-    if not partial.is_symlink():
-        for each in partial.iterdir() if partial.is_dir() else [partial]:
+    is_folder = _is_folder(partial)
+    for each in partial.iterdir() if is_folder else [partial]:
+        if not each.is_symlink():
             sync(each)
     partial.replace(path)
-    sync(path.parent)
+    if is_folder:  # a checkpoint or a model, which must be there before an older one is removed
+        sync(path.parent)
 
 
 @contextlib.contextmanager

@@ -278,8 +278,8 @@ def _read(mapping: tuple, reader: Callable, fields: list[str], answers: int, giv
     if not contents or fields[0] == "replies":
         return contents
     sides = [contents[0].prompt, *contents[0].answers]
-    if reader is _prompted and isinstance(row["prompt"], str) and not isinstance(sides[0], str):
-        used.discard("prompt")  # beside whole chats it is not read, and should only repeat them
+    if reader is _prompted and isinstance(row[fields[0]], str) and not isinstance(sides[0], str):
+        used.discard(fields[0])  # beside whole chats it is not read, and should only repeat them
     cells = {sources[name]: row[name] for name in fields if name in row}
     notes = list(unused_fields.doubts(cells, sides))
     if answers:  # with prompts, every column goes to the rewards

@@ -90,7 +90,7 @@ def save(name: str, store: Store) -> None:
         return
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # the tokens spell the user's data
-        for old in [*folder.glob("*.tokens"), *folder.glob("*.partial")]:
+        for old in [*folder.glob("*.tokens"), *folder.glob("*.partial"), *folder.glob("partial-*/tokens")]:
             with contextlib.suppress(FileNotFoundError):  # another run was quicker
                 if time.time() - old.stat().st_mtime > _UNUSED_DAYS * 86400:
                     old.unlink()

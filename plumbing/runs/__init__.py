@@ -344,9 +344,13 @@ class Run(contextlib.ExitStack):
     def _save(self, step: int, is_best: bool) -> None:
         out, keep = self._args.out, self._args.keep_checkpoints
         checkpoints.save(out / "checkpoints", step, self._state, keep, keep_best.kept(out))
-        if self._best and is_best:
-            launch.on_rank_zero(self._best.mark)
-            launch.on_rank_zero(checkpoints.prune, out / "checkpoints", keep, keep_best.kept(out))
+
+        def mark_best() -> None:
+            if self._best and is_best:  # rank 0 decides, since a fork's metric may differ from rank to rank
+                self._best.mark()
+                checkpoints.prune(out / "checkpoints", keep, keep_best.kept(out))
+
+        launch.on_rank_zero(mark_best)
 
     def _write_line(self, step: int) -> dict[str, float | None]:
         line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}

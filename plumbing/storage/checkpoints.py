@@ -184,6 +184,8 @@ def restore(path: Path, state: State) -> None:
     stored = shapes(path)
     weights = {f"weights/{name}": parameter for name, parameter in _trained(state).items()}
     _check_shapes(path, _weights(stored, weights), weights)
+    if absent := [name for name in (*state.extra, *state.constants) if f"extra/{name}" not in stored]:
+        raise UserError(f"{path} was saved before the script's State had {absent[0]!r}: start again, in a new --out")
     for name, parameter in _trained(state).items():
         if f"adam/{name}/step" in stored:  # Adam makes its state at a weight's first gradient
             moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}

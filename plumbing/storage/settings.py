@@ -21,8 +21,10 @@ class _Rules:
     paths: Collection[str]
 
 
-# A fork of release 992f7d2 or before passes a plain dictionary, and relies on these.
-_RELEASED = _Rules({"start_from": None, "quantize": None}, ["log_kl"], ["cache_gib"], ["critic"], model_names.PLACES)
+def _released_rules() -> _Rules:
+    """A fork of release 992f7d2 or before passes a plain dictionary, and relies on these."""
+    defaults = {"start_from": None, "quantize": None}
+    return _Rules(defaults, may_change=["log_kl"], per_rank=["cache_gib"], fixed=["critic"], paths=model_names.PLACES)
 
 
 def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +46,7 @@ class Settings(dict[str, Any]):
 
     def __init__(self, values: Mapping[str, Any], rules: _Rules | None = None) -> None:
         super().__init__(flat(values))
-        self.rules: _Rules = rules or getattr(values, "rules", _RELEASED)
+        self.rules: _Rules = rules or (values.rules if isinstance(values, Settings) else _released_rules())
 
     @classmethod
     def of(cls, args: Any, may_change: str = "", per_rank: str = "", fixed: str = "", paths: str = "") -> "Settings":

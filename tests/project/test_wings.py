@@ -53,11 +53,14 @@ def test_each_part_imports_only_those_before_it_and_nothing_imports_a_script():
     graphlib.TopologicalSorter(graph).prepare()  # nor is there a cycle within a part
 
 
-def test_an_old_path_gives_the_very_module_that_runs():
+def test_an_old_path_gives_the_very_module_that_runs(monkeypatch):
     for old, new in plumbing._MOVED.items():
         module = importlib.import_module(f"plumbing.{new}")
         assert importlib.import_module(f"plumbing.{old}") is module is getattr(plumbing, old)
         assert module.__spec__.name == f"plumbing.{new}"
+        monkeypatch.delattr(plumbing, old)
+        assert getattr(plumbing, old) is module  # with no import of the old path, too
+    assert not hasattr(plumbing, "absent")
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("plumbing.absent")
 

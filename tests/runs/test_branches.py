@@ -9,6 +9,7 @@ import torch
 from helpers import assert_same_run, load_lm, make_model, make_pairs, metrics, read_rows, run, weights, write_rows
 from safetensors.torch import load_file
 
+import sft
 from plumbing import export, models, runs
 from plumbing.console import UserError
 
@@ -59,16 +60,16 @@ def test_an_exported_checkpoint_is_the_model_of_a_run_that_ended_there(script, c
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_a_checkpoint_serves_wherever_its_model_does(lora_rank, flags, llama, two_ranks, tmp_path):
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
-    sft = two_ranks.run(
+    policy = two_ranks.run(
         "sft", **flags("sft", tmp_path / "sft", lora_rank=lora_rank, chat_template=tmp_path / "chat.jinja")
     )
     for kind in ("model", "checkpoints/step-3"):
-        out, shared = tmp_path / kind[:5], dict(model=sft / kind, lora_rank=lora_rank)
+        out, shared = tmp_path / kind[:5], dict(model=policy / kind, lora_rank=lora_rank)
         reward = run("reward", **flags("reward", out / "reward", **shared))
         launch = two_ranks.run if lora_rank else run
         launch("ppo", **flags("ppo", out / "ppo", reward=reward / kind, critic="separate", max_steps=1, **shared))
-        run("dpo", **flags("dpo", out / "dpo", chat_template=sft / kind, max_steps=1))
-        named = dict(model=out / "ppo" / kind.replace("3", "1"), reference=sft / kind, reward=reward / kind)
+        run("dpo", **flags("dpo", out / "dpo", chat_template=policy / kind, max_steps=1))
+        named = dict(model=out / "ppo" / kind.replace("3", "1"), reference=policy / kind, reward=reward / kind)
         run("sample", **named, data=flags("sft", None)["data"], max_new_tokens=6, out=out / "sample")
     for script in ("reward", "ppo", "dpo"):
         assert_same_run(tmp_path / "model" / script, tmp_path / "check" / script, 1e-5)
@@ -80,7 +81,7 @@ def test_a_checkpoint_serves_wherever_its_model_does(lora_rank, flags, llama, tw
 
 def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):
     start = make_model(tmp_path / "start")
-    sft, reward = (run(name, **flags(name, tmp_path / name, model=start, max_steps=1)) for name in ("sft", "reward"))
+    policy, reward = (run(name, **flags(name, tmp_path / name, model=start, max_steps=1)) for name in ("sft", "reward"))
     step = "checkpoints/step-1"
 
     def refused(message, script="dpo", **changes):
@@ -88,14 +89,14 @@ def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):
             run(script, **flags(script, tmp_path / "out", **changes))
 
     refused("reward model's checkpoint", model=reward / step)
-    refused("no trained score head", "ppo", reward=sft / step)
-    refused("needs its run's args.json", model=shutil.copytree(sft / step, tmp_path / "moved"))
+    refused("no trained score head", "ppo", reward=policy / step)
+    refused("needs its run's args.json", model=shutil.copytree(policy / step, tmp_path / "moved"))
     next((reward / step).glob("*.distcp")).write_bytes(b"torn")
     refused("is damaged", "reward", model=reward / step)
     make_model(start, seed=5)
-    refused("has changed since", model=sft / step)
+    refused("has changed since", model=policy / step)
     shutil.rmtree(start)
-    refused("start is not there", model=sft / step)
+    refused("start is not there", model=policy / step)
 
 
 @pytest.mark.parametrize(
@@ -215,6 +216,22 @@ def test_the_best_is_a_model_on_two_ranks_too(flags, two_ranks, tmp_path):
     short = two_ranks.run("ppo", **flags("ppo", tmp_path / "short", **changes | {"max_steps": best}))
     lm, _ = models.load_pretrained(str(out / "best"), False, torch.float32)
     torch.testing.assert_close(lm.state_dict(), load_lm(short / "model").state_dict(), rtol=0, atol=0)
+
+
+def run_with_a_metric_on_rank_0(flags):
+    def evaluate(*_):
+        return {"eval/loss": losses.pop() if torch.distributed.get_rank() == 0 else 0.0}
+
+    losses = [1.0, 2.0, 3.0, 4.0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sft, "evaluate", evaluate)
+        return run("sft", **flags)
+
+
+def test_rank_0_decides_the_best_where_a_forks_metric_differs_among_ranks(flags, two_ranks, tmp_path):
+    settings = flags("sft", tmp_path, keep_best="loss", eval_every=1, save_every=1)
+    assert two_ranks.call(run_with_a_metric_on_rank_0, settings) == [tmp_path] * 2
+    assert (tmp_path / "best").resolve().name == "step-3"
 
 
 def test_an_unknown_metric_is_refused_before_training(flags, tmp_path):

@@ -1,5 +1,6 @@
 """A checkpoint is whole or is passed over, and keeps its format."""
 
+import dataclasses
 import errno
 import json
 
@@ -55,3 +56,12 @@ def test_format_1_keeps_its_keys(flags, tmp_path):
     assert json.loads((folder / "manifest.json").read_text()).keys() == {"format", "step", "files"}
     assert keys >= {"extra/kl_coef", "extra/score_moments", "weights/policy.value_head.weight"}
     assert keys >= {f"adam/policy.lm.model.norm.weight/{name}" for name in ("step", "exp_avg", "exp_avg_sq")}
+
+
+def test_a_field_that_the_checkpoint_lacks_is_named(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    state = checkpoints.State({"policy": model}, torch.optim.AdamW(model.parameters()), {"old": torch.ones(1)})
+    checkpoints.save(tmp_path, 1, state, keep=1)
+    for kind in ("extra", "constants"):
+        with pytest.raises(UserError, match="before the script's State had 'new'"):
+            checkpoints.load(tmp_path, dataclasses.replace(state, **{kind: {"new": torch.ones(1)}}))

@@ -31,7 +31,7 @@ from plumbing import chat, data
 
 Stage = Literal["sft", "reward", "dpo", "ppo"]
 _ROOT = Path(__file__).parent.parent
-_SOURCES = sorted([*_ROOT.glob("*.py"), *_ROOT.glob("fastpath/*.py"), *_ROOT.glob("plumbing/*.py")])
+_SOURCES = sorted([*_ROOT.glob("*.py"), *_ROOT.glob("fastpath/*.py"), *_ROOT.glob("plumbing/**/*.py")])
 _CUDA = torch.cuda.is_available()
 _TRL = {"1.12": ("trl==1.12.*", "transformers==5.27.1"), "1.20": ("trl==1.20.*", "transformers==5.27.1")}
 _SWITCHES = {"sft": ("packing", "full-logits"), "reward": (), "dpo": ("live-reference",), "ppo": ()}

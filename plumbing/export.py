@@ -136,7 +136,7 @@ def save(
     """
     weights, classifier = _gather_trained(model.lm), isinstance(model, common.Scorer)
 
-    def write(tokenizer: Any) -> None:
+    def write(tokenizer: Any) -> None:  # it is given a copy, which it changes
         _check_start(args, out)
         lm = models.load_start(args, tokenizer, classifier, torch.float32)
         quantize.round_weights(lm, args.quantize)
@@ -149,7 +149,7 @@ def save(
             lm = _save_adapter(lm, weights, args, tokenizer, out)
         _write(lm, tokenizer, classifier, args, out / "model")
 
-    launch.on_rank_zero(lambda: write(copy.deepcopy(tokenizer)))
+    launch.on_rank_zero(write, copy.deepcopy(tokenizer))
     say(f"saved {out / 'model'}")
 
 

@@ -2,6 +2,7 @@
 
 A template can tell one text from another only by the strings that it holds, or by what trials show: case, quoting,
 spaces and length. A chat with any such string, and any shape that fails a trial, goes through the template itself.
+It matters only before the tokens are cached: docs/data-size.md has what it saves.
 """
 
 import functools

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import tyro
 
-from plumbing.chat import load_tokenizer
+from plumbing.chat import load_tokenizer, templates
 from plumbing.data import DataArgs, load_pairs
 
 
@@ -40,8 +40,20 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _main(rows: int = 100_000, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", max_length: int = 1024) -> None:
-    tokenizer = load_tokenizer(model)
+def _main(
+    rows: int = 100_000,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    max_length: int = 1024,
+    chat_template: str | None = None,
+    frames: bool = True,
+) -> None:
+    """Args:
+    chat_template: A jinja file, in place of the model's own template.
+    frames: --no-frames sends every chat through jinja.
+    """
+    if not frames:
+        templates.for_many = lambda style: style
+    tokenizer = load_tokenizer(model, chat_template)
     pieces = [tokenizer.decode([token]) for token in range(10_000)]
     words = [piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
     with tempfile.TemporaryDirectory() as folder:

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install test lint demo bench
+.PHONY: install test test-gpu gpu-check lint demo bench
 
 install: .venv/.installed
 
@@ -12,7 +13,16 @@ install: .venv/.installed
 	touch $@
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not thorough"
+
+# The rest of the GPU's tests, then its main ones again as an A100 and as a T4.
+test-gpu: install
+	$(PYTEST) -m thorough
+	EMULATED_CAPABILITY=8.0 $(PYTEST) tests/gpu/test_cuda.py
+	EMULATED_CAPABILITY=7.5 $(PYTEST) tests/gpu/test_cuda.py
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -135,7 +135,8 @@ def hidden_states(lm: Any, batch: Batch, **kwargs: Any) -> Tensor:
     """Run a transformers model's trunk. Returns [rows * width, hidden]."""
     if not batch.packed:
         with positions.each_row_alone(lm, [sum(lengths) for lengths in batch.lengths]):
-            return lm.base_model(input_ids=batch.input_ids, **{"use_cache": False} | kwargs)[0].flatten(0, 1)
+            trunk = getattr(lm, "model", lm) if lm.base_model is lm else lm.base_model  # Llama 4 misnames its own
+            return trunk(input_ids=batch.input_ids, **{"use_cache": False} | kwargs)[0].flatten(0, 1)
     if batch.lengths and attention.takes_layouts(lm):
         return attention.trunk(lm, batch.input_ids, batch.position_ids, batch.segments, **kwargs)
     tokens = (batch.input_ids, batch.position_ids, batch.prompt_starts, batch.part_starts)

@@ -26,7 +26,7 @@ import common
 from plumbing import data, export, launch, models, runs
 from plumbing.console import UserError
 from plumbing.data.order import Order, in_turn
-from plumbing.models import memory
+from plumbing.models import headroom, memory
 from plumbing.models.memory import MemoryArgs
 from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
@@ -124,6 +124,7 @@ def pair_metrics(args: Args, policy: common.Policy, batch: common.Batch, referen
 
 
 @torch.no_grad()
+@headroom.retried
 def score_reference(
     args: Args, policy: common.Policy, pairs: data.Dataset, batches: Sequence[np.ndarray], device: torch.device
 ) -> Tensor:
@@ -134,7 +135,8 @@ def score_reference(
     for rows in tqdm(batches, "reference", leave=False, disable=dist.get_rank() != 0):
         examples = [pairs[row] for row in rows]
         logprobs = torch.zeros(2 * len(rows), device=device)
-        for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+        shares = common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device)
+        for batch in headroom.gathered_once(shares, policy):
             token_logprobs, _ = policy(batch)
             logprobs[batch.sequences] = token_logprobs.sum(1)
         reference[common.to_device(rows, device)] = logprobs.view(-1, 2)
@@ -142,6 +144,7 @@ def score_reference(
     return reference
 
 
+@headroom.retried
 def train_step(
     args: Args,
     policy: common.Policy,
@@ -152,7 +155,8 @@ def train_step(
 ) -> runs.Metrics:
     """One update on a global batch. Every rank is given all of it, and computes its share."""
     totals = torch.zeros(len(_METRICS), device=device)
-    for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+    batches = common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device)
+    for batch in headroom.gathered_once(batches, policy):
         with runs.phase("forward"):
             shares = pair_metrics(args, policy, batch, reference) / len(examples)
             loss = shares[_METRICS.index("loss")]
@@ -171,6 +175,7 @@ def train_step(
 
 
 @torch.no_grad()
+@headroom.retried
 def evaluate(
     args: Args, policy: common.Policy, held_out: data.Dataset, reference: Tensor, device: torch.device
 ) -> runs.Metrics:
@@ -179,7 +184,8 @@ def evaluate(
     totals = torch.zeros(len(_METRICS), device=device)
     for rows in in_turn(len(held_out), args.batch_size):
         examples = [held_out[row] for row in rows]
-        for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+        batches = common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device)
+        for batch in headroom.gathered_once(batches, policy):
             totals += pair_metrics(args, policy, batch, reference[common.to_device(rows, device)])
     dist.all_reduce(totals)
     means = [*(totals / len(held_out)), data.longer_wins(held_out)]
@@ -208,6 +214,8 @@ def main(args: Args) -> None:
             fully_shard(module, **options)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+        if steps:
+            headroom.rehearse([policy], train.largest(), args.batch_size, args.weights.dtype)
 
         reference = torch.zeros(len(train), 2, device=device)
         eval_reference = torch.zeros(len(held_out), 2, device=device)

@@ -25,7 +25,7 @@ import common
 from plumbing import data, export, launch, models, rewards, rollouts, runs
 from plumbing.console import UserError, warn
 from plumbing.data.order import Order, in_turn
-from plumbing.models import memory, sampling
+from plumbing.models import headroom, memory, sampling
 from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, token_page
 from plumbing.rollouts.environments import EpisodeArgs
@@ -223,7 +223,8 @@ def micro_batches(
 ) -> Iterator[common.Batch]:
     """The loss is a sum over responses, so a group that does not fit in one micro-batch may be cut."""
     max_tokens, packed = args.memory.micro_batch_tokens, nets.policy.packed
-    return common.micro_batches(examples, max_tokens, packed, device, args.max_new_tokens, cut_groups=True)
+    batches = common.micro_batches(examples, max_tokens, packed, device, args.max_new_tokens, cut_groups=True)
+    return headroom.gathered_once(batches, nets.policy, nets.reference)
 
 
 def equal_groups(episodes: rollouts.Episodes) -> np.ndarray:
@@ -245,6 +246,20 @@ def dynamic_sampling(
             others = generate(rows, uniforms)
             episodes = rollouts.replace_groups(episodes, unwanted=is_equal, others=others, wanted=~equal_groups(others))
     return episodes
+
+
+@headroom.retried
+def score_tokens(args: Args, nets: Models, episodes: rollouts.Episodes) -> Tensor:
+    """The policy's log-probs and the reference's: [2, episodes, max_new_tokens]."""
+    per_token = episodes.mask.new_zeros(2, *episodes.mask.shape)  # one tensor, for one all-reduce
+    logprobs, reference_logprobs = per_token
+    for batch in micro_batches(args, nets, episodes.examples, per_token.device):
+        logprobs[batch.sequences], _ = nets.policy(batch, args.temperature)
+        if nets.reference:
+            with models.without_adapters(nets.reference):
+                reference_logprobs[batch.sequences], _ = nets.reference(batch, args.temperature)
+    dist.all_reduce(per_token)  # each episode was filled in by one rank
+    return per_token
 
 
 @torch.no_grad()
@@ -279,14 +294,7 @@ def collect(
         "equal_groups_left": float(equal_groups(episodes).mean()),
     }
     with runs.phase("logprobs", metrics):
-        per_token = torch.zeros(2, *uniforms.shape, device=uniforms.device)  # one tensor, for one all-reduce
-        logprobs, reference_logprobs = per_token
-        for batch in micro_batches(args, nets, episodes.examples, uniforms.device):
-            logprobs[batch.sequences], _ = nets.policy(batch, args.temperature)
-            if nets.reference:
-                with models.without_adapters(nets.reference):
-                    reference_logprobs[batch.sequences], _ = nets.reference(batch, args.temperature)
-        dist.all_reduce(per_token)  # each episode was filled in by one rank
+        logprobs, reference_logprobs = score_tokens(args, nets, episodes)
 
     gap = logprobs - episodes.logprobs  # the trainer's, less the sampler's
     metrics["sampler_gap"] = common.masked_mean(gap.abs(), episodes.mask)
@@ -318,6 +326,38 @@ def logprobs_and_kl(args: Args, nets: Models, batch: common.Batch, reference_log
     return logprobs, common.kl_k3(logprobs, reference_logprobs) if has_term else torch.zeros_like(logprobs)
 
 
+@headroom.retried
+def accumulate_gradients(
+    args: Args, nets: Models, rollout: Rollout, advantages: Tensor, minibatch: np.ndarray
+) -> dict[str, Tensor]:
+    """The loss on one minibatch of groups, and its backward pass. Returns `_UPDATE_METRICS`."""
+    device, examples = advantages.device, [rollout.examples[i] for i in minibatch]
+    members = common.to_device((minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel(), device)
+    minibatch_weights = loss_weights(args, rollout.mask[members])
+    targets = rollout.mask[members].sum().clamp(min=1)
+    totals = torch.zeros(len(_UPDATE_METRICS), device=device)
+    for batch in micro_batches(args, nets, examples, device):
+        episodes, weights = members[batch.sequences], minibatch_weights[batch.sequences]
+        logprobs, kl_loss = logprobs_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
+        ratios = (logprobs - rollout.logprobs[episodes]).exp()
+        policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
+        loss = policy_loss + args.kl_coef * kl_loss
+        ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+        with torch.no_grad():
+            mask = rollout.mask[episodes]
+            clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
+            per_token = {
+                "loss": loss * weights,
+                "policy_loss": policy_loss * weights,
+                "kl_loss": kl_loss * weights,
+                "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs) * mask / targets,
+                "clip_fraction": clipped * mask / targets,
+            }
+            totals += torch.stack([per_token[name] for name in _UPDATE_METRICS]).sum((1, 2))
+    dist.all_reduce(totals)
+    return dict(zip(_UPDATE_METRICS, totals))
+
+
 def update(
     args: Args,
     nets: Models,
@@ -327,36 +367,11 @@ def update(
     rng: np.random.Generator,
 ) -> runs.Metrics:
     """Epochs of clipped updates on one rollout, split by whole groups. Metrics are means over the minibatches."""
-    device, count = advantages.device, len(rollout.examples)
+    count = len(rollout.examples)
     passes = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
-    episodes_by_group = np.arange(count * args.group_size).reshape(count, args.group_size)
     history, updates = [], 0
     for minibatch in itertools.chain(*passes):
-        examples = [rollout.examples[i] for i in minibatch]
-        members = common.to_device(episodes_by_group[minibatch].ravel(), device)
-        minibatch_weights = loss_weights(args, rollout.mask[members])
-        targets = rollout.mask[members].sum().clamp(min=1)
-        totals = torch.zeros(len(_UPDATE_METRICS), device=device)
-        for batch in micro_batches(args, nets, examples, device):
-            episodes, weights = members[batch.sequences], minibatch_weights[batch.sequences]
-            logprobs, kl_loss = logprobs_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
-            ratios = (logprobs - rollout.logprobs[episodes]).exp()
-            policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
-            loss = policy_loss + args.kl_coef * kl_loss
-            ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
-            with torch.no_grad():
-                mask = rollout.mask[episodes]
-                clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
-                per_token = {
-                    "loss": loss * weights,
-                    "policy_loss": policy_loss * weights,
-                    "kl_loss": kl_loss * weights,
-                    "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs) * mask / targets,
-                    "clip_fraction": clipped * mask / targets,
-                }
-                totals += torch.stack([per_token[name] for name in _UPDATE_METRICS]).sum((1, 2))
-        dist.all_reduce(totals)
-        metrics = dict(zip(_UPDATE_METRICS, totals))
+        metrics = accumulate_gradients(args, nets, rollout, advantages, minibatch)
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
         history.append(metrics | {"grad_norm": grad_norm})
@@ -388,6 +403,7 @@ def train_step(
     uniforms = common.to_device(rng.random((len(rows) * args.group_size, args.max_new_tokens), np.float32), device)
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step, trains=True)
     rollouts.require_scores(rollout.lines, step)
+    rollouts.check_sampler_gap(metrics["sampler_gap"], args.weights.dtype, args.temperature, step)
 
     scores = shape_scores(args, rollout).view(-1, args.group_size)  # [prompts, group_size]
     scored = rollout.scored.view(-1, args.group_size)
@@ -463,6 +479,8 @@ def main(args: Args) -> None:
         nets = load_models(args, tokenizer, max_length, device)
         trained = [parameter for parameter in nets.policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+        if steps:
+            headroom.rehearse([nets.policy], train.largest(args.max_new_tokens), args.batch_size, args.weights.dtype)
 
         if run.resume(State({"policy": nets.policy}, optimizer)) == 0:
             evaluate(args, nets, held_out, run, 0, device)

@@ -28,7 +28,7 @@ import common
 from plumbing import data, export, launch, models, rewards, rollouts, runs
 from plumbing.console import UserError, say, warn
 from plumbing.data.order import Order, in_turn
-from plumbing.models import memory, sampling
+from plumbing.models import headroom, memory, sampling
 from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, token_page
 from plumbing.rollouts.environments import EpisodeArgs
@@ -240,7 +240,8 @@ def micro_batches(
     args: Args, nets: Models, examples: Sequence[common.Example], device: torch.device
 ) -> Iterator[common.Batch]:
     packed = nets.policy.packed and (nets.critic is None or nets.critic.packed)
-    return common.micro_batches(examples, args.memory.micro_batch_tokens, packed, device, args.max_new_tokens)
+    batches = common.micro_batches(examples, args.memory.micro_batch_tokens, packed, device, args.max_new_tokens)
+    return headroom.gathered_once(batches, nets.policy, nets.reference, nets.critic)
 
 
 def logprobs_and_values(args: Args, nets: Models, batch: common.Batch) -> tuple[Tensor, Tensor]:
@@ -248,6 +249,19 @@ def logprobs_and_values(args: Args, nets: Models, batch: common.Batch) -> tuple[
     if nets.critic is not None:
         _, values = nets.critic(batch)
     return logprobs, values
+
+
+@headroom.retried
+def score_tokens(args: Args, nets: Models, examples: Sequence[common.Example], device: torch.device) -> Tensor:
+    """The policy's log-probs, the reference's, and the values: [3, episodes, max_new_tokens]."""
+    per_token = torch.zeros(3, len(examples), args.max_new_tokens, device=device)  # one tensor, for one all-reduce
+    logprobs, reference_logprobs, values = per_token
+    for batch in micro_batches(args, nets, examples, device):
+        logprobs[batch.sequences], values[batch.sequences] = logprobs_and_values(args, nets, batch)
+        with models.without_adapters(nets.reference):
+            reference_logprobs[batch.sequences], _ = nets.reference(batch, args.temperature)
+    dist.all_reduce(per_token)  # each episode was filled in by one rank
+    return per_token
 
 
 @torch.no_grad()
@@ -271,13 +285,7 @@ def collect(
     device, metrics, mask = uniforms.device, episodes.metrics, episodes.mask
 
     with runs.phase("logprobs", metrics):
-        per_token = torch.zeros(3, *uniforms.shape, device=device)  # one tensor, for one all-reduce
-        logprobs, reference_logprobs, values = per_token
-        for batch in micro_batches(args, nets, episodes.examples, device):
-            logprobs[batch.sequences], values[batch.sequences] = logprobs_and_values(args, nets, batch)
-            with models.without_adapters(nets.reference):
-                reference_logprobs[batch.sequences], _ = nets.reference(batch, args.temperature)
-        dist.all_reduce(per_token)  # each episode was filled in by one rank
+        logprobs, reference_logprobs, values = score_tokens(args, nets, episodes.examples, device)
 
     metrics |= {
         "score": episodes.mean(episodes.scores),
@@ -317,6 +325,43 @@ def logprobs_values_and_kl(
     return logprobs, values, common.kl_full(distribution, reference)
 
 
+@headroom.retried
+def accumulate_gradients(
+    args: Args,
+    nets: Models,
+    rollout: Rollout,
+    advantages: Tensor,
+    returns: Tensor,
+    minibatch: np.ndarray,
+    kl_coef: Tensor | float,
+) -> dict[str, Tensor]:
+    """The loss on one minibatch of episodes, and its backward pass. Returns `_UPDATE_METRICS`."""
+    device, examples = advantages.device, [rollout.examples[i] for i in minibatch]
+    targets = max(1, sum(example.num_targets for example in examples))
+    totals = torch.zeros(len(_UPDATE_METRICS), device=device)
+    for batch in micro_batches(args, nets, examples, device):
+        episodes = common.to_device(minibatch, device)[batch.sequences]
+        logprobs, values, kl_loss = logprobs_values_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
+        ratios = (logprobs - rollout.logprobs[episodes]).exp()
+        policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
+        value_loss = clipped_value_loss(values, rollout.values[episodes], returns[episodes], args.value_clip)
+        loss = policy_loss + kl_coef * kl_loss + args.value_coef * value_loss
+        ((loss * batch.mask).sum() / targets * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+        with torch.no_grad():
+            per_token = {
+                "loss": loss,
+                "policy_loss": policy_loss,
+                "value_loss": value_loss,
+                "kl_loss": kl_loss,
+                "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs),
+                "clip_fraction": (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip)),
+            }
+            stacked = torch.stack([per_token[name] for name in _UPDATE_METRICS])
+            totals += (stacked * batch.mask).sum((1, 2)) / targets
+    dist.all_reduce(totals)
+    return dict(zip(_UPDATE_METRICS, totals))
+
+
 def update(
     args: Args,
     nets: Models,
@@ -329,34 +374,11 @@ def update(
     critic_only: bool = False,
 ) -> runs.Metrics:
     """Epochs of clipped updates on one rollout. Metrics are means over the minibatches."""
-    device, count = advantages.device, len(rollout.examples)
+    count = len(rollout.examples)
     passes = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
     history, updates = [], 0
     for minibatch in itertools.chain(*passes):
-        examples = [rollout.examples[i] for i in minibatch]
-        targets = max(1, sum(example.num_targets for example in examples))
-        totals = torch.zeros(len(_UPDATE_METRICS), device=device)
-        for batch in micro_batches(args, nets, examples, device):
-            episodes = common.to_device(minibatch, device)[batch.sequences]
-            logprobs, values, kl_loss = logprobs_values_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
-            ratios = (logprobs - rollout.logprobs[episodes]).exp()
-            policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
-            value_loss = clipped_value_loss(values, rollout.values[episodes], returns[episodes], args.value_clip)
-            loss = policy_loss + kl_coef * kl_loss + args.value_coef * value_loss
-            ((loss * batch.mask).sum() / targets * dist.get_world_size()).backward()  # FSDP averages; we want the sum
-            with torch.no_grad():
-                per_token = {
-                    "loss": loss,
-                    "policy_loss": policy_loss,
-                    "value_loss": value_loss,
-                    "kl_loss": kl_loss,
-                    "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs),
-                    "clip_fraction": (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip)),
-                }
-                stacked = torch.stack([per_token[name] for name in _UPDATE_METRICS])
-                totals += (stacked * batch.mask).sum((1, 2)) / targets
-        dist.all_reduce(totals)
-        metrics = dict(zip(_UPDATE_METRICS, totals))
+        metrics = accumulate_gradients(args, nets, rollout, advantages, returns, minibatch, kl_coef)
         if critic_only:
             nets.policy.lm.zero_grad()  # AdamW passes over a weight with no gradient, and does not decay it
         trained = optimizer.param_groups[0]["params"]
@@ -391,6 +413,7 @@ def train_step(
     uniforms = common.to_device(rng.random((len(rows), args.max_new_tokens), np.float32), kl_coef.device)
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
     rollouts.require_scores(rollout.lines, step)
+    rollouts.check_sampler_gap(metrics["sampler_gap"], args.weights.dtype, args.temperature, step)
 
     centre = sum(reward.weight * (reward.mean or 0) for reward in nets.rewards)  # only reward.py's models have a mean
     scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments, rollout.scored)
@@ -495,6 +518,10 @@ def main(args: Args) -> None:
         learners = {"policy": nets.policy} | ({"critic": nets.critic} if nets.critic else {})
         trained = [p for model in learners.values() for p in model.parameters() if p.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+        if steps:
+            headroom.rehearse(
+                learners.values(), train.largest(args.max_new_tokens), args.batch_size, args.weights.dtype
+            )
         kl_coef = torch.tensor(args.kl_coef, device=device)
         score_moments = torch.zeros(3, dtype=torch.float64, device=device)
 

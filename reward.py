@@ -24,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 import common
 from plumbing import data, export, launch, models, runs
 from plumbing.data.order import Order, in_turn
-from plumbing.models import memory
+from plumbing.models import headroom, memory
 from plumbing.models.memory import MemoryArgs
 from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
@@ -94,6 +94,7 @@ def pair_metrics(model: common.Scorer, batch: common.Batch, margins: Tensor) -> 
     return torch.stack([losses, correct, chosen, rejected]).sum(1)
 
 
+@headroom.retried
 def train_step(
     args: Args,
     model: common.Scorer,
@@ -104,7 +105,8 @@ def train_step(
 ) -> runs.Metrics:
     """One update on a global batch. Every rank is given all of it, and computes its share."""
     totals = torch.zeros(len(_METRICS), device=device)
-    for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, model.packed, device):
+    batches = common.micro_batches(examples, args.memory.micro_batch_tokens, model.packed, device)
+    for batch in headroom.gathered_once(batches, model):
         with runs.phase("forward"):
             shares = pair_metrics(model, batch, margins) / len(examples)
             loss = shares[_METRICS.index("loss")]
@@ -123,6 +125,7 @@ def train_step(
 
 
 @torch.no_grad()
+@headroom.retried
 def mean_metrics(
     args: Args, model: common.Scorer, pairs: data.Dataset, rows: np.ndarray, device: torch.device
 ) -> Tensor:
@@ -130,7 +133,8 @@ def mean_metrics(
     for part in in_turn(len(rows), args.batch_size):
         examples = [pairs[row] for row in rows[part]]
         margins = common.to_device(pairs.margins[rows[part]], device)
-        for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, model.packed, device):
+        batches = common.micro_batches(examples, args.memory.micro_batch_tokens, model.packed, device)
+        for batch in headroom.gathered_once(batches, model):
             totals += pair_metrics(model, batch, margins)
     dist.all_reduce(totals)
     return totals / len(rows)
@@ -166,6 +170,8 @@ def main(args: Args) -> None:
             fully_shard(module, **options)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+        if steps:
+            headroom.rehearse([model], train.largest(), args.batch_size, args.weights.dtype)
 
         if run.resume(State({"reward": model}, optimizer)) == 0:
             run.log(evaluate(args, model, held_out, device))

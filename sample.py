@@ -29,7 +29,7 @@ from plumbing.compare import contestants, report
 from plumbing.compare.contestants import Contestant, Loader, Stage
 from plumbing.console import UserError, warn
 from plumbing.data import DataArgs
-from plumbing.models import memory, sampling
+from plumbing.models import headroom, memory, sampling
 from plumbing.rollouts import environments
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage.settings import Settings
@@ -102,7 +102,7 @@ class Args:
         if not self.model or len(set(self.model)) < len(self.model):
             raise UserError("--model needs at least one model, and none twice")
 
-    @property
+    @functools.cached_property
     def limits(self) -> memory.MemoryArgs:
         return memory.MemoryArgs(self.micro_batch_tokens, compile=self.compile)
 
@@ -181,12 +181,13 @@ def summarise(samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]]
     return summary
 
 
+@headroom.retried
 def _logprobs(
     args: Args, policy: common.Policy, examples: Sequence[common.Example], device: torch.device
 ) -> list[float]:
     """Of each whole response. A model and the reference both use this pass, so that they round alike."""
     totals = torch.zeros(len(examples) * args.samples, device=device)
-    for batch in common.micro_batches(examples, args.micro_batch_tokens, policy.packed, device, cut_groups=True):
+    for batch in common.micro_batches(examples, args.limits.micro_batch_tokens, policy.packed, device, cut_groups=True):
         logprobs, _ = policy(batch, args.temperature or 1.0)
         totals[batch.sequences] = logprobs.sum(1)
     dist.all_reduce(totals)  # each response was filled in by one rank

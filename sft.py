@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 import common
 from plumbing import data, export, launch, models, runs
 from plumbing.data.order import Order, in_turn
-from plumbing.models import memory
+from plumbing.models import headroom, memory
 from plumbing.models.memory import MemoryArgs
 from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
@@ -74,6 +74,7 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     return args.lr * factors[args.schedule]
 
 
+@headroom.retried
 def train_step(
     args: Args,
     policy: common.Policy,
@@ -84,7 +85,8 @@ def train_step(
     """One update on a global batch. Every rank is given all of it, and computes its share."""
     targets = sum(example.num_targets for example in examples)
     mean_loss = torch.zeros((), device=device)
-    for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+    batches = common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device)
+    for batch in headroom.gathered_once(batches, policy):
         with runs.phase("forward"):
             logprobs, _ = policy(batch)  # [sequences, length], 0 where not a target
             loss = -logprobs.sum() / targets
@@ -101,12 +103,14 @@ def train_step(
 
 
 @torch.no_grad()
+@headroom.retried
 def evaluate(args: Args, policy: common.Policy, held_out: data.Dataset, device: torch.device) -> runs.Metrics:
     total, targets = torch.zeros((), device=device), 0
     for rows in in_turn(len(held_out), args.batch_size):
         examples = [held_out[row] for row in rows]
         targets += sum(example.num_targets for example in examples)
-        for batch in common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device):
+        batches = common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device)
+        for batch in headroom.gathered_once(batches, policy):
             logprobs, _ = policy(batch)
             total -= logprobs.sum()
     dist.all_reduce(total)
@@ -137,6 +141,8 @@ def main(args: Args) -> None:
             fully_shard(module, **options)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
+        if steps:
+            headroom.rehearse([policy], train.largest(), args.batch_size, args.weights.dtype)
 
         if run.resume(State({"policy": policy}, optimizer)) == 0:
             run.log(evaluate(args, policy, held_out, device))

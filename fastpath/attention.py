@@ -45,16 +45,14 @@ class Layer:
     def varlen_step(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[Tensor, ...], longest: int) -> Tensor:
         """One query a segment. `bounds` are the queries', the keys', and how many of a segment's keys count."""
         q_bounds, k_bounds, used = bounds
-        left, right = (self.window - 1, 0) if self.window else (-1, -1)
+        # Only with no window does the kernel split a long row's keys among the GPU's cores.
+        left, right = (self.window - 1, 0) if self.window and self.window < longest else (-1, -1)
         inputs = (q.contiguous(), k, v, q_bounds, k_bounds, 1, longest)
         if not _NEWER_THAN_2_11:  # only the operator under varlen_attn takes seqused_k
             sides = {"window_size_left": left, "window_size_right": right}
             flash = torch.ops.aten._flash_attention_forward
             return flash(*inputs, 0.0, False, False, scale=self.scale, seqused_k=used, **sides)[0]
-        # With split keys, a row's bits would depend on its neighbours.
-        out: Any = varlen_attn(
-            *inputs, scale=self.scale, window_size=(left, right), seqused_k=used, num_splits=1, **_GROUPED
-        )
+        out: Any = varlen_attn(*inputs, scale=self.scale, window_size=(left, right), seqused_k=used, **_GROUPED)
         return out
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:

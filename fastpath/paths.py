@@ -1,5 +1,6 @@
 """Which fast paths a model takes: one frozen value, which plumbing/models/probe.py decides at start-up."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -43,6 +44,13 @@ class WithPaths(nn.Module):
         super().__init__()
         self.lm = lm
         self.paths = Paths()
+        self.unconfirmed: dict[
+            str, str
+        ] = {}  # the checks still to repeat once it is placed, each with the model's name
+
+    def inside(self, function: Callable[[], Any]) -> Any:
+        """For the start-up check, which registers it with FSDP: the function then finds the root's weights whole."""
+        return function()
 
     def take(self, paths: Paths) -> None:
         attention.use_kernel(self.lm, paths.attention if paths.attention in attention.KERNELS else None)

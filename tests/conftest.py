@@ -14,7 +14,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MO
 FOLDER = tempfile.mkdtemp()
 atexit.register(shutil.rmtree, FOLDER, ignore_errors=True)
 os.environ["PLAIN_RLHF_CACHE"] = os.path.join(FOLDER, "cache")
-# The suite compares with CPU arithmetic. test_cuda.py starts processes of its own that see the GPUs.
+# The suite compares with CPU arithmetic. The `gpus` fixture starts processes of its own that see the GPUs.
 os.environ.setdefault("TESTS_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 STARTUP = os.path.join(os.path.dirname(__file__), "support", "startup")
@@ -41,11 +41,20 @@ def short_collections():
 
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
-    from helpers import TwoRanks
+    from helpers import Ranks
 
-    ranks = TwoRanks(tmp_path_factory.mktemp("ranks"))
+    ranks = Ranks(tmp_path_factory.mktemp("ranks"), 2)
     yield ranks
     ranks.close()
+
+
+@pytest.fixture(scope="session")
+def gpus(two_ranks, tmp_path_factory):
+    from gpus import Gpus
+
+    devices = Gpus(two_ranks, tmp_path_factory.mktemp("gpus"))
+    yield devices
+    devices.close()
 
 
 @pytest.fixture(scope="session")

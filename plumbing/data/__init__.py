@@ -66,6 +66,12 @@ class Dataset:
             tuple(np.frombuffer(store.targets[side], bool) for side in sides) or None,
         )
 
+    def largest(self, new_tokens: int = 0) -> Example:
+        """The example with the most tokens. A prompt is given a response of `new_tokens`."""
+        sizes = np.diff(np.frombuffer(self._store.bounds, np.int64)[:: self._store.answers + 1])
+        example = self[sizes[self._rows].argmax()]
+        return Example(example.prompt, (np.resize(example.prompt, new_tokens),)) if new_tokens else example
+
     def record(self, index: int | np.integer) -> dict[str, Any]:
         """A prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""
         start, end = self._store.record_bounds[self._rows[index] : self._rows[index] + 2]

@@ -17,12 +17,12 @@ import transformers
 
 from plumbing import console
 from plumbing.console import UserError, printable
-from plumbing.launch import signals, user_code
+from plumbing.launch import abort, signals, user_code
 from plumbing.launch.flags import check_flags as check_flags
 from plumbing.launch.flags import parse as parse
 
 _Result = TypeVar("_Result")
-_OUT_OF_MEMORY = (
+OUT_OF_MEMORY = (
     "out of memory. These flags leave the result as it is, and the run resumes with them: a lower "
     "--micro-batch-tokens, and --cache-gib if it samples; if it trains, --activation-checkpointing, --cpu-offload, or "
     "more ranks. For a new training run, try --lora-rank 16 and --quantize, --train-top-layers or a lower --max-length."
@@ -80,6 +80,8 @@ def start(seed: int) -> torch.device:
     else:
         store, rank, ranks = dist.HashStore(), 0, 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    if ranks > 1:
+        abort.listen(store)
     # After FSDP, gloo's threads outlive destroy_process_group. They need the GIL to free the last collective's tensors,
     # and asking for it while Python shuts down aborts a finished run. They cannot be joined, and a barrier is no cure.
     atexit.register(time.sleep, 0.25)
@@ -139,7 +141,9 @@ def clean_exit() -> Iterator[None]:
         sys.exit("error: " + printable(_describe(error)))
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            sys.exit("error: " + _OUT_OF_MEMORY)
+            abort.all_ranks(f"rank {os.environ.get('RANK')} is {OUT_OF_MEMORY}")
+            sys.exit("error: " + OUT_OF_MEMORY)
+        abort.wait_if_heard()
         raise
     except KeyboardInterrupt:
         sys.exit(130)

@@ -174,12 +174,19 @@ def is_classifier(name: str, trust_remote_code: bool = False) -> bool:
 
 
 def load_pretrained(
-    name: str, classifier: bool, dtype: torch.dtype, trust_remote_code: bool = False, **overrides: Any
+    name: str,
+    classifier: bool,
+    dtype: torch.dtype,
+    trust_remote_code: bool = False,
+    for_device: bool = False,
+    **overrides: Any,
 ) -> tuple[Any, set[str]]:
     """A causal LM or sequence classifier with any adapter merged in, and the names of weights that it did not find.
 
-    Unless `dtype` is fp32 the weights stay as stored, so a host never holds an upcast copy that it does not need.
+    The weights stay as stored unless `dtype` is fp32, so a host never holds an upcast copy that it does not need.
+    Even then they do if they are `for_device` and that is a GPU, to which they go a block at a time.
     """
+    upcasts_now = dtype == torch.float32 and not (for_device and torch.cuda.is_available())
     config = load_config(name, trust_remote_code)
     with _loading(name):
         if found := model_names.checkpoint(name):
@@ -192,10 +199,12 @@ def load_pretrained(
         lm, report = families.model_class(config, classifier).from_pretrained(
             name,
             config=config,
-            dtype=dtype if dtype == torch.float32 else "auto",
+            dtype=dtype if upcasts_now else "auto",
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+        if dtype == torch.float32:
+            families.buffers_in_fp32(lm, classifier, trust_remote_code)
         quantize.load_factors(lm, model_names.file(name, quantize.FACTORS))
     if not classifier:
         lm.generation_config = families.savable(lm.generation_config, name)
@@ -255,10 +264,17 @@ def _fit_embeddings(lm: Any, size: int) -> None:
             layer.weight.data[known:] = layer.weight.data[:known].mean(0)
 
 
-def load_start(args: ModelArgs, tokenizer: Any, classifier: bool, dtype: torch.dtype, head_gain: float = 0.0) -> Any:
+def load_start(
+    args: ModelArgs,
+    tokenizer: Any,
+    classifier: bool,
+    dtype: torch.dtype,
+    head_gain: float = 0.0,
+    for_device: bool = False,
+) -> Any:
     """The model that training starts from. A new score head has the deviation `head_gain / sqrt(hidden + 1)`."""
     overrides = {"num_labels": 1} if classifier else {}
-    lm, missing = load_pretrained(args.model, classifier, dtype, args.trust_remote_code, **overrides)
+    lm, missing = load_pretrained(args.model, classifier, dtype, args.trust_remote_code, for_device, **overrides)
     if classifier and not isinstance(getattr(lm, "score", None), nn.Linear):
         raise UserError(f"{args.model} ({lm.config.model_type}) is not a causal LM that can take a score head")
     if "score.weight" in missing:
@@ -284,6 +300,7 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
         adapters.describe(lm)
         torch.manual_seed(torch.initial_seed())  # the adapters depend on --seed, not on what loading drew
         import_peft().inject_adapter_in_model(lora_config(args, lm), lm).eval()
+        adapters.compute_as_the_base(lm)
     if args.train_top_layers:
         top = set(probe.blocks(lm)[-args.train_top_layers :].parameters())
         for parameter in set(lm.parameters()) - top:
@@ -317,7 +334,7 @@ def load_policy(
 
     `paths` are those of a copy that is already loaded, and spare a second check.
     """
-    lm = load_start(args, tokenizer, False, args.dtype)
+    lm = load_start(args, tokenizer, False, args.dtype, for_device=True)
     quantize.mark(lm, args.quantize, args.model)
     policy = common.Policy(lm, value_head).eval()
     _take_paths(policy, args, max_length, paths)
@@ -346,9 +363,10 @@ def load_scorer(
     paths: Paths | None = None,
 ) -> common.Scorer:
     """As `load_policy`, under a scalar head: the checkpoint's own, or else a new one as in `load_start`."""
-    scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain), offset).eval()
+    scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain, for_device=True), offset).eval()
     quantize.mark(scorer.lm, args.quantize, args.model)
     _take_paths(scorer, args, max_length, paths)
+    scorer.unconfirmed = {"trunk": args.model}  # even with the paths of a frozen copy, since this one trains
     families.rehearse_export(scorer.lm, tokenizer, args.model)
     choose_trainable(scorer.lm, args)
     return scorer

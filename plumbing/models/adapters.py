@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import types
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from fastpath.paths import blocks, plain_path
 from plumbing.console import UserError, say, warn
@@ -62,6 +64,57 @@ def describe(lm: Any) -> None:
     say(f"LoRA adapters are on {listed[0]}")
     if others:
         warn(f"these get no adapter, and stay as they are: {listed[1]}. To train them, leave out --lora-rank.")
+
+
+def layers_with(model: nn.Module) -> list[Any]:
+    """Its linear layers that have a plain LoRA adapter."""
+    adapted = [layer for layer in model.modules() if hasattr(layer, "lora_A")]
+    return [x for x in adapted if isinstance(getattr(x.lora_A, "default", None), nn.Linear) and not x.lora_variant]
+
+
+def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+
+
+def _adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
+    outputs, (down, up, scale) = layer.base_layer(inputs), _factors(layer)
+    if not scale:  # as the reference
+        return outputs
+    low_rank = F.linear(inputs, down.to(inputs.dtype)).flatten(0, -2)
+    return torch.addmm(outputs.flatten(0, -2), low_rank, up.to(inputs.dtype).T, alpha=scale).view_as(outputs)
+
+
+def compute_as_the_base(lm: Any) -> None:
+    """peft casts a layer's input to the adapter's fp32, and runs an adapter whose scale is 0. This does neither."""
+    for layer in layers_with(lm):
+        if isinstance(layer.lora_dropout["default"], nn.Identity) and layer.lora_B["default"].bias is None:
+            layer.forward = types.MethodType(_adapted_forward, layer)
+
+
+def merged_copy(layer: Any) -> nn.Linear:
+    """A plain layer that computes what this one does now."""
+    base, (down, up, scale) = layer.base_layer, _factors(layer)
+    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+    plain: Any = nn.Linear(1, 1, bias=False, device="meta")
+    plain.weight = nn.Parameter(torch.addmm(weight.float(), up.float(), down.float(), alpha=scale).to(weight.dtype))
+    plain.bias = None if base.bias is None else nn.Parameter(base.bias.detach())
+    return plain
+
+
+@contextlib.contextmanager
+def disturbed(model: nn.Module) -> Iterator[None]:
+    """A new adapter adds 0, which would hide any fault in it. Inside, each adds about a tenth of its layer's input."""
+    ups = [_factors(layer)[1].detach() for layer in layers_with(model)]
+    shards = [up.to_local() if isinstance(up, DTensor) else up for up in ups]
+    before, generator = [shard.clone() for shard in shards], torch.Generator().manual_seed(0)
+    try:
+        for layer, shard in zip(layers_with(model), shards):
+            deviation = 0.2 / (_factors(layer)[2] * shard.shape[1] ** 0.5)
+            shard.copy_(torch.randn(shard.shape, generator=generator) * deviation)
+        yield
+    finally:
+        for shard, own in zip(shards, before):
+            shard.copy_(own)
 
 
 def merged(wrapped: Any) -> Any:

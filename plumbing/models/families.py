@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from fastpath.paths import plain_path, text_part
@@ -52,6 +53,20 @@ def widen(config: Any, name: str, quiet: bool = False) -> None:
     stored["dequantize"] = True
     if not quiet:
         say_once(f"{name} is stored in {method}, and is dequantised as it loads")
+
+
+def buffers_in_fp32(lm: Any, classifier: bool, trust_remote_code: bool) -> None:
+    """Loading in 16 bits also rounds constants that are not stored, such as Gemma's embedding scale. Make them anew."""
+    rounded = [name for name, buffer in lm.named_buffers() if buffer.is_floating_point() and buffer.itemsize == 2]
+    if not rounded:
+        return
+    kind, options = model_class(lm.config, classifier), {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    config, stored = copy.deepcopy(lm.config), lm.state_dict().keys()
+    with no_init_weights():  # so its weights are never touched, and take no memory
+        exact = kind.from_config(config, **options) if hasattr(kind, "from_config") else kind(config)
+    for name in rounded:
+        owner, _, attribute = name.rpartition(".")
+        setattr(lm.get_submodule(owner), attribute, (lm if name in stored else exact).get_buffer(name).float())
 
 
 def freeze_all_but_text(lm: Any) -> None:

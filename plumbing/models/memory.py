@@ -1,6 +1,7 @@
 """Put a model on its device a block at a time, with the options that trade time for memory."""
 
 import functools
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,11 @@ class MemoryArgs:
         check_flags(self, above_zero="micro_batch_tokens")
 
 
+placed: weakref.WeakKeyDictionary[nn.Module, MemoryArgs] = (
+    weakref.WeakKeyDictionary()
+)  # with the flags that placed each
+
+
 def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """Arguments for `fully_shard`: compute in `dtype`, sum gradients in fp32, and free what was gathered."""
     world: Any = dist.group.WORLD
@@ -52,6 +58,7 @@ def apply_compile(model: nn.Module, args: MemoryArgs) -> None:
         return
     # Every model's blocks share one function, with a graph for each kind of layer, in training, scoring and sampling.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
+    torch._dynamo.config.specialize_float = True  # or a float is a host tensor, which a CUDA graph must not copy
     for block in probe.blocks(model):
         block.forward = torch.compile(block.forward, dynamic=True)
     if isinstance(model, common.Policy):
@@ -117,6 +124,12 @@ def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: tor
         _move(model, dtype, device)
         if device.type == "cpu":
             _add_embedding_rows_in_place(model.get_submodule("lm"))
+    _settle(model, args, dtype)
+
+
+def _settle(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> None:
+    placed[model] = args
+    probe.confirm(model, dtype, args.compile)
 
 
 def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
@@ -131,6 +144,7 @@ def place_whole(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: 
     probe.agree(model)
     apply_compile(model, args)
     _move(model, dtype, device)
+    _settle(model, args, dtype)
 
 
 def _add_embedding_rows_in_place(lm: Any) -> None:

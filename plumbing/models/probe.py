@@ -1,6 +1,11 @@
-"""The start-up check: choose a model's fast paths, by trying each on the run's device at the run's precision."""
+"""The start-up check: choose a model's fast paths, by trying each on the run's device at the run's precision.
+
+It chooses on the weights as they are loaded. It confirms the choice on the model as it will run, after LoRA,
+quantising, compiling and sharding.
+"""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 import common
 from fastpath import attention, decoding
@@ -17,7 +23,7 @@ from fastpath.paths import blocks as blocks
 from fastpath.positions import steady_positions
 from plumbing import launch
 from plumbing.console import UserError, warn
-from plumbing.models import quantize, trials
+from plumbing.models import adapters, quantize, sampling, trials
 
 _ATTENTION = {
     "varlen": "attention by segments (varlen_attn)",
@@ -40,11 +46,9 @@ _SHORT_WINDOW = 4
 def _on_device(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Lend the model frozen copies of its weights, as it will compute with them.
 
-    Once they fill half of a GPU's free memory, later blocks share an earlier one's. Every layer still runs. In a
-    model that is to be quantised, all share the first's.
+    Once they fill half of a GPU's free memory, later blocks share an earlier one's. Every layer still runs.
     """
     room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else float("inf")
-    room = 0 if device.type != "cpu" and quantize.is_marked(model) else room
     alike: dict[tuple[str, torch.Size], Tensor] = {}
     with contextlib.ExitStack() as undo:
         for name, parameter in model.named_parameters():
@@ -99,6 +103,8 @@ def _fault(model: WithPaths, paths: Paths, trial: Callable[[Any], None]) -> Exce
         trial(model)
     except Exception as error:  # a family or a kernel that cannot take our layout fails in a way of its own
         model.take(before)
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
         return error
     return None
 
@@ -141,21 +147,22 @@ def _choose_attention(model: WithPaths, own: trials.Own, windowed: bool, device:
         yield _no(_ATTENTION["mask"], error)
 
 
-def _choose_sampler(policy: common.Policy, device: torch.device) -> Iterator[str]:
+def _choose_sampler(policy: common.Policy, device: torch.device, trial: Callable[[Any], None]) -> Iterator[str]:
+    policy.take(replace(policy.paths, sampler="single", graph=False))
     candidates: list[Any] = ["padded"]
     if policy.paths.attention in attention.KERNELS:
         candidates = ["ragged"] * (policy.paths.attention == "varlen") + ["even", "padded"]
     else:
         yield "no sampler with our KV cache, because that needs attention by segments"
     for candidate in candidates:
-        if not (error := _fault(policy, replace(policy.paths, sampler=candidate), trials.check_sampler)):
+        if not (error := _fault(policy, replace(policy.paths, sampler=candidate), trial)):
             break
         yield _no(_SAMPLER[candidate], error)
     if not policy.own_cache:
         return
     policy.take(replace(policy.paths, cache_width=decoding.cache_width(policy.lm, device)))
     with_graph = replace(policy.paths, graph=True)
-    if decoding.has_graphs(device) and (error := _fault(policy, with_graph, trials.check_sampler)):
+    if decoding.has_graphs(device) and (error := _fault(policy, with_graph, trial)):
         yield _no("CUDA graph for the decode step", error)
 
 
@@ -164,7 +171,7 @@ def _refuse_unless_causal(own: trials.Own, name: str, lm: Any) -> None:
         if own.sees_later_tokens():
             raise UserError(f"{name} lets a token see later ones: give a causal LM")
     except RuntimeError as error:
-        if "dtype" in str(error) and lm.get_input_embeddings().weight.dtype != torch.float32:
+        if not isinstance(error, torch.OutOfMemoryError) and lm.get_input_embeddings().weight.dtype != torch.float32:
             raise UserError(f"{name} cannot compute in bf16: add --precision fp32 ({error})") from None
         raise
 
@@ -182,7 +189,7 @@ def _choose(model: WithPaths, max_length: int, name: str, device: torch.device) 
         else:
             yield from _choose_attention(model, own, windowed, device)
         if isinstance(model, common.Policy) and not _changes_frequencies(config, max_length):
-            yield from _choose_sampler(model, device)
+            yield from _choose_sampler(model, device, trials.check_sampler)
 
 
 def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtype | None = None) -> str:
@@ -197,6 +204,7 @@ def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtyp
         for slower in _choose(model, max_length, name, device):
             warn(f"{name} takes a slower path: {slower}")
     paths, is_policy = model.paths, isinstance(model, common.Policy)
+    model.unconfirmed = {"trunk": name, "sampler": name}
     parts = [_ATTENTION[paths.attention], "a score head, no sampler"]
     if is_policy:
         parts[1:] = [_HEAD[paths.head], _SAMPLER[paths.sampler] + " in a CUDA graph" * paths.graph]
@@ -205,7 +213,60 @@ def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtyp
 
 
 def agree(model: nn.Module) -> None:
-    """Ranks that packed differently would deal a batch differently, and wait for each other for ever."""
-    if isinstance(model, WithPaths) and len(set(launch.gather((model.packed, model.direct_head)))) > 1:
-        warn(f"the start-up check differed among the {dist.get_world_size()} ranks, so all take the plain path")
-        model.take(Paths())
+    """Ranks that packed differently would deal a batch differently, and wait for each other for ever.
+
+    Those that sampled differently would round differently, and wait for the slowest. So all take its paths.
+    """
+    if not isinstance(model, WithPaths) or len(set(chosen := launch.gather(model.paths))) == 1:
+        return
+    differed = f"the start-up check differed among the {dist.get_world_size()} ranks"
+    if len({(paths.attention, paths.head) for paths in chosen}) > 1:
+        warn(f"{differed}, so all take the plain path")
+        return model.take(Paths())
+    model.take(max(chosen, key=lambda paths: (list(_SAMPLER).index(paths.sampler), not paths.graph)))
+    warn(f"{differed}, so each takes a slower path: a {_SAMPLER[model.paths.sampler]}")
+
+
+def _is_as_loaded(model: nn.Module, compile: bool) -> bool:
+    return not (compile or isinstance(model, FSDPModule) or adapters.layers_with(model) or quantize.is_applied(model))
+
+
+@torch.no_grad()
+def confirm(model: nn.Module, dtype: torch.dtype, compile: bool) -> None:
+    """Try the trunk and the head again, on the placed model. Every rank must call this."""
+    if not isinstance(model, WithPaths) or not (name := model.unconfirmed.pop("trunk", None)):
+        return
+    if _is_as_loaded(model, compile):
+        return
+    register_fsdp_forward_method(model, "inside")
+    own = trials.Own(model.lm, model, dtype)
+    with adapters.disturbed(model):
+        while True:
+            try:
+                own.check_trunk(model)
+                if compile and isinstance(model, common.Policy) and model.direct_head:
+                    trials.check_placed_head(model)
+                return
+            except trials.Mismatch as error:
+                if not model.packed:
+                    advice = "leave out --compile" if compile else "try --precision fp32"
+                    raise UserError(f"as it will run, {name} is wrong even unpacked ({error}): {advice}") from None
+                warn(f"{name} takes a slower path as it will run: {_no(_ATTENTION[model.paths.attention], error)}")
+            if model.paths.attention == "varlen":
+                sampler = "even" if model.own_cache else model.paths.sampler
+                model.take(replace(model.paths, attention="sdpa", sampler=sampler))
+            else:
+                model.take(Paths(head=model.paths.head, sampler="padded" if model.own_cache else model.paths.sampler))
+
+
+@torch.no_grad()
+def confirm_sampler(policy: common.Policy, compile: bool) -> None:
+    """Before the first rollout, since only a script that samples can gather the policy. Every rank must call this."""
+    if not (name := policy.unconfirmed.pop("sampler", None)) or _is_as_loaded(policy, compile):
+        return
+    trial = functools.partial(trials.check_sampler, compile=compile)
+    with adapters.disturbed(policy), sampling.gathered(policy):
+        if policy.paths.sampler != "single" and _fault(policy, policy.paths, trial):
+            for slower in _choose_sampler(policy, launch.device(), trial):
+                warn(f"{name} takes a slower path as it will run: {slower}")
+    agree(policy)

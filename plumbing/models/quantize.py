@@ -75,7 +75,8 @@ class Quantized(nn.Module):
     def widened(self) -> Tensor:
         """The dequantised weight, [outputs, inputs], without the adapters' part."""
         if self._kind == "8bit":
-            return (self.packed * (self.scales[:, None] / 127)).to(self._dtype)
+            weight = torch.empty_like(self.packed, dtype=self._dtype)  # with `out`, no fp32 copy is ever written
+            return torch.mul(self.packed, self.scales[:, None] / 127, out=weight)
         library = import_bitsandbytes()
         state = library.QuantState(self.scales, self._shape, blocksize=_BLOCK, quant_type="nf4", dtype=self._dtype)
         return library.dequantize_4bit(self.packed, state).view(self._shape)
@@ -118,6 +119,10 @@ def mark(lm: Any, kind: str | None, name: str) -> None:
 
 def is_marked(model: nn.Module) -> bool:
     return any(hasattr(layer, "quantize_as") for layer in model.modules())
+
+
+def is_applied(model: nn.Module) -> bool:
+    return any(isinstance(layer, Quantized) for layer in model.modules())
 
 
 def apply(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:

@@ -6,7 +6,7 @@ others are sampled beside it, or on which rank. A temperature of 0 is greedy, an
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,11 @@ from fastpath import attention, dealing, decoding
 from fastpath.head import compiled
 from fastpath.paths import blocks
 from fastpath.positions import max_positions
-from plumbing.console import UserError, say, warn_once
+from plumbing.console import UserError, say, say_once, warn_once
+from plumbing.models import adapters
 
 _SHARE_OF_FREE = 0.8  # the rest is for prefill's activations and the recorded step
+_SHARE_FOR_MERGING = 0.3  # of the free memory. The cache needs the rest more.
 # A prompt's last tag, if it opens reasoning: <think>, [THINK], <|START_THINKING|>, <|channel>thought
 _OPEN_REASONING = re.compile(r"[<\[](?![^\s<\[]*(?:/|end|no))[^\s<\[]*(?:think|thought)[^\s<\[]*\s*\Z", re.IGNORECASE)
 _HasEnded = Callable[[np.ndarray, np.ndarray], bool]
@@ -87,29 +89,64 @@ class _Direct(nn.Module):
         return block if name == "block" else getattr(block, name)
 
 
+def _swap(undo: contextlib.ExitStack, model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> None:
+    for parent, name, child in [(each, *named) for each in model.modules() for named in each.named_children()]:
+        if child in stand_ins:
+            setattr(parent, name, stand_ins[child])
+            undo.callback(setattr, parent, name, child)
+
+
 @contextlib.contextmanager
-def _gathered(policy: common.Policy, compile: bool) -> Iterator[None]:
+def gathered(policy: common.Policy) -> Iterator[None]:
     """Gather the weights once. No collective follows, so each rank can stop when its own rows are done."""
-    to_compile = set(blocks(policy)) if compile else set()
-    children = [(parent, *named) for parent in policy.modules() for named in parent.named_children()]
+    is_gathered = any(isinstance(block, _Direct) for block in blocks(policy))
+    sharded = [module for module in policy.modules() if isinstance(module, FSDPModule) and not is_gathered]
     with contextlib.ExitStack() as undo:
-        for module in policy.modules():
-            if isinstance(module, FSDPModule):
-                module.unshard()
-                undo.callback(module.reshard)
-        for parent, name, child in children:
-            if isinstance(child, FSDPModule) or child in to_compile:
-                setattr(parent, name, _Direct(child, child in to_compile))
-                undo.callback(setattr, parent, name, child)
+        for module in sharded:
+            module.unshard()
+            undo.callback(module.reshard)
+        _swap(undo, policy, {module: _Direct(module, False) for module in sharded})
+        yield
+
+
+def _free(device: torch.device) -> int:
+    """What training has freed counts, as do the last rollout's graphs. A recording cannot reclaim either."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _merged_adapters(policy: common.Policy, device: torch.device) -> dict[nn.Module, nn.Module]:
+    """On a GPU an adapter triples a layer's launches, which are what a decode step's time goes on."""
+    layers = adapters.layers_with(policy) if device.type == "cuda" else []
+    size = sum(layer.in_features * layer.out_features for layer in layers)
+    if layers and size * policy.lm.get_input_embeddings().weight.itemsize > _SHARE_FOR_MERGING * _free(device):
+        say_once("there is no room for a merged copy of the policy, so the sampler runs its adapters, which is slower")
+        return {}
+    return {layer: adapters.merged_copy(layer) for layer in layers}
+
+
+@contextlib.contextmanager
+def _for_decoding(policy: common.Policy, compile: bool, device: torch.device) -> Iterator[None]:
+    lm = policy.lm
+    with gathered(policy), contextlib.ExitStack() as undo:
+        if policy.own_cache:
+            _swap(undo, policy, _merged_adapters(policy, device))
+        if policy.own_cache and compile:
+            own = {each: each.block if isinstance(each, _Direct) else each for each in blocks(policy)}
+            _swap(undo, policy, {each: _Direct(block, True) for each, block in own.items()})
+        # Under a recording, "auto" copies an expert for each token unless the GPU has a grouped kernel.
+        if policy.paths.graph and getattr(lm.config.get_text_config(), "_experts_implementation", None) == "auto":
+            lm.set_experts_implementation("grouped_mm")
+            undo.callback(lm.set_experts_implementation, "auto")
+        if device.type == "cpu" and policy.own_cache and not compile:
+            undo.enter_context(decoding.CpuProducts())
         yield
 
 
 def _budget(cache_gib: float | None, device: torch.device) -> int:
     """Bytes for one group's cache."""
-    if cache_gib is not None or device.type != "cuda":
-        return int((cache_gib or 1) * 2**30)
-    torch.cuda.empty_cache()  # what training has freed counts, and a recording cannot reclaim it
-    return int(_SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0])
+    default = _SHARE_OF_FREE * _free(device) if device.type == "cuda" else 2**30
+    return int(default if cache_gib is None else cache_gib * 2**30)
 
 
 def _groups(policy: common.Policy, rooms: np.ndarray, limits: np.ndarray, budget: int) -> list[list[int]]:
@@ -158,9 +195,7 @@ def sample(
     outputs = torch.zeros(3, *uniforms.shape, device=device)
     if policy.own_cache and not attention.takes_layouts(lm):  # a fork has set the switch itself
         attention.use_kernel(lm, attention.own_kernel(lm))
-    is_eager_cpu = device.type == "cpu" and policy.own_cache and not (compile or paths.graph)
-    products = decoding.CpuProducts() if is_eager_cpu else contextlib.nullcontext()
-    with _gathered(policy, compile and policy.own_cache), products:
+    with _for_decoding(policy, compile, device):
         for group in _groups(policy, rooms, most, _budget(cache_gib, device)):
             rows, these = common.to_device(np.array(group), device), [prompts[i] for i in group]
             draws = uniforms[rows].float()

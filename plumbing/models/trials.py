@@ -16,9 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from fastpath import decoding
+from fastpath import attention, decoding
 from fastpath.head import Head
 from fastpath.paths import WithPaths
+from fastpath.segments import Segments
+from plumbing import launch
 from plumbing.models import sampling
 
 _MARGIN = 3  # times the model's own rounding
@@ -56,16 +58,28 @@ def _compare(what: str, error: Tensor, rounding: Tensor) -> None:
         raise _TooFar(f"its {what} differ from the model's own by {ours:.1e}, where rounding explains {own:.1e}")
 
 
-def _in_some_attempt(trial: Callable[[int], None]) -> None:
-    for attempt in range(_ATTEMPTS - 1):
-        with contextlib.suppress(_TooFar):
-            return trial(attempt)
-    trial(_ATTEMPTS - 1)
+def _in_some_attempt(trial: Callable[[int], None], together: bool = False) -> None:
+    """A trial of a sharded model has collectives, so the ranks must make their attempts `together`."""
+    for attempt in range(_ATTEMPTS):
+        fault = None
+        try:
+            trial(attempt)
+        except Mismatch as error:
+            fault = error
+        fault = next(filter(None, launch.gather(fault)), None) if together else fault
+        if not isinstance(fault, _TooFar):
+            break
+    if fault:
+        raise fault
 
 
-def _padded(rows: Sequence[np.ndarray], filler: int, width: int, lm: Any) -> Tensor:
+def _uncompiled() -> Any:
+    return torch.compiler.set_stance("force_eager")
+
+
+def _padded(rows: Sequence[np.ndarray], filler: int, width: int, device: torch.device) -> Tensor:
     padded = [np.pad(row, (0, width - len(row)), constant_values=filler) for row in rows]
-    return common.to_device(np.array(padded, np.int64), lm.get_input_embeddings().weight.device)
+    return common.to_device(np.array(padded, np.int64), device)
 
 
 class Own:
@@ -74,8 +88,11 @@ class Own:
     Some ids are decoys, which no scored position may see. Their gradient is then exactly 0, at any precision.
     """
 
-    def __init__(self, lm: Any) -> None:
-        self._lm, vocabulary = lm, len(lm.get_input_embeddings().weight)
+    def __init__(self, lm: Any, placed: WithPaths | None = None, dtype: torch.dtype | None = None) -> None:
+        """Once the model is `placed` it may be sharded, and compute in another `dtype` than its weights'."""
+        weight = lm.get_input_embeddings().weight
+        self._lm, self._placed, self._dtype, vocabulary = lm, placed, dtype or weight.dtype, len(weight)
+        self._device = launch.device() if placed else weight.device
         self._count = min(_IDS, vocabulary)
         self._decoy = (vocabulary - self._count) // 2  # special tokens lie at the ends
         self._results = functools.cache(self._run)
@@ -93,7 +110,8 @@ class Own:
     def _handles(self) -> Iterator[Tensor]:
         """Zeros that are added to the embeddings, a row for each id. Their gradient does not depend on a layout."""
         embedding = self._lm.get_input_embeddings()
-        handles = embedding.weight.new_zeros(self._count, embedding.weight.shape[1]).requires_grad_()
+        shape = (self._count, embedding.weight.shape[1])
+        handles = torch.zeros(shape, dtype=self._dtype, device=self._device, requires_grad=True)
 
         def hook(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
             return output + handles[(inputs[0] - self._decoy).clamp(0, self._count - 1)]
@@ -103,51 +121,99 @@ class Own:
 
     def _with_gradient(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         with self._handles() as handles:
-            hidden = forward().float()
+            hidden = (self._placed.inside(forward) if self._placed else forward()).float()
             (gradient,) = torch.autograd.grad((hidden * _normal(hidden, 1)).sum(), handles)
         return hidden.detach(), gradient.float()
 
     def _run(self, attempt: int, disturb: bool) -> tuple[Tensor, Tensor]:
         pairs = [(e.prompt, c) for e in self._examples(attempt) for c in e.continuations if c[0] != self._decoy]
-        ids = _padded([np.concatenate(pair) for pair in pairs], self._decoy, 13, self._lm)
+        ids = _padded([np.concatenate(pair) for pair in pairs], self._decoy, 13, self._device)
 
         def forward() -> Tensor:
             hidden = self._lm.base_model(input_ids=ids, use_cache=False)[0]
             return torch.cat([row[len(p) - 1 : len(p) + len(c) - 1] for row, (p, c) in zip(hidden, pairs)])
 
-        with _disturbed(self._lm) if disturb else contextlib.nullcontext():
+        with _disturbed(self._lm) if disturb else contextlib.nullcontext(), _uncompiled():
             return self._with_gradient(forward)
 
     def sees_later_tokens(self) -> bool:
         return bool(self._results(0, False)[1][0].abs().sum() > 0)
 
-    def check_attention(self, model: WithPaths) -> None:
+    def check_trunk(self, model: WithPaths) -> None:
         def trial(attempt: int) -> None:
-            batch = common.pack(self._examples(attempt), range(5), 7, True, device)
+            batch = common.pack(self._examples(attempt), range(5), 7, model.packed, self._device)
             ours = self._with_gradient(lambda: common.hidden_states(self._lm, batch)[batch.sources])
+            own, disturbed = self._results(attempt, False), self._results(attempt, True)
             if ours[1][0].any():
                 raise Mismatch("a token then sees its neighbours in the row")
-            own, disturbed = self._results(attempt, False), self._results(attempt, True)
             for what, mine, exact, rounded in zip(("hidden states", "gradients"), ours, own, disturbed):
                 _compare(what, mine - exact, rounded - exact)
 
-        device = self._lm.get_input_embeddings().weight.device
-        _in_some_attempt(trial)
+        _in_some_attempt(trial, together=self._placed is not None)
+
+    def check_attention(self, model: WithPaths) -> None:
+        self.check_trunk(model)
+        if attention.takes_layouts(self._lm):
+            _check_kernel(self._lm)
         # With small weights positions hardly show, so also see that they are read at all.
-        batch = common.pack(self._examples(0)[2:], range(1), 7, True, device)
+        batch = common.pack(self._examples(0)[2:], range(1), 7, True, self._device)
         moved = replace(batch, position_ids=batch.position_ids * 2)
         if torch.equal(common.hidden_states(self._lm, batch), common.hidden_states(self._lm, moved)):
             raise Mismatch("it does not read the positions that it is given")
+
+
+class _Layers:
+    """A layout that notes each kind of attention in a model, with an example of its inputs."""
+
+    def __init__(self) -> None:
+        self.found: dict[tuple, tuple[attention.Layer, Tensor, Tensor]] = {}
+
+    @torch.compiler.disable
+    def attend(self, layer: attention.Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if layer.eager is None:
+            self.found[layer, q.shape, k.shape] = layer, q, k
+        return v.new_zeros(*q.shape[:2], v.shape[2])
+
+
+def _check_kernel(lm: Any, ragged: bool | None = None) -> None:
+    """On sharp random scores, beside the formula. A model's own may be too flat to show a scale that is 10% off.
+
+    It tries training's kernel, or else the decode step's, for a cache that is `ragged` or not.
+    """
+    device, layers, count = lm.get_input_embeddings().weight.device, _Layers(), 24
+    places = torch.arange(count, device=device)
+    with _uncompiled():
+        attention.trunk(lm, torch.zeros_like(places)[None], places[None], layers)
+    for layer, like_q, like_k in layers.found.values():
+        scale = layer.scale or like_q.shape[2] ** -0.5
+        q = (_normal(like_q, 0) * 2 / scale / like_q.shape[2] ** 0.5).to(like_q.dtype)  # scores have a deviation of 2
+        k, v = (_normal(like_k, seed).to(like_k.dtype) for seed in (1, 2))
+        behind = places[:, None] - places
+        allowed = (behind >= 0) & (behind < (layer.window or count))
+        keys, values = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        weights = (torch.einsum("qhd,khd->hqk", q.float(), keys) * scale).where(allowed, -torch.inf).softmax(2)
+        exact = torch.einsum("hqk,khd->qhd", weights, values)
+        if ragged is None:
+            ours = Segments([[count]], device).attend(layer, q, k, v)
+        elif ragged:
+            bounds = tuple(common.to_device(np.array(x, np.int32), device) for x in ([0, 1], [0, count], [count]))
+            ours = layer.varlen_step(q[-1:], k, v, bounds, count)
+        else:
+            ours = layer.dense(q[None, -1:], k[None], v[None], allowed[None, -1:])[0]
+        _compare("attention's outputs", ours - exact[-len(ours) :], _last_bit(q.dtype) * exact[-len(ours) :])
 
 
 def check_head(policy: common.Policy) -> None:
     lm, layer = policy.lm, policy.lm.get_output_embeddings()
     if type(layer) is not nn.Linear:
         raise Mismatch("its head is not a linear layer")
-    ids = _padded([np.random.default_rng(0).integers(len(lm.get_input_embeddings().weight), size=6)], 0, 6, lm)
-    hidden = lm.base_model(input_ids=ids, use_cache=False)[0][0]
+    ids = _padded(
+        [np.random.default_rng(0).integers(len(lm.get_input_embeddings().weight), size=6)], 0, 6, layer.weight.device
+    )
+    with _uncompiled():
+        hidden = lm.base_model(input_ids=ids, use_cache=False)[0][0]
     # Scale up what goes into the head, since a soft cap leaves small logits as they are.
-    with layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 256,)):
+    with layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 256,)), _uncompiled():
         own = lm(input_ids=ids, use_cache=False).logits[0].float()
         with _disturbed(lm):
             rounded = lm(input_ids=ids, use_cache=False).logits[0].float()
@@ -159,28 +225,38 @@ def check_head(policy: common.Policy) -> None:
     head, labels = replace(Head.of(lm, 0.9), weight=weight, bias=bias), (ids[0] + 1) % len(weight)
     with torch.enable_grad():
         inputs = (hidden.clone().requires_grad_(), weight.requires_grad_())
-        both = (head.logprobs(inputs[0], labels), -F.cross_entropy(head.logits(inputs[0]), labels, reduction="none"))
+        both = (
+            head.logprobs(inputs[0], labels, policy.compile_head),
+            -F.cross_entropy(head.logits(inputs[0]), labels, reduction="none"),
+        )
         ours, plain = ((x.detach(), *torch.autograd.grad(x, inputs, _normal(x, 1))) for x in both)
     for what, mine, exact in zip(("log-probs", "gradients", "gradients"), ours, plain):
         _compare(what, mine.float() - exact.float(), last_bit * exact.float())
 
 
-def check_sampler(policy: common.Policy) -> None:
-    _in_some_attempt(functools.partial(_sampler_trial, policy))
+def check_placed_head(policy: common.Policy) -> None:
+    _in_some_attempt(lambda _: policy.inside(functools.partial(check_head, policy)), together=True)
 
 
-def _sampler_trial(policy: common.Policy, attempt: int) -> None:
+def check_sampler(policy: common.Policy, compile: bool = False) -> None:
+    if policy.own_cache:
+        _check_kernel(policy.lm, ragged=policy.paths.sampler == "ragged")
+    _in_some_attempt(functools.partial(_sampler_trial, policy, compile))
+
+
+def _sampler_trial(policy: common.Policy, compile: bool, attempt: int) -> None:
     """Half of the rows end early, so that the others go on in a smaller batch, and in a second CUDA graph."""
     lm, rng, embeddings = policy.lm, np.random.default_rng(attempt), policy.lm.get_input_embeddings().weight
     steps = decoding.steps_between_checks(embeddings.device) + 4
     ids, limits = rng.integers(len(embeddings), size=12), [2, steps, 2, steps]
     prompts = [ids[:3], ids[3:10], ids[:3], ids[10:]]
     uniforms = common.to_device(rng.random((4, steps), np.float32), embeddings.device)
-    tokens, logprobs, entropy = sampling.sample(policy, prompts, uniforms, 0.9, [], 8.0, 8, limits=limits)
+    tokens, logprobs, entropy = sampling.sample(policy, prompts, uniforms, 0.9, [], 8.0, 8, compile, limits)
 
     whole = [np.concatenate([p, row[:n]]) for p, row, n in zip(prompts, tokens.cpu().numpy(), limits)]
-    inputs = _padded(whole, int(ids[0]), 7 + steps, lm)
+    inputs = _padded(whole, int(ids[0]), 7 + steps, embeddings.device)
 
+    @_uncompiled()
     def forward() -> Tensor:
         logits = lm(input_ids=inputs, use_cache=False).logits
         drawn_from = torch.cat([row[len(p) - 1 : len(p) - 1 + n] for row, p, n in zip(logits, prompts, limits)])

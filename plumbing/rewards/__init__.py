@@ -19,7 +19,7 @@ from fastpath.positions import steady_positions
 from plumbing import chat, launch, models
 from plumbing.console import UserError, say, say_once, warn, warn_once
 from plumbing.launch import user_code
-from plumbing.models import probe, quantize
+from plumbing.models import headroom, probe, quantize
 from plumbing.rewards import shared_base
 from plumbing.rewards.logs import Logs
 from plumbing.storage import model_names
@@ -182,7 +182,7 @@ def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits
     if reward.function is not None:
         return reward
     name, label = model_names.split_label(reward.name)
-    lm, missing = models.load_pretrained(name, True, dtype, trust_remote_code)
+    lm, missing = models.load_pretrained(name, True, dtype, trust_remote_code, for_device=True)
     if missing:
         raise UserError(f"--reward {name} has no trained {min(missing)}, so it would score at random: run reward.py")
     quantize.mark(lm, bits, name)
@@ -253,17 +253,18 @@ def _encode_foreign(reward: Reward, prompt: Any, answer: Any, limit: int) -> dic
     return tokenizer(text + "\n\n" * is_chat + completion, **options)
 
 
+@headroom.retried
 def _score_with_model(
     reward: Reward, model: Any, prompts: list[Any], answers: list[Any], max_tokens: int, device: torch.device
 ) -> dict[int, float]:
-    limit = _longest_text(model.lm, reward.tokenizer)
+    limit, max_tokens = _longest_text(model.lm, reward.tokenizer), headroom.lowered(max_tokens)
     if reward.mean is None:
         rows = [_encode_foreign(reward, prompt, answer, limit) for prompt, answer in zip(prompts, answers)]
         return _score_padded(model, rows, max_tokens, device)
     texts = [np.array(ids or [0]) for ids in chat.encode_answers(reward.tokenizer, prompts, answers, limit)]
     examples = [common.Example(ids[:1], (ids[1:],)) for ids in texts]
     batches = list(common.micro_batches(examples, max_tokens, model.packed, device))
-    scores = torch.cat([model(batch) for batch in batches])
+    scores = torch.cat([model(batch) for batch in headroom.gathered_once(batches, reward.model)])
     return dict(zip(torch.cat([batch.sequences for batch in batches]).tolist(), scores.tolist()))
 
 

@@ -12,10 +12,15 @@ from torch import Tensor
 
 import common
 from plumbing import data, models, rewards, runs
-from plumbing.models import sampling
+from plumbing.console import warn
+from plumbing.launch import user_code
+from plumbing.models import probe, sampling
 from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, turns
 from plumbing.rollouts.environments import EpisodeArgs
+
+_ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
+_FAR_GAP = 0.5
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,7 @@ def generate(
     prompts, records = [dataset[row].prompt for row in rows], [dataset.record(row) for row in rows]
     device, (count, width), group_size = uniforms.device, uniforms.shape, len(uniforms) // len(prompts)
     stop_ids = models.stop_ids(policy.lm, tokenizer)
+    probe.confirm_sampler(policy, memory.compile)
     writer = turns.Writer(tokenizer, stop_ids, episode.stop, keeps_special=bool(episode.stop or episode.environment))
     transcripts = [turns.Transcript(*row) for row in zip(prompts, records) for _ in range(group_size)]
 
@@ -186,6 +192,19 @@ def replace_groups(episodes: Episodes, unwanted: np.ndarray, others: Episodes, w
     extra = episodes.metrics.get("extra_groups", 0) + len(others.examples)
     fields = {name: mixed(name) for name in vars(episodes) if name != "metrics"}
     return Episodes(**fields, metrics=episodes.metrics | times | {"extra_groups": extra})
+
+
+def check_sampler_gap(gap: Tensor | float, dtype: torch.dtype, temperature: float, step: int) -> None:
+    """`gap` is the mean distance between the sampler's log-probs and training's, the same on every rank."""
+    colder = max(1, 1 / temperature)  # logits are divided by the temperature, and their rounding with them
+    value, explained = float(gap), colder * _ROUNDING_GAP[dtype]  # a host read
+    found = f"step {step}: sampler_gap is {value:.2g} nats a token, where rounding explains up to {explained:.2g}"
+    if value > colder * _FAR_GAP:
+        raise user_code.Failure(
+            f"{found}, so the episodes are not the policy's. Leave out --compile if it is set, or try --precision fp32"
+        )
+    if value > explained:
+        warn(f"{found}, so the episodes are somewhat off-policy")
 
 
 def count_scored(lines: Sequence[dict[str, Any]]) -> int:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from traceback import clear_frames
 from typing import Any, Literal
 
 import numpy as np
@@ -20,10 +21,12 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+import common
 from plumbing import data, disk, launch, trackers
 from plumbing.console import UserError, say, warn
 from plumbing.data.order import Order
 from plumbing.launch import signals, user_code
+from plumbing.models import headroom
 from plumbing.models.memory import MemoryArgs
 from plumbing.runs import keep_best, start_from
 from plumbing.storage import checkpoints, model_names, out_folder, records
@@ -56,9 +59,11 @@ class RunArgs:
     """Also keep the checkpoint with the best value of this eval/ metric, as OUT/best. Add :min or :max to say which."""
     start_from: Path | None = None
     """A run or its checkpoint. Go on from its weights, optimizer and step in a new --out, with the same --model."""
+    save_minutes: float = 30
+    """Also save when this long has passed with no checkpoint. Such a one lasts until the next. 0 turns it off."""
 
     def __post_init__(self) -> None:
-        launch.check_flags(self, above_zero="keep_checkpoints", at_least_zero="save_every eval_every")
+        launch.check_flags(self, above_zero="keep_checkpoints", at_least_zero="save_every eval_every save_minutes")
 
 
 # Of the shared flags. A script gives the rules for its own to `Settings.of`.
@@ -172,6 +177,9 @@ class Run(contextlib.ExitStack):
         self._writes = dist.get_rank() == 0
         self._line: dict[str, float] = {}
         self._step = self._signal = self._agreed_signal = 0
+        self._state: checkpoints.State
+        self._saved_at, self._is_overdue = time.monotonic(), False
+        self._before_step: tuple[int, dict[str, Tensor]] = (0, {})  # the count of updates, and the state's `extra`
         self._profiler: torch.profiler.profile | None = None
         self._source: model_names.Checkpoint | None = None
         self._best = None if args.keep_best is None else keep_best.Best(args.keep_best, args.out)
@@ -205,19 +213,27 @@ class Run(contextlib.ExitStack):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
         try:
-            if isinstance(error, user_code.Failure) and (step := self._save_what_is_done()):
+            is_out_of_memory = isinstance(error, torch.OutOfMemoryError) and dist.get_world_size() == 1
+            if is_out_of_memory:
+                clear_frames(traceback)
+                headroom.recover()
+            if (is_out_of_memory or isinstance(error, user_code.Failure)) and (step := self._save_what_is_done()):
                 what = f"Step {step} is saved" + ", without its evaluation" * (step == self._step)
+                if is_out_of_memory:
+                    raise UserError(f"{launch.OUT_OF_MEMORY} {what}.")
                 raise user_code.Failure(f"{error}. {what}: the same command resumes from it.")
         finally:
             super().__exit__(kind, error, traceback)
 
     def _save_what_is_done(self) -> int:
-        """A rollout comes before its update, and an evaluation after the update is logged."""
-        step = self._step if self._line else self._step - 1
-        if step < 1:
+        """The step, once its update is logged. Before any update, the step before. In between, nothing."""
+        step, (updates, extra) = self._step if self._line else self._step - 1, self._before_step
+        if step < 1 or not (self._line or updates == headroom.updates_begun()):
             return 0
         if self._line:
             self._write_line(step)
+        else:
+            self._state = dataclasses.replace(self._state, extra=extra)
         if not launch.on_rank_zero((self._args.out / "checkpoints" / f"step-{step}").exists):
             self._save(step, is_best=False)
         return step
@@ -291,6 +307,7 @@ class Run(contextlib.ExitStack):
                     self._profiler = torch.profiler.profile()
                     self._profiler.start()
                 self._step, self._started = step, time.perf_counter()
+                self._before_step = headroom.updates_begun(), {k: x.clone() for k, x in self._state.extra.items()}
                 with torch.profiler.record_function(f"step {step}"):
                     yield step
                 bar.update()
@@ -319,13 +336,14 @@ class Run(contextlib.ExitStack):
 
     def log(self, metrics: Metrics) -> None:
         """Add to this step's line, with one transfer from the device. Tensors must be the same on every rank."""
-        # Riding along: the highest peak of any rank, and whether any was told to stop.
-        status = torch.stack([torch.full((), x, device=self._device) for x in (_peak_gib(self._device), self._signal)])
+        # Riding along: the highest peak of any rank, whether any was told to stop, and the time since a save.
+        own = (_peak_gib(self._device), self._signal, (time.monotonic() - self._saved_at) / 60)
+        status = common.to_device(np.array(own, np.float32), self._device)
         dist.all_reduce(status, dist.ReduceOp.MAX)
         tensors = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
         scalars = [value.detach().to(self._device, torch.float32) for value in tensors.values()]
-        peak, stop, *values = torch.stack([*status, *scalars]).tolist()
-        self._agreed_signal = int(stop)
+        peak, stop, minutes, *values = torch.stack([*status, *scalars]).tolist()
+        self._agreed_signal, self._is_overdue = int(stop), 0 < self._args.save_minutes <= minutes
         self._line |= {name: 0.0 if name in tensors else float(value) for name, value in metrics.items()}
         self._line |= dict(zip(tensors, values)) | {"peak_memory_gib": peak}
         if "tokens" in metrics:
@@ -341,9 +359,10 @@ class Run(contextlib.ExitStack):
         if self._writes:
             disk.append(self._args.out / name, rows)
 
-    def _save(self, step: int, is_best: bool) -> None:
+    def _save(self, step: int, is_best: bool, interim: bool = False) -> None:
         out, keep = self._args.out, self._args.keep_checkpoints
-        checkpoints.save(out / "checkpoints", step, self._state, keep, keep_best.kept(out))
+        checkpoints.save(out / "checkpoints", step, self._state, keep, keep_best.kept(out), interim)
+        self._saved_at = time.monotonic()
 
         def mark_best() -> None:
             if self._best and is_best:  # rank 0 decides, since a fork's metric may differ from rank to rank
@@ -380,6 +399,8 @@ class Run(contextlib.ExitStack):
             )
         if broken or refusal or is_best or self._agreed_signal or self._is_due(step, self._args.save_every):
             self._save(step, is_best)
+        elif self._is_overdue:
+            self._save(step, is_best, interim=True)
         if broken:
             raise UserError(
                 f"step {step}: the loss or gradient is not finite. That update was skipped and the run is saved: "

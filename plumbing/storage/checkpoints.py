@@ -27,6 +27,7 @@ from plumbing.console import UserError, warn
 from plumbing.disk import sync as sync
 
 FORMAT = 1
+_INTERIM = "interim"  # an empty file in a checkpoint that was saved by the clock
 _LARGEST_WEIGHT = 1e6  # far past what fp16 can hold
 
 
@@ -86,10 +87,14 @@ def _is_sound(tensors: Mapping[str, Tensor]) -> bool:
     """All is finite, and no weight is so large that the model can only have diverged."""
     shards = {key: tensor.to_local() if isinstance(tensor, DTensor) else tensor for key, tensor in tensors.items()}
     checks = (x.abs() < _LARGEST_WEIGHT if key.startswith("weights/") else x.isfinite() for key, x in shards.items())
-    return all(launch.gather(all(bool(each.all()) for each in checks)))
+    by_device: dict[torch.device, list[Tensor]] = {}  # --cpu-offload leaves some on the host
+    for each in checks:
+        by_device.setdefault(each.device, []).append(each.all())
+    return all(launch.gather(all(bool(torch.stack(each).all()) for each in by_device.values())))
 
 
-def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = None) -> None:
+def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = None, interim: bool = False) -> None:
+    """An `interim` checkpoint takes the place of no other, and lasts only until the next."""
     tensors, partial = _tensors(state), folder / "partial"
     if not _is_sound(tensors):
         raise UserError(f"step {step}: the weights or Adam's state overflowed and were not saved; try a lower --lr")
@@ -106,6 +111,8 @@ def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = 
             f"free some space and run the same command again ({cause})"
         ) from None
     manifest = {"format": FORMAT, "step": step, "files": _checksums(partial)}
+    if interim:
+        launch.on_rank_zero((partial / _INTERIM).touch)
     launch.on_rank_zero((partial / "manifest.json").write_text, json.dumps(manifest))
     launch.on_rank_zero(disk.publish, partial, folder / f"step-{step}")
     launch.on_rank_zero(prune, folder, keep, spare)
@@ -113,8 +120,10 @@ def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = 
 
 def prune(folder: Path, keep: int, spare: Path | None) -> None:
     """For rank 0: remove all but the newest few, and `spare`."""
-    for old in saved(folder)[:-keep]:
-        if old.resolve() != spare:
+    paths = saved(folder)
+    lasting = [path for path in paths if not (path / _INTERIM).exists()]
+    for old in paths[:-1]:
+        if old not in lasting[-keep:] and old.resolve() != spare:
             # Renamed first, so that a kill leaves no half under a good name.
             shutil.rmtree(old.rename(folder / "partial"))
 

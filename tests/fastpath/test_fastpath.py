@@ -6,15 +6,15 @@ import math
 import numpy as np
 import pytest
 import torch
-from as_gpu import Graph, as_gpu
 from exactness import assert_matches_own_forward, assert_samples_are_own, load, random_examples
+from gpus import heard, on_emulated, on_exact_gpu
 from helpers import CPU, ODD_FAMILIES, assert_same_run, load_lm, make_model, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 from benchmarks.memory import LiveBytes
 from fastpath import dealing, decoding, masked, segments
-from plumbing import console
+from plumbing import console, launch
 from plumbing.models import sampling
 
 OTHER_ATTENTION = {"gpt_oss": "eager", "gemma2": "eager", "xglm": "mask"}
@@ -30,28 +30,33 @@ def test_odd_families_pack_and_are_exact(family, tmp_path):
     assert_samples_are_own(policy, lm)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma2", "gemma3_text", "stablelm", "deepseek_v3"])
 def test_varlen_attn_the_ragged_cache_and_the_graph_are_exact(family, tmp_path):
-    folder = make_model(tmp_path, family)
-    with as_gpu():
+    folder = make_model(tmp_path, family, **dict(qk_rope_head_dim=8) if family == "deepseek_v3" else {})
+    with on_exact_gpu() as gpu:
         policy, lm = load(folder), load_lm(folder)
         wanted = ("eager", "even") if family in OTHER_ATTENTION else ("varlen", "ragged")
         assert (policy.paths.attention, policy.paths.sampler, policy.paths.graph) == (*wanted, True)
         assert_matches_own_forward(policy, lm)
-        replays = Graph.replays
+        replays = gpu.replays
         assert_samples_are_own(policy, lm)
-    assert Graph.replays > replays
+    assert gpu.replays > replays
 
 
 def run_as_gpu(script, flags):
-    with as_gpu():
-        return run(script, **flags)
+    with on_exact_gpu():
+        return heard(script, flags | {"precision": "fp32"})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("script", "changes"), [("ppo", dict(critic="separate")), ("grpo", dict(lora_rank=2))])
 def test_the_cuda_branch_gives_the_same_run_on_two_ranks(script, changes, flags, deep_llama, two_ranks, tmp_path):
     changes = changes | dict(model=deep_llama, max_steps=2, max_new_tokens=20)
-    two_ranks.call(run_as_gpu, script, flags(script, tmp_path / "two", activation_checkpointing=True, **changes))
+    said, _ = two_ranks.call(
+        run_as_gpu, script, flags(script, tmp_path / "two", activation_checkpointing=True, **changes)
+    )
+    assert "slower path" not in said and "ragged KV cache in a CUDA graph" in said
     assert_same_run(tmp_path / "two", run(script, **flags(script, tmp_path / "one", **changes)))
 
 
@@ -141,10 +146,19 @@ def test_finished_rows_leave_the_batch(gpu, deep_llama):
                 rows.append(args[1].numel())
             return func(*args, **kwargs or {})
 
-    with as_gpu() if gpu else contextlib.nullcontext():
+    with on_exact_gpu() if gpu else contextlib.nullcontext():
         policy = load(deep_llama)
         with Watch():
-            sampling.sample(policy, [np.arange(3)] * 8, torch.full((8, 40), 0.5), 1.0, [], 1.0, 100, limits=limits)
+            sampling.sample(
+                policy,
+                [np.arange(3)] * 8,
+                torch.full((8, 40), 0.5, device=launch.device()),
+                1.0,
+                [],
+                1.0,
+                100,
+                limits=limits,
+            )
     assert rows[0] == 3  # one prefill for all
     if gpu:  # looked at every 8 tokens, and shrunk once half are done
         assert list(dict.fromkeys(rows[1:])) == [8, 4, 2, 1]
@@ -166,10 +180,10 @@ def test_generate_carries_no_row_past_the_last_position_and_says_what_that_costs
     assert all(plain[row, :limit].tolist() == own[row, :limit].tolist() for row, limit in enumerate(limits))
 
 
-def test_on_cuda_the_cache_may_take_what_is_free(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (50 * 2**30, 80 * 2**30))
-    assert sampling._budget(None, torch.device("cuda")) == 40 * 2**30
-    assert sampling._budget(3.0, torch.device("cuda")) == 3 * 2**30
+def test_on_cuda_the_cache_may_take_what_is_free():
+    with on_emulated(gib=50):
+        assert sampling._budget(None, launch.device()) == pytest.approx(40 * 2**30, rel=1e-3)
+        assert sampling._budget(3.0, launch.device()) == 3 * 2**30
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"][: 1 + torch.backends.mkldnn.is_available()])

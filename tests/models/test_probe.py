@@ -7,22 +7,19 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from as_gpu import Graph, as_gpu
-from exactness import assert_matches_own_forward, assert_samples_are_own
-from helpers import CPU, assert_same_run, load_lm, make_model, run_in_full
+from emulated_gpu.graphs import CUDAGraph
+from exactness import assert_matches_own_forward, assert_samples_are_own, load
+from gpus import heard, on_emulated, on_exact_gpu, warnings_in
+from helpers import assert_same_run, load_lm, make_model, metrics, run, run_in_full
 
 import common
 from fastpath import attention, cache, decoding, head, segments
 from fastpath.paths import Paths
-from plumbing import models
-from plumbing.models import probe, trials
+from plumbing import models, rollouts
+from plumbing.console import UserError
+from plumbing.models import adapters, memory, probe, trials
 
 FAST = Paths("varlen", "chunks", "ragged", graph=True)
-
-
-def load(folder, precision="fp32"):
-    args = models.ModelArgs(folder, precision=precision)
-    return models.load_policy(args, models.load_tokenizer(args), 64)
 
 
 def chosen(policy):
@@ -49,6 +46,10 @@ def no_gradient_to_keys(right, layer, q, k, *rest):
 
 def wider_window(right, layer, *rest):
     return right(dataclasses.replace(layer, window=layer.window and layer.window + 1), *rest)
+
+
+def larger_scale(right, layer, *rest):
+    return right(dataclasses.replace(layer, scale=1.1 * layer.scale), *rest)
 
 
 def one_key_short(right, layer, q, k, v, bounds, longest):
@@ -78,6 +79,8 @@ FAULTS = {
     "segments run together": (around(attention.Layer, "varlen", one_segment), *NO_VARLEN),
     "backward pass": (around(attention.Layer, "varlen", no_gradient_to_keys), *NO_VARLEN),
     "window off by one": (around(attention.Layer, "varlen", wider_window), *NO_VARLEN),
+    "scale 10% off": (around(attention.Layer, "varlen", larger_scale), *NO_VARLEN),
+    "decoding scale 10% off": (around(attention.Layer, "varlen_step", larger_scale), *NO_RAGGED),
     "all kernels": (
         around(segments.Segments, "attend", lambda right, *args: right(*args).roll(1, 1)),
         "no attention by segments (SDPA)",
@@ -90,7 +93,7 @@ FAULTS = {
     "positions": (around(cache.Cache, "step", position_behind), *NO_CACHE),
     "rows mixed up": (around(cache.Cache, "keep", lambda right, *args: right(*args)[::-1].copy()), *NO_CACHE),
     "draw": (around(decoding, "_draw_from", lambda right, *args: right(*args[:2], 1 - args[2])), *NO_CACHE),
-    "replay does nothing": (around(Graph, "replay", lambda *_: None), *NO_GRAPH),
+    "replay does nothing": (around(CUDAGraph, "replay", lambda *_: None), *NO_GRAPH),
     "host read in a graph": (around(cache.Cache, "step", reads_on_the_host), *NO_GRAPH),
 }
 
@@ -100,12 +103,13 @@ def windowed(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("mistral"), "mistral")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_left_off_with_its_reason(name, precision, windowed, capsys):
     fault, warning, wanted = FAULTS[name]
-    with as_gpu(), fault():
-        policy = load(windowed, precision)
+    with on_exact_gpu(), fault():
+        policy = load(windowed, precision=precision)
         assert chosen(policy) == wanted
         if precision == "fp32":  # what is left is right
             assert_matches_own_forward(policy, load_lm(windowed))
@@ -116,14 +120,15 @@ def test_a_planted_fault_is_left_off_with_its_reason(name, precision, windowed, 
     assert line.startswith("fast path" if policy.own_cache else "plain path")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("gain", [1, 30, 1000])
 def test_a_right_model_keeps_the_fast_path_however_confident(gain, precision, tmp_path, capsys):
     lm = load_lm(make_model(tmp_path, "gpt2"))
     lm.transformer.ln_f.weight.data *= gain
     lm.save_pretrained(tmp_path)
-    with as_gpu():
-        assert chosen(load(str(tmp_path), precision)) == FAST
+    with on_exact_gpu():
+        assert chosen(load(str(tmp_path), precision=precision)) == FAST
     assert capsys.readouterr().out == (
         f"fast path for {tmp_path}: attention by segments (varlen_attn), head in chunks at the targets, "
         "sampler with a ragged KV cache in a CUDA graph\n"
@@ -133,7 +138,7 @@ def test_a_right_model_keeps_the_fast_path_however_confident(gain, precision, tm
 def test_it_runs_at_the_runs_precision_and_leaves_the_weights_alone(llama, monkeypatch):
     seen, check = [], trials.check_head
     monkeypatch.setattr(trials, "check_head", lambda policy: seen.append(policy.lm.dtype) or check(policy))
-    policy = load(llama, "bf16")
+    policy = load(llama, precision="bf16")
     assert seen == [torch.bfloat16] and all(p.requires_grad and p.grad is None for p in policy.parameters())
     torch.testing.assert_close(policy.lm.state_dict(), load_lm(llama).state_dict(), rtol=0, atol=0)
 
@@ -157,14 +162,111 @@ def test_it_runs_once_for_each_distinct_model(flags, llama, tmp_path, capsys):
     assert [line.partition(": ")[0] for line in lines] == [f"fast path for {name}" for name in (llama, reward)]
 
 
-def test_a_gpu_without_bf16_computes_in_fp32_and_says_so(llama, monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
-    monkeypatch.setattr(probe.launch, "device", lambda: CPU)
-    monkeypatch.setattr(probe, "_has_varlen", lambda _: True)
-    assert models.ModelArgs(llama).dtype == torch.float32 and load(llama, "auto").paths.attention == "sdpa"
+def test_a_gpu_without_bf16_computes_in_fp32_and_says_so(llama, capsys):
+    with on_emulated(capability=(7, 5)):
+        assert (
+            models.ModelArgs(llama).dtype == torch.float32 and load(llama, precision="auto").paths.attention == "sdpa"
+        )
     said = capsys.readouterr().out
     assert "warning: this GPU has no native bf16" in said and "(varlen_attn), because it needs bf16" in said
+
+
+def test_a_model_that_cannot_compute_in_bf16_is_refused_whatever_the_errors_words(llama):
+    with mock.patch.object(trials.Own, "_run", side_effect=RuntimeError("expected scalar type Float")):
+        with pytest.raises(UserError, match="add --precision fp32"):
+            load(llama, precision="bf16")
+        with pytest.raises(RuntimeError, match="scalar type"):
+            load(llama)
+
+
+def test_running_out_of_memory_is_not_taken_for_a_reason_to_go_slower(llama):
+    with (
+        mock.patch.object(trials, "check_head", side_effect=torch.OutOfMemoryError),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        load(llama)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["segments run together", "window off by one", "cache length"])
+def test_a_planted_fault_shows_under_quantising_too(name, windowed):
+    (fault, _, wanted), args = FAULTS[name], models.ModelArgs(windowed, lora_rank=2, quantize="8bit")
+    with on_exact_gpu(), fault():
+        assert chosen(models.load_policy(args, models.load_tokenizer(args), 64)) == wanted
+
+
+def once_placed(name):
+    """One of FAULTS, from the moment when the first choice has been made."""
+    to_shard = memory.to_shard
+
+    def with_fault(*args):
+        faults.enter_context(FAULTS[name][0]())
+        return to_shard(*args)
+
+    faults = contextlib.ExitStack()
+    faults.enter_context(mock.patch.object(memory, "to_shard", with_fault))
+    return faults
+
+
+def half_merged(right, layer):
+    with mock.patch.dict(layer.scaling, default=layer.scaling["default"] / 2):
+        return right(layer)
+
+
+def run_with_a_late_fault(name, flags):
+    """On the last rank alone."""
+    fault = around(adapters, "merged_copy", half_merged) if name == "merging" else lambda: once_placed(name)
+    with on_exact_gpu(), fault() if dist.get_rank() == dist.get_world_size() - 1 else contextlib.nullcontext():
+        return heard("grpo", flags)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "ranks", "words"),
+    [
+        ("segments run together", 1, "as it will run: no attention by segments (varlen_attn)"),
+        ("backward pass", 2, "as it will run: no attention by segments (varlen_attn)"),
+        ("cache length", 1, "as it will run: no sampler with a ragged KV cache"),
+        ("cache length", 2, "each takes a slower path: a sampler with an even KV cache"),
+        ("merging", 1, "as it will run: no sampler with an even KV cache"),
+    ],
+)
+def test_a_fault_that_shows_only_as_the_model_will_run_is_left_off(name, ranks, words, flags, two_ranks, tmp_path):
+    changes = dict(lora_rank=2, precision="fp32", max_steps=1)
+    given = (name, flags("grpo", tmp_path / "gpu", **changes))
+    said = run_with_a_late_fault(*given) if ranks == 1 else two_ranks.call(run_with_a_late_fault, *given)[0]
+    assert any(words in line for line in warnings_in(said))
+    assert_same_run(tmp_path / "gpu", run("grpo", **flags("grpo", tmp_path / "cpu", **changes)))
+
+
+def test_a_compiler_that_computes_something_else_is_refused(flags, tmp_path, monkeypatch):
+    is_eager = []
+
+    @contextlib.contextmanager
+    def uncompiled():
+        is_eager.append(True)
+        yield
+        is_eager.pop()
+
+    monkeypatch.setattr(trials, "_uncompiled", uncompiled)
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *a, **k: f(*a, **k) + (0 if is_eager else 0.1))
+    with pytest.raises(UserError, match="leave out --compile"):
+        run_in_full("sft", **flags("sft", tmp_path, compile=True))
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo"])
+def test_a_sampler_that_drifts_gives_a_warning_and_one_that_is_far_out_stops_the_run(script, flags, tmp_path, capsys):
+    def drifting(right, *args, step, **options):
+        episodes = right(*args, step=step, **options)
+        return dataclasses.replace(episodes, logprobs=episodes.logprobs - [0, 0, 0.01, 1][step] * episodes.mask)
+
+    with (
+        around(rollouts, "generate", drifting)(),
+        pytest.raises(UserError, match="step 3: sampler_gap is 1 .*Step 2 is saved"),
+    ):
+        run(script, **flags(script, tmp_path))
+    assert [line[:36] for line in warnings_in(capsys.readouterr().out)] == ["warning: step 2: sampler_gap is 0.01"]
+    assert len(metrics(run(script, **flags(script, tmp_path)))) == 4
 
 
 def test_sdpa_stays_off_cudnn():

@@ -1,32 +1,36 @@
 """--compile and --profile."""
 
-import contextlib
 import json
 
 import pytest
 import torch
-from as_gpu import as_gpu
-from helpers import assert_same_run, make_model, read_rows, run
+from emulated_gpu import flash
+from helpers import assert_same_run, make_model, read_rows, run, run_in_full
 from torch._dynamo.utils import counters
 
 from fastpath import head
+from plumbing.models import probe
 
 
-def run_compiled(script, flags, varlen=True):
+def run_compiled(script, flags, varlen=True, runner=run):
     """Traced as usual, but run with no C++ compiler. Returns each graph's operators, and the graph breaks."""
     graphs, compile = [], torch.compile
 
     def backend(graph, inputs):
         graphs.append({getattr(node.target, "__name__", node.target) for node in graph.graph.nodes})
+        numbers = [x for x in inputs if isinstance(x, torch.Tensor) and x.dtype == torch.float64]
+        assert not numbers, "a float that the compiler made dynamic would be a host tensor inside a CUDA graph"
         return graph.forward
 
     torch._dynamo.reset()
     counters.clear()
     head.compiled.cache_clear()
-    with pytest.MonkeyPatch.context() as patch, as_gpu(graphs=False) if varlen else contextlib.nullcontext():
+    with pytest.MonkeyPatch.context() as patch, flash.on_the_host():
+        patch.setattr(probe, "_has_varlen", lambda _: varlen)
+        patch.setattr(probe, "_varlen_obstacle", lambda _: None)
         patch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
         with torch._dynamo.config.patch(fake_tensor_cache_enabled=False):  # with dynamic shapes that cache is slower
-            run(script, **flags, compile=True)
+            runner(script, **flags, compile=True)
     head.compiled.cache_clear()
     return graphs, list(counters["graph_break"])
 
@@ -41,6 +45,13 @@ def test_compiled_runs_are_the_same_with_few_graphs(script, family, ranks, flags
     assert len(graphs) <= 20 and not breaks
     assert {"cross_entropy", "_varlen_attn"} <= set().union(*graphs)  # the head, and the blocks with their attention
     assert_same_run(tmp_path / "compiled", run(script, **flags(script, tmp_path / "eager", **changes)), 1e-3)
+
+
+def test_compiled_adapters_pass_the_start_up_check_and_give_the_same_run(flags, deep_llama, tmp_path, capsys):
+    changes = dict(model=deep_llama, lora_rank=2, max_steps=2)
+    graphs, breaks = run_compiled("grpo", flags("grpo", tmp_path / "compiled", **changes), runner=run_in_full)
+    assert len(graphs) <= 20 and not breaks and "slower path" not in capsys.readouterr().out
+    assert_same_run(tmp_path / "compiled", run("grpo", **flags("grpo", tmp_path / "eager", **changes)), 1e-3)
 
 
 def test_without_varlen_attn_a_block_compiles_around_its_attention(flags, tmp_path):

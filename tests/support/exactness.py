@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-from helpers import CPU, EOS, own_logprobs
+from helpers import EOS, own_logprobs
 
 import common
-from plumbing import models
+from plumbing import launch, models
 from plumbing.models import sampling
 
 
@@ -16,9 +16,10 @@ def random_examples(rng, count, continuations=2, longest=24):
     return [common.Example(ids(), tuple(ids() for _ in range(continuations))) for _ in range(count)]
 
 
-def load(folder, max_length=64, **kwargs):
-    args = models.ModelArgs(folder)
-    return models.load_policy(args, models.load_tokenizer(args), max_length, **kwargs)
+def load(folder, max_length=64, precision="fp32", **kwargs):
+    args = models.ModelArgs(folder, precision=precision)
+    policy = models.load_policy(args, models.load_tokenizer(args), max_length, **kwargs)
+    return policy.to(launch.device()) if torch.cuda.is_available() else policy
 
 
 def assert_matches_own_forward(policy, lm, temperature=0.7, examples=None, max_tokens=150):
@@ -26,12 +27,12 @@ def assert_matches_own_forward(policy, lm, temperature=0.7, examples=None, max_t
     sequences = [(e.prompt, c) for e in examples for c in e.continuations]
     own = [own_logprobs(lm, *sequence, temperature) for sequence in sequences]
     sum((i - 4.5) * logprobs.sum() for i, logprobs in enumerate(own)).backward()
-    for batch in common.micro_batches(examples, max_tokens, policy.packed, CPU):
+    for batch in common.micro_batches(examples, max_tokens, policy.packed, launch.device()):
         logprobs, _ = policy(batch, temperature)
-        for row, mask, i in zip(logprobs, batch.mask, batch.sequences):
+        for row, mask, i in zip(logprobs.cpu(), batch.mask.cpu(), batch.sequences.cpu()):
             torch.testing.assert_close(row[mask.bool()], own[i], atol=1e-5, rtol=1e-5)
         ((batch.sequences - 4.5) * logprobs.sum(1)).sum().backward()
-    ours, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (policy.lm, lm))
+    ours, theirs = (torch.cat([p.grad.flatten().cpu() for p in model.parameters()]) for model in (policy.lm, lm))
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
@@ -39,7 +40,8 @@ def assert_samples_are_own(policy, lm):
     prompts = [e.prompt for e in random_examples(np.random.default_rng(1), 5)]
     prompts.append(prompts[-1])
     uniforms, stops = torch.rand(6, 28, generator=torch.Generator().manual_seed(0)), list(range(30))
-    tokens, logprobs, entropy = sampling.sample(policy, prompts, uniforms, 1.3, stops, 1.0, 40)
+    sampled = sampling.sample(policy, prompts, uniforms.to(launch.device()), 1.3, stops, 1.0, 40)
+    tokens, logprobs, entropy = (each.cpu() for each in sampled)
     for i, prompt in enumerate(prompts):
         response = sampling.until_stop(tokens[i].numpy(), stops)
         n, ids = len(response), torch.tensor([*prompt, *response])

@@ -185,10 +185,11 @@ def exit_code_when_doomed(script, flags):
     return subprocess.run(command, env=os.environ | {"DIE": "1"}, timeout=180).returncode
 
 
-def serve(rank, store):
+def serve(rank, ranks, store):
     os.environ["RANK"], connection = str(rank), multiprocessing.connection.Connection(0)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    os.environ["LOCAL_RANK"], backend = str(rank), "cuda:nccl,cpu:gloo" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     gc.freeze()  # as conftest.py does
     while True:
         function, args, kwargs = connection.recv()
@@ -201,22 +202,27 @@ def serve(rank, store):
             connection.send(("crashed", traceback.format_exc()))
 
 
-class TwoRanks:
-    """Two real gloo processes that stay up between tests. A hang or a crash fails the test and replaces them."""
+class Ranks:
+    """Real processes that stay up between tests. A hang or a crash fails the test and replaces them."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, count, environment=None):
+        """With an `environment`, such as one that shows the GPUs, they cannot be forks of the warm interpreter."""
         self.folder, self.starts, self.processes, self.pipes = folder, 0, [], []
+        self.count, self.environment, self.python = count, environment, sys.executable if environment else PYTHON
 
     def call(self, function, *args, **kwargs):
         """What each rank returned, or the UserError or SystemExit that it raised."""
         if not self.processes:
             self.starts += 1
-            self.pipes, store = [], str(self.folder / f"store{self.starts}")
-            for rank in range(2):
+            self.pipes, store = [], str(self.folder / f"store{self.count}-{self.starts}")
+            for rank in range(self.count):
                 ours, theirs = multiprocessing.Pipe()
-                code = f"import sys; sys.path = {sys.path}; import helpers; helpers.serve({rank}, {store!r})"
+                code = (
+                    f"import sys; sys.path = {sys.path}; import helpers; helpers.serve({rank}, {self.count}, {store!r})"
+                )
                 with theirs:
-                    self.processes.append(subprocess.Popen([PYTHON, "-c", code], stdin=theirs.fileno(), cwd=ROOT))
+                    options = dict(stdin=theirs.fileno(), cwd=ROOT, env=self.environment)
+                    self.processes.append(subprocess.Popen([self.python, "-c", code], **options))
                 self.pipes.append(ours)
         for pipe in self.pipes:
             pipe.send((function, args, kwargs))
@@ -230,7 +236,7 @@ class TwoRanks:
         return results
 
     def run(self, script, **flags):
-        assert self.call(run, script, **flags) == [flags["out"]] * 2
+        assert self.call(run, script, **flags) == [flags["out"]] * self.count
         return flags["out"]
 
     def close(self):

@@ -8,20 +8,25 @@ import os
 
 import docstring_parser
 import pytest
+import torch
 
 from fastpath import decoding
 from plumbing import models
-from plumbing.models import probe, quantize
+from plumbing.models import probe
 
 UNCHANGING = "unchanging"  # a file of this name marks the models beside it
 _PARSE, _CHOOSE, _FIND_SOURCE = docstring_parser.parse_from_object, probe.choose_paths, inspect.findsource
 _parsed, _source_of, _chosen = functools.cache(_PARSE), functools.cache(_FIND_SOURCE), {}
 
 
+def _device_kind():
+    return probe._has_varlen, probe._varlen_obstacle, torch.cuda.is_available() and torch.cuda.get_device_capability()
+
+
 def _choose_paths_once(model, max_length, name, dtype=None):
     """The real start-up check runs once in this process for each architecture that takes the fast path."""
     config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
-    key = (type(model), type(model.lm), repr(config), max_length, dtype, quantize.is_marked(model), probe._has_varlen)
+    key = (type(model), type(model.lm), repr(config), max_length, dtype, _device_kind())
     if key in _chosen:
         paths, line = _chosen[key]
         model.take(paths)
@@ -50,6 +55,8 @@ _LOADERS = {name: _once_for_the_usual_models(getattr(models, name)) for name in 
 def quickly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probe, "choose_paths", _choose_paths_once)
+        for name in ("confirm", "confirm_sampler"):
+            patch.setattr(probe, name, lambda *_: None)
         patch.setattr(decoding, "CpuProducts", contextlib.nullcontext)  # it pays only for a large model
         for name, (load, copied) in _LOADERS.items():
             if getattr(models, name) is load:  # unless the test has put its own there

@@ -1,0 +1,176 @@
+"""Running out of the GPU's memory loses nothing."""
+
+import contextlib
+import itertools
+import random
+import re
+from unittest import mock
+
+import pytest
+import torch
+from emulated_gpu import device
+from faults import finish, saved, torchrun
+from gpus import heard, on_emulated, warnings_in
+from helpers import ROOT, SCRIPTS, argv, assert_same_run, make_model, make_pairs, metrics, run, write_rows
+
+import common
+from plumbing import runs
+from plumbing.console import UserError
+
+thorough = pytest.mark.thorough
+
+
+@contextlib.contextmanager
+def failing(is_due):
+    """An allocation fails if `is_due(step, number)`, where the number counts through the step's allocations."""
+    resize, steps, now = device._Allocation.resize, runs.Run.steps, {"step": 0, "numbers": itertools.count()}
+
+    def may_fail(allocation, size):
+        if size > allocation.size and is_due(now["step"], next(now["numbers"])):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        resize(allocation, size)
+
+    def noted(self):
+        for step in steps(self):
+            now.update(step=step, numbers=itertools.count())
+            yield step
+
+    with mock.patch.object(device._Allocation, "resize", may_fail), mock.patch.object(runs.Run, "steps", noted):
+        yield
+
+
+def is_retrying(said):
+    return any("out of memory: trying again with" in line for line in warnings_in(said))
+
+
+def trained(script, flags, is_due=lambda *_: False):
+    with on_emulated(capability=(9, 0)), failing(is_due):
+        return heard(script, flags, checked=False)
+
+
+@pytest.mark.parametrize(
+    ("script", "tries"), [("dpo", 2), *(pytest.param(script, 8, marks=thorough) for script in (*SCRIPTS, "grpo"))]
+)
+def test_wherever_a_step_runs_out_it_goes_on_or_saves_and_the_result_is_the_same(script, tries, flags, tmp_path):
+    """--cpu-offload brings in FSDP, whose half-done work must not reach the next attempt."""
+    counts, outcomes = {}, set()
+    given = lambda name: flags(script, tmp_path / name, precision="fp32", cpu_offload=True, micro_batch_tokens=60)  # noqa: E731
+    trained(script, given("whole"), lambda step, number: counts.update({step: number}))
+    for place in random.Random(0).sample(range(counts[2]), tries):
+        try:
+            outcomes.add(is_retrying(trained(script, given(str(place)), lambda *at: at == (2, place))))  # noqa: B023
+        except (UserError, torch.OutOfMemoryError):
+            trained(script, given(str(place)))
+        assert_same_run(tmp_path / "whole", tmp_path / str(place))
+    assert outcomes == {True}
+
+
+@thorough
+def test_gradients_that_fsdp_holds_back_do_not_reach_the_next_attempt(flags, tmp_path):
+    given, counts = dict(micro_batch_tokens=1, max_steps=1), {}
+    said = trained("sft", flags("sft", tmp_path / "whole", **given), lambda step, n: counts.update({step: n}))
+    assert "keep 1 of 1 sharded models gathered" in said
+    given["micro_batch_tokens"] = 2  # so that each row is a micro-batch, before the halving and after
+    assert is_retrying(trained("sft", flags("sft", tmp_path / "out", **given), lambda *at: at == (1, counts[1] // 3)))
+    assert_same_run(tmp_path / "whole", tmp_path / "out", 1e-5)
+
+
+@pytest.mark.parametrize("script", ["sft", pytest.param("ppo", marks=thorough)])
+def test_when_no_micro_batch_fits_the_step_before_is_saved(script, flags, tmp_path, monkeypatch):
+    given, forward, calls = dict(precision="fp32", micro_batch_tokens=8), common.Policy.forward, []
+
+    def too_large(self, batch, *args, **options):
+        if calls and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return forward(self, batch, *args, **options)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match="a lower --micro-batch-tokens.*Step 2 is saved"),
+    ):
+        patch.setattr(common.Policy, "forward", too_large)
+        trained(script, flags(script, tmp_path / "out", **given), lambda step, _: step == 3 and calls.append(1))
+    assert saved(tmp_path / "out") == ["step-2"]
+    trained(script, flags(script, tmp_path / "out", **given))
+    trained(script, flags(script, tmp_path / "whole", **given))
+    assert_same_run(tmp_path / "out", tmp_path / "whole", 1e-6)
+
+
+@pytest.fixture(scope="module")
+def long_last_row(flags, tmp_path_factory):
+    """Flags for a run whose last step has a row of 900 tokens, which needs 7 MiB. The others need under 2."""
+    folder = tmp_path_factory.mktemp("long")
+    data = write_rows(folder / "rows.jsonl", [*make_pairs(7), {"prompt": "a", "chosen": "b" * 900, "rejected": "c"}])
+    return lambda out, **changes: flags("sft", out, data=data, **changes)
+
+
+@thorough
+def test_a_row_that_cannot_fit_shows_before_the_first_step(long_last_row, tmp_path):
+    with pytest.raises(torch.OutOfMemoryError), on_emulated(capability=(9, 0), gib=2 / 1024):
+        heard("sft", long_last_row(tmp_path))
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@thorough
+def test_a_micro_batch_that_cannot_fit_is_halved_before_the_first_step(long_last_row, tmp_path):
+    with on_emulated(capability=(9, 0), gib=8 / 1024):
+        before, _, after = heard("sft", long_last_row(tmp_path)).partition("step 0:")
+    assert is_retrying(before) and not is_retrying(after) and len(metrics(tmp_path)) == 4
+
+
+STUCK = """
+import os, time, torch
+
+def score(completions, trainer_state):
+    if trainer_state.global_step == 1 and os.environ["RANK"] == "1":
+        from plumbing import rewards
+
+        def no_room(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        rewards.launch.gather = no_room
+    elif trainer_state.global_step == 1:
+        time.sleep(3600)  # as in NCCL, which does not notice that a rank has gone
+    return list(map(len, completions))
+"""
+
+
+@thorough
+def test_on_several_ranks_all_stop_soon_and_name_the_flag(flags, tmp_path):
+    (tmp_path / "my.py").write_text(STUCK)
+    words = argv(flags("grpo", tmp_path / "out", reward=f"{tmp_path}/my.py:score", save_minutes=1e-9))
+    process = torchrun("--standalone", "--nproc-per-node", 2, ROOT / "tests/emulated_gpu", "grpo.py", *words)
+    said = finish(process)
+    assert len(re.findall("^error: rank 1 is out of memory.*a lower --micro-batch-tokens", said, re.M)) == 2, said
+    assert process.returncode and "ragged KV cache in a CUDA graph" in said and "slower path" not in said, said
+    assert saved(tmp_path / "out") == ["step-1"]
+
+
+def test_a_save_by_the_clock_lasts_until_the_next_and_displaces_none(flags, tmp_path, monkeypatch):
+    seen, end_step = [], runs.Run.end_step
+
+    def noting(self, step):
+        end_step(self, step)
+        seen.append([int(name[5:]) for name in saved(tmp_path)] if step else [])
+
+    monkeypatch.setattr(runs.Run, "end_step", noting)
+    run("sft", **flags("sft", tmp_path, max_steps=8, save_every=3, save_minutes=1e-9))
+    assert seen[1:] == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7], [6, 8]]
+
+
+@thorough
+def test_a_gpu_without_bf16_gets_each_block_upcast_as_it_arrives(flags, tmp_path, monkeypatch):
+    from plumbing.models import memory
+
+    on_host, to_shard = set(), memory.to_shard
+
+    def noting(model, *args):
+        on_host.update(parameter.dtype for parameter in model.parameters())
+        return to_shard(model, *args)
+
+    model = make_model(tmp_path / "model", "gemma3_text", dtype=torch.bfloat16)  # bf16 rounds its embedding scale
+    with monkeypatch.context() as patch, on_emulated(capability=(7, 5)):
+        patch.setattr(memory, "to_shard", noting)
+        heard("sft", flags("sft", tmp_path / "gpu", model=model))
+    assert on_host == {torch.bfloat16}
+    assert_same_run(tmp_path / "gpu", run("sft", **flags("sft", tmp_path / "cpu", model=model)), 1e-5)

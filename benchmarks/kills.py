@@ -1,4 +1,4 @@
-"""SIGKILL runs at random moments, resume them, and compare with an unbroken run bit for bit.
+"""SIGKILL CPU runs at random moments, resume them, and compare with an unbroken run bit for bit.
 
 python -m benchmarks.kills --kills 20
 """

@@ -68,7 +68,7 @@ def test_grpo_takes_turns_with_a_tool(ranks, flags, gpus, tmp_path):
 def test_sample_py_equals_the_cpu(ranks, flags, llama, deep_llama, judge, gpus, tmp_path):
     given = dict(model=[llama, deep_llama], reference=llama, reward=judge, data=flags("sft", None)["data"])
     given |= dict(samples=2, max_new_tokens=12, precision="fp32")
-    gpus.run(ranks, "sample", given | dict(out=tmp_path / "gpu"))
+    gpus.run(ranks, "sample", given | dict(out=tmp_path / "gpu"), ["chosen samples did not end"])
     ours, theirs = (
         read_rows(out / "samples.jsonl") for out in (tmp_path / "gpu", run("sample", **given, out=tmp_path / "cpu"))
     )

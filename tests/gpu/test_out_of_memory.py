@@ -139,7 +139,8 @@ def score(completions, trainer_state):
 def test_on_several_ranks_all_stop_soon_and_name_the_flag(flags, tmp_path):
     (tmp_path / "my.py").write_text(STUCK)
     words = argv(flags("grpo", tmp_path / "out", reward=f"{tmp_path}/my.py:score", save_minutes=1e-9))
-    process = torchrun("--standalone", "--nproc-per-node", 2, ROOT / "tests/emulated_gpu", "grpo.py", *words)
+    script = (ROOT / "tests/emulated_gpu", "grpo.py")
+    process = torchrun("--standalone", "--nproc-per-node", 2, *script, *words, CUDA_VISIBLE_DEVICES="0,1")
     said = finish(process)
     assert len(re.findall("^error: rank 1 is out of memory.*a lower --micro-batch-tokens", said, re.M)) == 2, said
     assert process.returncode and "ragged KV cache in a CUDA graph" in said and "slower path" not in said, said

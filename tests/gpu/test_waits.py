@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 from gpus import heard, on_emulated
-from helpers import SCRIPTS
+from helpers import SCRIPTS, run
 
 from plumbing import runs
 
@@ -35,9 +35,9 @@ def waits_per_step(script, flags):
 
 
 @pytest.fixture(scope="module")
-def flags(flags, usual_model):
-    """With a reward as reward.py saves it. Under any other classifier, transformers reads each pass's mask."""
-    ours = usual_model("ours", classifier=True, num_labels=1, num_hidden_layers=1, score_mean=0.0)
+def flags(flags, tmp_path_factory):
+    """With a reward from reward.py. Under any other classifier, transformers reads each pass's mask."""
+    ours = run("reward", **flags("reward", tmp_path_factory.mktemp("reward"), max_steps=1)) / "model"
     return lambda script, out, **changes: flags(
         script, out, **changes | ({"reward": ours} if script in ("ppo", "grpo") else {})
     )

@@ -90,7 +90,7 @@ class Args:
     seed: int = 0
     """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
     cache_gib: float | None = None if torch.cuda.is_available() else 1.0
-    """Memory only: sample in groups whose KV cache fits in this, on each rank. What is free on CUDA, 1 on CPU."""
+    """Memory only: the size of the sampler's KV cache, on each rank. What is free on CUDA, 1 on CPU."""
     group_deviation: Literal["auto", "on", "off"] = "auto"
     """Divide advantages by the deviation of the group's scores. auto is on, unless --leave-one-out."""
     loss_average: Literal["token", "response", "constant"] = "token"
@@ -158,6 +158,8 @@ class Rollout:
     finished: Tensor  # [episodes] 1 if it ended by itself
     lines: Sequence[dict[str, Any]] = ()  # each episode on the host, as samples.jsonl has it
     importance: Tensor | float = 1.0  # each token's weight, for the gap between the sampler and the trainer
+    one_pass: bool = False  # `logprobs` are the sampler's for now, and the one update will put its own in their place
+    step: int = 0
 
     @property
     def scored(self) -> Tensor:
@@ -192,6 +194,7 @@ def group_advantages(
 ) -> Tensor:
     """All are [prompts, group_size]. Where `has_score` is 0, an episode is no part of its group."""
     has_score = torch.ones_like(scores) if has_score is None else has_score
+    scores = scores - scores.gather(1, has_score.argmax(1, keepdim=True))  # so that equal scores give exactly 0
     count = has_score.sum(1, keepdim=True).clamp(min=1)
     others = (count - 1).clamp(min=1)
     mean = (scores * has_score).sum(1, keepdim=True) / count
@@ -205,6 +208,11 @@ def group_advantages(
 
 def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + (clip_high or clip)) * advantages)
+
+
+def importance_weights(args: Args, gap: Tensor) -> Tensor | float:
+    """`gap` is the trainer's log-probs less the sampler's. A positive weight on an advantage is one on its loss."""
+    return 1.0 if args.importance_cap is None else gap.exp().clamp(max=args.importance_cap)
 
 
 def loss_weights(args: Args, mask: Tensor) -> Tensor:
@@ -249,22 +257,32 @@ def dynamic_sampling(
 
 
 @headroom.retried
-def score_tokens(args: Args, nets: Models, episodes: rollouts.Episodes) -> Tensor:
-    """The policy's log-probs and the reference's: [2, episodes, max_new_tokens]."""
+def score_tokens(args: Args, nets: Models, episodes: rollouts.Episodes, one_pass: bool) -> tuple[Tensor, Tensor]:
+    """The policy's log-probs, or with `one_pass` the sampler's, and the reference's: [episodes, max_new_tokens]."""
+    if one_pass and not nets.reference:
+        return episodes.logprobs, episodes.logprobs
     per_token = episodes.mask.new_zeros(2, *episodes.mask.shape)  # one tensor, for one all-reduce
     logprobs, reference_logprobs = per_token
     for batch in micro_batches(args, nets, episodes.examples, per_token.device):
-        logprobs[batch.sequences], _ = nets.policy(batch, args.temperature)
+        if not one_pass:
+            logprobs[batch.sequences], _ = nets.policy(batch, args.temperature)
         if nets.reference:
             with models.without_adapters(nets.reference):
                 reference_logprobs[batch.sequences], _ = nets.reference(batch, args.temperature)
     dist.all_reduce(per_token)  # each episode was filled in by one rank
-    return per_token
+    return episodes.logprobs if one_pass else logprobs, reference_logprobs if nets.reference else logprobs
 
 
 @torch.no_grad()
 def collect(
-    args: Args, nets: Models, prompts: data.Dataset, rows: np.ndarray, uniforms: Tensor, step: int, trains: bool = False
+    args: Args,
+    nets: Models,
+    prompts: data.Dataset,
+    rows: np.ndarray,
+    uniforms: Tensor,
+    step: int,
+    trains: bool = False,
+    one_pass: bool = False,
 ) -> tuple[Rollout, runs.Metrics]:
     """Sample and score responses to each row. `uniforms`, [episodes, max_new_tokens], is all the randomness."""
 
@@ -294,10 +312,11 @@ def collect(
         "equal_groups_left": float(equal_groups(episodes).mean()),
     }
     with runs.phase("logprobs", metrics):
-        logprobs, reference_logprobs = score_tokens(args, nets, episodes)
+        logprobs, reference_logprobs = score_tokens(args, nets, episodes, one_pass)
 
     gap = logprobs - episodes.logprobs  # the trainer's, less the sampler's
-    metrics["sampler_gap"] = common.masked_mean(gap.abs(), episodes.mask)
+    if not one_pass:
+        metrics["sampler_gap"] = common.masked_mean(gap.abs(), episodes.mask)
     if nets.reference:
         metrics["kl"] = episodes.mean(common.kl_k1(logprobs, reference_logprobs).sum(1))
     rollout = Rollout(
@@ -305,11 +324,13 @@ def collect(
         completions=episodes.completions,
         mask=episodes.mask,
         logprobs=logprobs,
-        reference_logprobs=reference_logprobs if nets.reference else logprobs,
+        reference_logprobs=reference_logprobs,
         scores=episodes.scores,
         finished=episodes.finished,
         lines=episodes.lines,
-        importance=1.0 if args.importance_cap is None else gap.exp().clamp(max=args.importance_cap),
+        importance=1.0 if one_pass else importance_weights(args, gap),
+        one_pass=one_pass,
+        step=step,
     )
     return rollout, metrics
 
@@ -326,23 +347,35 @@ def logprobs_and_kl(args: Args, nets: Models, batch: common.Batch, reference_log
     return logprobs, common.kl_k3(logprobs, reference_logprobs) if has_term else torch.zeros_like(logprobs)
 
 
+def groups_with_a_gradient(args: Args, rollout: Rollout, advantages: Tensor) -> np.ndarray:
+    """[prompts] The clipped loss has none where all advantages are 0. Any other term in the loss has one everywhere."""
+    if args.kl_coef and args.kl_estimator != "k1":
+        return np.ones(len(rollout.examples), bool)
+    return (advantages * rollout.mask).view(len(rollout.examples), -1).any(1).cpu().numpy()  # a host read
+
+
 @headroom.retried
 def accumulate_gradients(
-    args: Args, nets: Models, rollout: Rollout, advantages: Tensor, minibatch: np.ndarray
+    args: Args, nets: Models, rollout: Rollout, advantages: Tensor, minibatch: np.ndarray, picked: np.ndarray
 ) -> dict[str, Tensor]:
-    """The loss on one minibatch of groups, and its backward pass. Returns `_UPDATE_METRICS`."""
-    device, examples = advantages.device, [rollout.examples[i] for i in minibatch]
+    """The `picked` groups' part of a minibatch's loss, and its backward pass. Returns their part of each metric."""
+    device, examples = advantages.device, [rollout.examples[i] for i in minibatch[picked]]
     members = common.to_device((minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel(), device)
-    minibatch_weights = loss_weights(args, rollout.mask[members])
-    targets = rollout.mask[members].sum().clamp(min=1)
-    totals = torch.zeros(len(_UPDATE_METRICS), device=device)
+    minibatch_weights, targets = loss_weights(args, rollout.mask[members]), rollout.mask[members].sum().clamp(min=1)
+    places = common.to_device(np.flatnonzero(picked.repeat(args.group_size)), device)  # among the members
+    totals, gaps = torch.zeros(len(_UPDATE_METRICS), device=device), torch.zeros_like(rollout.logprobs)
     for batch in micro_batches(args, nets, examples, device):
-        episodes, weights = members[batch.sequences], minibatch_weights[batch.sequences]
+        episodes, weights = members[places[batch.sequences]], minibatch_weights[places[batch.sequences]]
         logprobs, kl_loss = logprobs_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
-        ratios = (logprobs - rollout.logprobs[episodes]).exp()
-        policy_loss = clipped_policy_loss(ratios, advantages[episodes], args.clip, args.clip_high)
+        old_logprobs, batch_advantages = rollout.logprobs[episodes], advantages[episodes]
+        if rollout.one_pass:  # these are the weights that sampled, so every ratio is 1
+            gaps[episodes] = gap = logprobs.detach() - old_logprobs
+            old_logprobs, batch_advantages = logprobs.detach(), batch_advantages * importance_weights(args, gap)
+        ratios = (logprobs - old_logprobs).exp()
+        policy_loss = clipped_policy_loss(ratios, batch_advantages, args.clip, args.clip_high)
         loss = policy_loss + args.kl_coef * kl_loss
-        ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
+        if torch.is_grad_enabled():
+            ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
         with torch.no_grad():
             mask = rollout.mask[episodes]
             clipped = (ratios < 1 - args.clip) | (ratios > 1 + (args.clip_high or args.clip))
@@ -350,12 +383,17 @@ def accumulate_gradients(
                 "loss": loss * weights,
                 "policy_loss": policy_loss * weights,
                 "kl_loss": kl_loss * weights,
-                "approx_kl": common.kl_k3(rollout.logprobs[episodes], logprobs) * mask / targets,
+                "approx_kl": common.kl_k3(old_logprobs, logprobs) * mask / targets,
                 "clip_fraction": clipped * mask / targets,
             }
             totals += torch.stack([per_token[name] for name in _UPDATE_METRICS]).sum((1, 2))
     dist.all_reduce(totals)
-    return dict(zip(_UPDATE_METRICS, totals))
+    metrics = dict(zip(_UPDATE_METRICS, totals))
+    if rollout.one_pass:
+        dist.all_reduce(gaps)
+        rollout.logprobs.add_(gaps)
+        metrics["sampler_gap"] = gaps.abs().sum() / max(1, sum(example.num_targets for example in examples))
+    return metrics
 
 
 def update(
@@ -369,9 +407,17 @@ def update(
     """Epochs of clipped updates on one rollout, split by whole groups. Metrics are means over the minibatches."""
     count = len(rollout.examples)
     passes = [np.array_split(rng.permutation(count), min(args.minibatches, count)) for _ in range(args.ppo_epochs)]
-    history, updates = [], 0
+    has_gradient, history, updates = groups_with_a_gradient(args, rollout, advantages), [], 0
     for minibatch in itertools.chain(*passes):
-        metrics = accumulate_gradients(args, nets, rollout, advantages, minibatch)
+        picked = has_gradient[minibatch]
+        picked[0] |= not picked.any()  # Adam takes its step on a gradient of 0, but not on none
+        metrics = accumulate_gradients(args, nets, rollout, advantages, minibatch, picked)
+        if not picked.all() and (nets.reference or not rollout.one_pass):  # the rest still count in KLs and ratios
+            with torch.no_grad():
+                rest = accumulate_gradients(args, nets, rollout, advantages, minibatch, ~picked)
+            metrics |= {name: metrics[name] + rest[name] for name in _UPDATE_METRICS}
+        if rollout.one_pass:
+            rollouts.check_sampler_gap(metrics["sampler_gap"], args.weights.dtype, args.temperature, rollout.step)
         trained = optimizer.param_groups[0]["params"]
         grad_norm = memory.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
         history.append(metrics | {"grad_norm": grad_norm})
@@ -401,22 +447,28 @@ def train_step(
     # The step is all the random state that a checkpoint needs. The 1 keeps this stream apart from `Order`'s.
     rng = np.random.default_rng([args.seed, step, 1])
     uniforms = common.to_device(rng.random((len(rows) * args.group_size, args.max_new_tokens), np.float32), device)
-    rollout, metrics = collect(args, nets, prompts, rows, uniforms, step, trains=True)
+    # The old log-probs need a pass of their own only for a second update, or for a KL penalty in the scores.
+    one_pass = args.ppo_epochs == args.minibatches == 1 and not (args.kl_coef and args.kl_estimator == "k1")
+    rollout, metrics = collect(args, nets, prompts, rows, uniforms, step, trains=True, one_pass=one_pass)
     rollouts.require_scores(rollout.lines, step)
-    rollouts.check_sampler_gap(metrics["sampler_gap"], args.weights.dtype, args.temperature, step)
+    if not rollout.one_pass:
+        rollouts.check_sampler_gap(metrics["sampler_gap"], args.weights.dtype, args.temperature, step)
 
     scores = shape_scores(args, rollout).view(-1, args.group_size)  # [prompts, group_size]
     scored = rollout.scored.view(-1, args.group_size)
     advantages = group_advantages(scores, args.leave_one_out, args.group_deviation, scored).view(-1, 1)
-    advantages = advantages * rollout.importance  # a positive weight on the advantage is one on the clipped loss
+    advantages = advantages * rollout.importance
     if args.mask_overlong:
         rollout = replace(rollout, mask=rollout.mask * rollout.finished[:, None])
-    if show:
-        kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
-        per_token = ({"KL": kl} if nets.reference else {}) | {"advantage": advantages * rollout.mask}
-        token_page.write(args.run.out, step, nets.tokenizer, rollout.examples, rollout.lines, per_token)
     with runs.phase("update", metrics):
         metrics |= update(args, nets, optimizer, rollout, advantages, rng)
+
+    kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)  # by now on the trainer's log-probs
+    if nets.reference:
+        metrics["kl"] = common.masked_mean(kl.sum(1), scored.flatten())
+    if show:
+        per_token = ({"KL": kl} if nets.reference else {}) | {"advantage": advantages * rollout.mask}
+        token_page.write(args.run.out, step, nets.tokenizer, rollout.examples, rollout.lines, per_token)
     return metrics | {"tokens": sum(example.num_tokens for example in rollout.examples)}
 
 
@@ -425,7 +477,8 @@ def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, st
     uniforms = np.random.default_rng([args.seed, 0, 1]).random((len(held_out), args.max_new_tokens), np.float32)
     parts, samples = [], []
     for rows in in_turn(len(held_out), args.batch_size):
-        rollout, metrics = collect(args, nets, held_out, rows, common.to_device(uniforms[rows], device), step)
+        these = common.to_device(uniforms[rows], device)
+        rollout, metrics = collect(args, nets, held_out, rows, these, step, one_pass=not nets.reference)
         metrics["loss"] = args.kl_coef * metrics.get("kl", 0) - metrics["score"]  # PPO's objective, negated
         reported = {f"eval/{name}": x for name, x in metrics.items() if name.split("/")[0] in _EVAL_METRICS}
         parts.append((reported, rollouts.count_scored(rollout.lines)))

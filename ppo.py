@@ -107,7 +107,7 @@ class Args:
     seed: int = 0
     """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
     cache_gib: float | None = None if torch.cuda.is_available() else 1.0
-    """Memory only: sample in groups whose KV cache fits in this, on each rank. What is free on CUDA, 1 on CPU."""
+    """Memory only: the size of the sampler's KV cache, on each rank. What is free on CUDA, 1 on CPU."""
     clip_high: float | None = None
     """--clip for ratios above 1. By default they have the same."""
     kl_estimator: Literal["k1", "k3", "full"] = "k1"

@@ -80,7 +80,7 @@ class Args:
     micro_batch_tokens: int = memory.MemoryArgs.micro_batch_tokens
     """Tokens per forward pass on each rank: 4096 on CUDA, 512 on CPU. A longer example goes alone."""
     cache_gib: float | None = None if torch.cuda.is_available() else 1.0
-    """Memory only: sample in groups whose KV cache fits in this, on each rank. What is free on CUDA, 1 on CPU."""
+    """Memory only: the size of the sampler's KV cache, on each rank. What is free on CUDA, 1 on CPU."""
     compile: bool = False
     """torch.compile the blocks, the LM head, and the sampler's decode step."""
     system_prompt: str | None = None

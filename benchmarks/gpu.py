@@ -21,9 +21,9 @@ import transformers
 import tyro
 
 from benchmarks import speed
-from benchmarks.speed_plain import Job, Result, Row, config_of, make_random_model
+from benchmarks.speed_plain import REPLY, Job, Result, Row, config_of, make_random_model
 
-_Name = Literal["exactness", "sft", "reward", "dpo", "sample", "ppo", "grpo", "start-up"]
+_Name = Literal["exactness", "sft", "reward", "dpo", "sample", "long-tail", "turns", "ppo", "grpo", "start-up"]
 _ROUNDING = 3  # our error may be this many times the stock model's at the same precision
 _FP32_ERROR = 1e-5
 
@@ -43,6 +43,8 @@ _WORK: dict[_Name, _Work] = {
     "reward": _Work("Reward, HH lengths", "Qwen2.5-1.5B", 64, micro=8),
     "dpo": _Work("DPO, HH lengths", "Qwen2.5-1.5B", 64, micro=8),
     "sample": _Work("Sampling, 100 to 1,024 tokens in and out", "Qwen3-0.6B", 256, micro=128, compile=True),
+    "long-tail": _Work("Long-tailed replies, to 8,000 tokens", "Qwen3-0.6B", 256, micro=32, compile=True),
+    "turns": _Work("Ten turns, each of 10 to 102 tokens", "Qwen3-0.6B", 256, micro=128, compile=True),
     "ppo": _Work("PPO, 128 new tokens", "Llama-3.2-1B", 64, micro=8),
     "grpo": _Work("GRPO, groups of 8, 128 new tokens", "Qwen2.5-1.5B", 16, micro=16),
     "start-up": _Work("Start-up check", "Llama-2-7B", 0),
@@ -77,6 +79,8 @@ def _rows(args: Args, name: _Name, seed: int) -> list[Row]:
             "reward": [like_hh(110), like_hh(55), like_hh(45)],
             "dpo": [like_hh(110), like_hh(55), like_hh(45)],
             "sample": list(rng.integers(100, 1025, 2)),
+            "long-tail": [rng.integers(100, 1025), min(int(600 * rng.lognormal(0, 1)) + 1, 8000)],
+            "turns": [rng.integers(100, 1025), rng.integers(10, 103)],
         }.get(name, [like_hh(110)])
         prompt, *answers = (rng.integers(2, 1000, max(n // 32 if args.tiny else n, 1)).tolist() for n in lengths)
         text = " ".join(f"w{token}" for token in prompt)
@@ -94,20 +98,23 @@ def _job(args: Args, name: _Name) -> Job:
         make_random_model(folder, args.tiny, work.shape)
         torch.cuda.empty_cache()
     classifier = speed.classifier_of(str(folder), args.out) if name in ("reward", "ppo") else ""
-    batches = [_rows(args, name, step) for step in range(2 if name in ("sample", "ppo", "grpo") else 4)]
+    stage, turns = "sample" if name in ("long-tail", "turns") else name, 10 if name == "turns" else 1
+    batches = [_rows(args, name, step) for step in range(2 if stage in ("sample", "ppo", "grpo") else 4)]
     new_tokens = 8 if args.tiny else 128
-    if name == "sample":  # short replies are enough to warm up and to profile
+    if stage == "sample":  # short replies are enough to warm up and to profile
         batches[0] = [row | {key: [row[key][0][:new_tokens]] for key in ("answers", "targets")} for row in batches[0]]
     options = ["--compile"] * (work.compile and not args.tiny) + ["--critic", "separate"] * (name == "ppo")
     options += shlex.split(args.ours)
-    return Job(name, str(folder), classifier, batches, 1, options=options, new_tokens=new_tokens, timeout=args.timeout)
+    job = Job(stage, str(folder), classifier, batches, 1, options=options, new_tokens=new_tokens, timeout=args.timeout)
+    return replace(job, turns=turns)
 
 
 def _needed_bytes(config: Any, job: Job) -> int:
     """What decoding must read: the weights at every step, and at each of a row's steps its keys and values."""
     with torch.device("meta"):
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    lengths = [(len(row["prompt"]), len(row["answers"][0])) for row in job.batches[-1]]
+    context = len(REPLY) * (job.turns - 1) // 2  # of a tool's replies, on average
+    lengths = [(len(row["prompt"]) + context, job.turns * len(row["answers"][0])) for row in job.batches[-1]]
     keys = sum(prompt * reply + reply * (reply - 1) // 2 for prompt, reply in lengths)
     numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return (2 if torch.cuda.is_available() else 4) * (weights * max(reply for _, reply in lengths) + keys * numbers)
@@ -150,7 +157,7 @@ def _line(args: Args, name: _Name, job: Job, results: dict[str, Result | None]) 
         times = f" ({rates['ours'] / rates[side]:.2f} ×)" if side != "ours" and ours and side in rates else ""
         cells.append(f"{rates[side]:,.0f}{times}" if side in rates else "FAILED" if side in results else "not run")
     config, share = config_of(work.shape, args.tiny), ""
-    if ours and name == "sample":
+    if ours and job.stage == "sample":
         rate = ours["bandwidth"]
         share = f"{_needed_bytes(config, job) / ours['seconds'] / rate:.0%} of {rate / 1e9:,.0f} GB/s"
     elif ours:

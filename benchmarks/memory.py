@@ -33,8 +33,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import common
+from fastpath import decoding
 from fastpath.paths import Paths
-from plumbing import chat, launch, models, rewards
+from plumbing import chat, launch, models, rewards, rollouts
 from plumbing.models import memory, probe, quantize
 from plumbing.storage import model_names
 
@@ -196,8 +197,15 @@ class _Shapes(TorchDispatchMode):
 def _meta_as_gpu() -> Iterator[None]:
     """Let FSDP and the optimizer accept the meta device. Tokens read as 0, so every response has its full length.
 
-    No row reads as running, so the first stop check ends each sampling group. Its cache is whole before that.
+    The cache is whole from the first decode step, so the others are left out.
     """
+    decode, started = decoding.Engine._decode, weakref.WeakSet[Any]()
+
+    def first_only(engine: Any, size: int, longest: int, pieces: Any) -> None:
+        if pieces or engine not in started:
+            started.add(engine)
+            decode(engine, size, longest, pieces)
+
     fsdp = "torch.distributed.fsdp._fully_shard"
     with (
         patch.object(torch, "meta", torch.cpu, create=True),  # streams and events that do nothing
@@ -205,6 +213,9 @@ def _meta_as_gpu() -> Iterator[None]:
         patch(f"{fsdp}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params", lambda _: None),
         patch("torch.optim.adam._device_dtype_check_for_fused", lambda _: None),
         patch("torch.nn.utils.clip_grad._device_has_foreach_support", lambda _: True),
+        patch.object(decoding.Engine, "_decode", first_only),
+        patch.object(rollouts, "check_sampler_gap", lambda *_: None),
+        patch("grpo.groups_with_a_gradient", lambda _, rollout, __: np.ones(len(rollout.examples), bool)),
         _Shapes(),
     ):
         yield
@@ -243,10 +254,11 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         patch.object(models, "load_pretrained", lambda name, classifier, *_, **__: (build(name, classifier), set())),
         patch.object(model_names, "file", lambda *_: None),  # the models' names are not the hub's
         patch.object(probe, "choose_paths", _fast_paths),
+        patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
         patch.object(rewards, "with_model", load_reward),
         patch.object(chat, "stop_ids", lambda _: [2]),
         patch.object(chat, "encode_answers", lambda *_: ids.tolist()),
-        patch.object(launch, "gather", lambda mine: [all_scores if isinstance(mine, dict) else mine]),
+        patch.object(launch, "gather", lambda mine: [all_scores] if isinstance(mine, dict) else [mine] * row.ranks),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):

@@ -77,6 +77,39 @@ _BUGS = (
     _Bug(
         "The KL coefficient is not saved", "ppo.py", '{"kl_coef": kl_coef, ', '{"kl_coef": kl_coef.clone(), ', "resume"
     ),
+    _Bug("An evicted row keeps its keys", "fastpath/schedule.py", "room = evicted.cached = 0", "room = 0", "engine"),
+    _Bug("A turn cut short keeps its keys", "fastpath/decoding.py", "differing[:1]", "differing[:0]", "engine"),
+    _Bug(
+        "GRPO skips groups that have a KL term",
+        "grpo.py",
+        'if args.kl_coef and args.kl_estimator != "k1"',
+        "if False",
+        "grpo",
+    ),
+    _Bug("On CUDA, a mask stays on the host", "common.py", "to_device(mask, device)", "torch.tensor(mask)", "cuda"),
+    _Bug(
+        "On CUDA, a graph freezes the longest row",
+        "fastpath/decoding.py",
+        "longest if self._paths.graph",
+        "longest if False",
+        "cuda",
+    ),
+    _Bug(
+        "On CUDA, a graph reads a stale batch",
+        "fastpath/decoding.py",
+        "self._batch[:, : size + 1] = to",
+        "self._batch = to",
+        "cuda",
+    ),
+    _Bug(
+        "On CUDA, a decode step reads the device",
+        "fastpath/decoding.py",
+        "column += 1",
+        "column += min(int(column[0]) + 1, 1)",
+        "cuda",
+    ),
+    _Bug("On CUDA, the kernel gets 64-bit offsets", "fastpath/cache.py", "step.bounds.int()", "step.bounds", "cuda"),
+    _Bug("On CUDA, each step waits for its loss", "sft.py", ").backward()", ").cpu().backward()", "waits"),
 )
 
 

@@ -13,6 +13,7 @@ import tyro
 
 import ppo
 from benchmarks import speed
+from benchmarks.rollouts import long_tailed
 from benchmarks.speed_plain import generate, load, now
 from plumbing import launch, models
 from plumbing.models import memory
@@ -29,10 +30,12 @@ class Args:
     batch_size: int = speed.Args.batch_size
     new_tokens: int = 96
     """The longest reply. Lengths are spread evenly up to this."""
+    long_tail: bool = False
+    """Log-normal lengths instead, as in RL: a few replies are several times as long as most."""
     repeats: int = 3
     compile: bool = False
     cache_gib: float | None = ppo.Args.cache_gib
-    """Ours samples in groups whose cache fits in this. `generate` has no such limit."""
+    """The size of our cache. `generate` has no such limit."""
     out: Path = speed.Args.out
 
 
@@ -47,6 +50,7 @@ def _compare(args: Args, name: str, device: torch.device) -> list[str]:
     rng = np.random.default_rng(0)
     uniforms = rng.uniform(0.3, 1, (len(prompts), args.new_tokens)).astype(np.float32)
     ends = rng.permutation(np.linspace(args.new_tokens - 1, 0, len(prompts), endpoint=False).astype(int))
+    ends = rng.permutation(long_tailed(len(prompts), args.new_tokens) - 1) if args.long_tail else ends
     uniforms[np.arange(len(prompts)), ends] = 0
 
     def ours(count: int) -> list[int]:

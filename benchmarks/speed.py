@@ -26,15 +26,15 @@ import torch
 import transformers
 import tyro
 
-from benchmarks.speed_plain import Job, Result, Row, make_random_model
+from benchmarks.speed_plain import REPLY, Job, Result, Row, make_random_model
 from plumbing import chat, data
 
-Stage = Literal["sft", "reward", "dpo", "ppo"]
+Stage = Literal["sft", "reward", "dpo", "ppo", "grpo", "grpo-tool"]
 _ROOT = Path(__file__).parent.parent
 _SOURCES = sorted([*_ROOT.glob("*.py"), *_ROOT.glob("fastpath/*.py"), *_ROOT.glob("plumbing/**/*.py")])
 _CUDA = torch.cuda.is_available()
 _TRL = {"1.12": ("trl==1.12.*", "transformers==5.27.1"), "1.20": ("trl==1.20.*", "transformers==5.27.1")}
-_SWITCHES = {"sft": ("packing", "full-logits"), "reward": (), "dpo": ("live-reference",), "ppo": ()}
+_SWITCHES = {"sft": ("packing", "full-logits"), "reward": (), "dpo": ("live-reference",), "ppo": (), "grpo": ()}
 _CLUSTER = 4  # rows of nearly one length
 _TABLES = {
     "Speed": "times the peer (range) | peer's best setting | times its batch of 8 (untuned, one run) | our seconds | "
@@ -52,7 +52,8 @@ class Args:
     """Preference pairs in any layout that the scripts read. By default, made-up rows as long as HH-RLHF's."""
     models: tuple[str, ...] = ("random-1b",) if _CUDA else ("distilbert/distilgpt2",)
     """Hub names or folders. random-1b and random-tiny are made here, with no network."""
-    stages: tuple[Stage, ...] = ("sft", "reward", "dpo", "ppo")
+    stages: tuple[Stage, ...] = ("sft", "reward", "dpo", "ppo", "grpo", "grpo-tool")
+    """grpo-tool has episodes of ten turns."""
     plain: bool = _CUDA
     """The peer is a plain transformers loop, and TRL is not installed. The default on CUDA."""
     out: Path = Path("runs/speed")
@@ -164,7 +165,7 @@ class Bench:
         head, *options = setting.split("+")
         side, micro = head.split("/")
         batches = job.batches if "ungrouped" in options else [sorted(batch, key=_width) for batch in job.batches]
-        size = min(int(micro), len(batches[0]))
+        size = min(int(micro), job.sequences)
         return self.measure(side, replace(job, batches=batches, micro=size, options=options), label, wanted)
 
 
@@ -252,12 +253,18 @@ def classifier_of(model: str, out: Path) -> str:
     return str(folder)
 
 
+def _prompts(batch_size: int, stage: str) -> int:
+    """In GRPO each has 8 responses."""
+    return max(1, batch_size // {"grpo": 4, "grpo-tool": 8}.get(stage, 1))
+
+
 def make_job(args: Args, name: str, stage: str) -> tuple[Job, list[Row]]:
     """A job on typical rows, and all the rows."""
     model, classifier = _folders(args, name)
-    rows = _all_rows(args, model, stage)
-    batches = [typical(rows, args.batch_size, step) for step in range(args.untimed + args.steps)]
-    return Job(stage, model, classifier, batches, args.untimed), rows
+    rows = _all_rows(args, model, "ppo" if "grpo" in stage else stage)
+    batches = [typical(rows, _prompts(args.batch_size, stage), step) for step in range(args.untimed + args.steps)]
+    job = Job(stage.removesuffix("-tool"), model, classifier, batches, args.untimed)
+    return replace(job, turns=10, new_tokens=16) if stage == "grpo-tool" else job, rows
 
 
 def our_job(args: Args, job: Job, critic: str = "separate") -> Job:
@@ -273,8 +280,9 @@ def needed_flops(config: Any, job: Job, critic: bool = True) -> int:
     attention = 4 * config.num_hidden_layers * heads * (getattr(config, "head_dim", 0) or config.hidden_size // heads)
     body = head = 0  # of one forward pass
     for row in (row for batch in job.batches[job.untimed :] for row in batch):
-        replies = [job.new_tokens] * (job.group_size if job.stage == "grpo" else 1)
-        prompt, answers = len(row["prompt"]), [len(answer) for answer in row["answers"]] or replies
+        replies = [job.new_tokens * job.turns] * (job.group_size if job.stage == "grpo" else 1)
+        with_tools = [length + len(REPLY) * (job.turns - 1) for length in replies]
+        prompt, answers = len(row["prompt"]), [len(answer) for answer in row["answers"]] or with_tools
         pairs = prompt * (prompt + 1) // 2 + sum(n * prompt + n * (n + 1) // 2 for n in answers)
         body += 2 * weights * (prompt + sum(answers)) + attention * pairs
         head += 2 * config.vocab_size * config.hidden_size * (sum(map(sum, row["targets"])) or sum(replies))
@@ -298,7 +306,7 @@ def _search(args: Args, bench: Bench, job: Job) -> dict[str, Result]:
             is_close(setting, 1)
         return found
     sides = ["plain"] if args.plain else ["1.12"] if job.stage == "ppo" else list(_TRL)
-    first, *others = [size for size in ((4, 8, 16, 32, 64) if _CUDA else (1, 2, 4, 8)) if size <= len(job.batches[0])]
+    first, *others = [size for size in ((4, 8, 16, 32, 64) if _CUDA else (1, 2, 4, 8)) if size <= job.sequences]
     for side in sides:
         is_close(f"{side}/{first}", 1)
     for side in [side for side in sides if is_close(f"{side}/{first}", 1.25)]:
@@ -328,7 +336,9 @@ def _compare(args: Args, bench: Bench, name: str, stage: str, tables: dict[str, 
     """Measure one stage of one model, and add its lines to the tables."""
     job, rows = make_job(args, name, stage)
     title = [Path(name).name, stage]
-    small = replace(job, batches=[typical(rows, args.search_rows, step) for step in range(args.untimed + 1)])
+    small = replace(
+        job, batches=[typical(rows, _prompts(args.search_rows, stage), step) for step in range(args.untimed + 1)]
+    )
     found = {} if len(args.settings) == 1 else _search(args, bench, small)
     if not found and len(args.settings) != 1:
         return
@@ -365,7 +375,9 @@ def _compare(args: Args, bench: Bench, name: str, stage: str, tables: dict[str, 
         speed += [f"{eight['seconds'] / seconds:.2f}" if eight else "", f"{seconds:.2f}"]
         speed += [f"{statistics.median(their_times):.2f}", f"{share:.0%} of {rate / 1e9:,.0f} GFLOP/s"]
         peaks = [f"{max(result['peak_gib'] for result in side):.2f}" for side in (us, them)]
-        same = [_both(key, us[0], them[0]) if stage != "ppo" else "" for key in ("loss", "grad_norm")]
+        same = [
+            _both(key, us[0], them[0]) if job.stage in ("sft", "reward", "dpo") else "" for key in ("loss", "grad_norm")
+        ]
         tables["Speed"].append(title + speed)
         tables["Peak memory"].append([*title, *peaks, f"{leanest['peak_gib']:.2f} ({lean})" if leanest else ""])
         tables["The same work"].append([*title, *same, _both("sampled", us[0], them[0]), lengths])

@@ -1,7 +1,8 @@
 """Our side of speed.py and gpu.py: the scripts' own flags, loaders and `train_step`, on a job's rows."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,12 +17,13 @@ import ppo
 import reward
 import sft
 from benchmarks import speed_plain
-from benchmarks.speed_plain import Job, Result, Row, adamw, now, serve, time_steps, warm_up
-from plumbing import launch, models
-from plumbing.models import memory, sampling
+from benchmarks.speed_plain import REPLY, Job, Result, Row, adamw, now, serve, time_steps, warm_up
+from plumbing import launch, models, rollouts
+from plumbing.models import memory
+from plumbing.rollouts.turns import Writer
 
 
-class _Rows:
+class Rows:
     """Stands in for `data.Dataset`."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
@@ -111,29 +113,59 @@ def _ppo(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.ndarra
         return time_steps(job, step)
 
 
+@contextlib.contextmanager
+def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterator[None]:
+    """Give every turn of an episode its length, and every reply of a tool the ids `REPLY`.
+
+    Token 0 is the one stop id, and by inverse CDF a uniform of 0 draws it. `turn_lengths` gets the episodes' count.
+    """
+    generate = rollouts.generate
+
+    def with_lengths(*args: Any, **options: Any) -> rollouts.Episodes:
+        *others, uniforms = args
+        lengths = np.array(turn_lengths(len(uniforms)))[:, None]
+        ends = (lengths + len(REPLY)) * np.arange(turns) + lengths - 1
+        uniforms = (0.3 + 0.7 * uniforms).scatter(1, common.to_device(ends, uniforms.device), 0)
+        return generate(*others, uniforms, **options)  # type: ignore[call-arg]
+
+    with (
+        mock.patch.object(rollouts, "generate", with_lengths),
+        mock.patch.object(models, "stop_ids", return_value=[0]),
+        mock.patch.object(Writer, "encode", lambda *_: (REPLY, [{"role": "user", "content": ""}])),
+    ):
+        yield
+
+
+def episode_flags(turn_length: int, turns: int, tool: str = f"{speed_plain.__file__}:echo") -> list[str]:
+    flags = ["--max-new-tokens", str(turns * (turn_length + len(REPLY)) - len(REPLY)), "--max-length", "16384"]
+    return flags + ["--environment", tool, "--max-turns", str(turns)] * (turns > 1)
+
+
 def _grpo(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.ndarray], device: torch.device) -> Result:
     nets = grpo.load_models(args, tokenizer, models.fit_length(args.weights, args.max_length), device)
     optimizer = adamw(job, [nets.policy])
+    warm_up(job, [net.lm for net in (nets.policy, nets.reference) if net], optimizer)
 
     def step(index: int) -> Result:
         metrics = grpo.train_step(args, nets, optimizer, rows, batches[index], index + 1, device)
-        return {"sampled": round(float(metrics["length"]) * len(batches[index]) * args.group_size)}
+        times = {name: float(value) for name, value in metrics.items() if name.startswith("time/")}
+        return times | {"sampled": round(float(metrics["length"]) * len(batches[index]) * args.group_size)}
 
-    with mock.patch.object(models, "stop_ids", return_value=[]):
+    with scripted(lambda count: [job.new_tokens] * count, job.turns):
         return time_steps(job, step)
 
 
 def _sample(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.ndarray], device: torch.device) -> Result:
-    """A reply is as long as its row's answer."""
+    """Each turn is as long as its row's answer."""
     policy = models.load_policy(args.weights, tokenizer, models.fit_length(args.weights, 2**20), frozen=True)
     list(memory.units(policy, args.memory, args.weights.dtype, device))  # moves it to the device
+    options = dict(temperature=1.0, step=None, memory=args.memory, cache_gib=args.cache_gib, episode=args.episode)
 
     def step(index: int) -> Result:
-        prompts, limits = zip(*((rows[row].prompt, rows[row].num_targets) for row in batches[index]))
-        uniforms = torch.rand(len(prompts), max(limits), device=device)
-        options = (args.cache_gib, args.memory.micro_batch_tokens, args.memory.compile)
-        sampling.sample(policy, prompts, uniforms, 1.0, [], *options, limits=limits)
-        return {"sampled": sum(limits)}
+        uniforms = torch.rand(len(batches[index]), args.max_new_tokens, device=device)
+        with scripted(lambda _: [rows[row].num_targets for row in batches[index]], job.turns):
+            episodes = rollouts.generate(policy, tokenizer, [], rows, batches[index], uniforms, **options)
+        return {"sampled": sum(line["length"] for line in episodes.lines)}
 
     return time_steps(job, step)
 
@@ -145,11 +177,13 @@ def measure(job: Job) -> Result:
         flags += ["--reward", job.classifier, "--max-new-tokens", str(job.new_tokens)]
         flags += ["--ppo-epochs", str(job.ppo_epochs)]
     if job.stage == "grpo":
-        flags += ["--reward", f"{speed_plain.__file__}:even_share", "--max-new-tokens", str(job.new_tokens)]
-        flags += ["--group-size", str(job.group_size)]
+        flags += ["--reward", f"{speed_plain.__file__}:even_share", "--group-size", str(job.group_size)]
+        flags += episode_flags(job.new_tokens, job.turns)
+    if job.stage == "sample":
+        flags += episode_flags(max(len(row["answers"][0]) for batch in job.batches for row in batch), job.turns)
     script: Any = {"sft": sft, "reward": reward, "dpo": dpo, "ppo": ppo, "grpo": grpo, "sample": ppo}[job.stage]
     args = launch.parse(script.Args, flags + job.options)
-    rows = _Rows([row for batch in job.batches for row in batch])
+    rows = Rows([row for batch in job.batches for row in batch])
     batches = np.split(np.arange(len(rows)), len(job.batches))
     run = {"ppo": _ppo, "grpo": _grpo, "sample": _sample}.get(job.stage, _offline)
     return run(job, args, models.load_tokenizer(args.weights), rows, batches, device)

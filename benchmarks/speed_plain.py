@@ -4,6 +4,7 @@ It also holds what all sides of speed.py and gpu.py share, so it imports nothing
 """
 
 import collections
+import functools
 import json
 import multiprocessing
 import os
@@ -23,6 +24,7 @@ from torch import Tensor
 
 Row = dict[str, Any]  # "prompt" ids, "answers" (lists of ids), their "targets" masks, and a prompt's source "record"
 Result = dict[str, float]
+REPLY = list(range(100, 116))  # ids
 _DIMENSIONS = (
     "vocab_size",
     "hidden_size",
@@ -52,12 +54,18 @@ class Job:
     untimed: int = 0  # leading steps. With none, `warm_up` runs instead.
     micro: int = 1  # rows in a peer's forward pass
     options: list[str] = field(default_factory=list)  # a peer's switches, or our flags
-    new_tokens: int = 48  # every PPO episode has exactly this many, so that all sides do the same work
+    new_tokens: int = 48  # every turn in PPO and GRPO has exactly this many, so that all sides do the same work
     ppo_epochs: int = 2
     lr: float = 1e-6
     group_size: int = 8  # GRPO's responses to each prompt
+    turns: int = 1  # in GRPO and sampling. Between two turns a tool replies with `REPLY`.
     profile: bool = False  # after the timed steps, run the first again under the profiler
     timeout: int = 0  # seconds after which the job fails; 0 is no limit
+
+    @property
+    def sequences(self) -> int:
+        """In a step, for a peer to split into micro-batches."""
+        return len(self.batches[0]) * (self.group_size if self.stage == "grpo" else 1)
 
 
 def now() -> float:
@@ -150,7 +158,7 @@ def config_of(shape: str, tiny: bool) -> Any:
     """A real model's family and dimensions, or just its family."""
     family, dimensions, others = _SHAPES[shape]
     sizes = dict(zip(_DIMENSIONS, (1024, 32, 64, 2, 4, 2, 8) if tiny else dimensions))
-    usual = dict(tie_word_embeddings=True, max_position_embeddings=4096, bos_token_id=0, eos_token_id=0)
+    usual = dict(tie_word_embeddings=True, max_position_embeddings=16384, bos_token_id=0, eos_token_id=0)
     return transformers.AutoConfig.for_model(family, **sizes | usual | others)
 
 
@@ -235,18 +243,33 @@ def generate(lm: Any, prompts: Sequence[list[int]], lengths: Sequence[int]) -> l
     return [reply[:length] for reply, length in zip(output[:, ids.shape[1] :].tolist(), lengths)]
 
 
+def in_turns(
+    turns: int, prompts: Sequence[list[int]], sample: Callable[[list[list[int]]], list[list[int]]]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """In rounds, each on the whole context, as TRL's tool loop has it. Returns the ids, and which were sampled."""
+    replies: list[list[int]] = [[] for _ in prompts]
+    masks: list[list[int]] = [[] for _ in prompts]
+    for turn in range(1, turns + 1):
+        added = REPLY * (turn < turns)
+        for reply, mask, ids in zip(replies, masks, sample([p + r for p, r in zip(prompts, replies)])):
+            reply += ids + added
+            mask += [1] * len(ids) + [0] * len(added)
+    return replies, masks
+
+
 def _sample_step(job: Job, lm: Any, rows: list[Row]) -> Result:
     sampled = 0
     for part in (rows[i : i + job.micro] for i in range(0, len(rows), job.micro)):
-        replies = generate(lm, [row["prompt"] for row in part], [len(row["answers"][0]) for row in part])
-        sampled += sum(map(len, replies))
+        sample = functools.partial(generate, lm, lengths=[len(row["answers"][0]) for row in part])
+        sampled += sum(map(sum, in_turns(job.turns, [row["prompt"] for row in part], sample)[1]))
     return {"sampled": sampled}
 
 
 def _episodes(job: Job, policy: Any, rows: list[Row]) -> tuple[list[list[int]], list[Any]]:
     """A reply to each row, and the micro-batches that hold them."""
-    replies = generate(policy, [row["prompt"] for row in rows], [job.new_tokens] * len(rows))
-    episodes = [row | {"answers": [reply], "targets": [[1] * len(reply)]} for row, reply in zip(rows, replies)]
+    sample = functools.partial(generate, policy, lengths=[job.new_tokens] * len(rows))
+    replies, masks = in_turns(job.turns, [row["prompt"] for row in rows], sample)
+    episodes = [row | {"answers": [reply], "targets": [mask]} for row, reply, mask in zip(rows, replies, masks)]
     spans = [slice(i, i + job.micro) for i in range(0, len(rows), job.micro)]
     return replies, [(span, *_inputs(episodes[span], policy.device)) for span in spans]
 
@@ -292,6 +315,11 @@ def even_share(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
 
+def echo() -> str:
+    """Our side's tool. Like the peers', it costs nothing."""
+    return "done"
+
+
 def _grpo_step(job: Job, lms: Sequence[Any], optimizer: torch.optim.Optimizer, rows: list[Row]) -> Result:
     """One update, so the policy that sampled is the one that learns, and no pass is spent on old log-probs."""
     policy, reference = lms
@@ -299,7 +327,7 @@ def _grpo_step(job: Job, lms: Sequence[Any], optimizer: torch.optim.Optimizer, r
         replies, parts = _episodes(job, policy, [row for row in rows for _ in range(job.group_size)])
     scores = torch.tensor(even_share(replies), device=policy.device).view(len(rows), -1)
     advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)).view(-1, 1)
-    sampled = sum(map(len, replies))
+    sampled = len(replies) * job.new_tokens * job.turns
 
     def loss_of(part: Any) -> Tensor:
         span, inputs, mask = part

@@ -7,6 +7,7 @@ With flags it trains TRL's PPO for a learning curve instead, and writes `step`, 
 """
 
 import argparse
+import inspect
 import json
 import math
 import os
@@ -24,7 +25,7 @@ import transformers
 import trl
 from trl import DPOTrainer, RewardTrainer, SFTTrainer
 
-from benchmarks.speed_plain import Job, Result, Row, adamw, even_share, load, now, peak_gib, serve, warm_up
+from benchmarks.speed_plain import Job, Result, Row, adamw, even_share, in_turns, load, now, peak_gib, serve, warm_up
 
 _SETTINGS = {
     "output_dir": tempfile.gettempdir(),  # nothing is saved
@@ -146,11 +147,18 @@ def _ppo_trainer(model: str, reward: str, prompts: list[list[int]], batch: int, 
 
 
 def _grpo_trainer(job: Job, sampled: list[int]) -> Any:
-    """It takes its prompts as text. `sampled` counts the tokens that the policy generates."""
+    """`sampled` counts the tokens that the policy generates.
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        sampled.append(sum(map(len, completion_ids)))
-        return even_share(completion_ids)
+    A small model writes no tool calls. So `rollout` makes the calls of TRL's own tool loop, without its parsing.
+    """
+    rows = [row["prompt"] for batch in job.batches for row in batch]
+
+    def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
+        sample, ids = trainer._generate_single_turn, [rows[int(number)] for number in prompts]
+        newer = [1] * ("num_generations" in inspect.signature(sample).parameters)
+        replies, masks = in_turns(job.turns, ids, lambda contexts: sample(contexts, None, {}, *newer)[0])
+        sampled.append(sum(map(sum, masks)))
+        return {"prompt_ids": ids, "completion_ids": replies, "logprobs": None, "env_mask": masks}
 
     config = trl.GRPOConfig(
         **_SETTINGS,
@@ -164,9 +172,12 @@ def _grpo_trainer(job: Job, sampled: list[int]) -> Any:
         learning_rate=job.lr,
         shuffle_dataset=False,
     )
-    dataset = datasets.Dataset.from_list([row["record"] for batch in job.batches for row in batch])
-    tokenizer = _tokenizer(job.model, {token for batch in job.batches for row in batch for token in row["prompt"]})
-    return trl.GRPOTrainer(load(job.model), reward, config, train_dataset=dataset, processing_class=tokenizer)
+    dataset = datasets.Dataset.from_dict({"prompt": [str(number) for number in range(len(rows))]})
+    tokenizer = _tokenizer(job.model, {token for row in rows for token in row})
+    options = {"train_dataset": dataset, "processing_class": tokenizer, "rollout_func": rollout}
+    lm = load(job.model).to("cuda" if torch.cuda.is_available() else "cpu")
+    warm_up(job, [lm], optimizer := adamw(job, [lm]))
+    return trl.GRPOTrainer(lm, even_share, config, optimizers=(optimizer, None), **options)
 
 
 def _measure(job: Job) -> Result:

@@ -1,5 +1,7 @@
 """The KV cache: one flat buffer of keys and one of values for each attention call, [slots, heads, size]."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,69 +10,75 @@ from torch import Tensor
 
 from fastpath import attention
 from fastpath.attention import Layer
+from fastpath.schedule import Move
 from fastpath.segments import Segments
 from fastpath.transfer import indices_to_device, to_device
 
 
-class Cache:
-    """Ragged, each row has just the room that it can need, and varlen_attn reads what it has used.
+@dataclass(frozen=True)
+class Step:
+    """One token for each row of a batch. The tensors are [rows]."""
 
-    Otherwise all rows have the longest one's room, and are read together under a mask.
-    """
+    tokens: Tensor
+    positions: Tensor
+    running: Tensor  # a row that is not reads one key
+    bounds: Tensor  # each row's first slot, in rising order, and then the end of the last
+    width: int | None  # if all rows have this much room, and are read together under a mask. Else varlen_attn reads.
+    longest: int  # no position is this or more
 
-    def __init__(self, rooms: np.ndarray, ragged: bool, device: torch.device) -> None:
-        self._ragged, self._device, self._room = ragged, device, int(rooms.max())
-        self._bounds = np.cumsum([0, *(rooms if ragged else [self._room] * len(rooms))])
-        self._slots = int(self._bounds[-1])
-        self._send_bounds()
+
+@dataclass(frozen=True)
+class Piece:
+    """Tokens to compute, for a row whose first `cached` are there."""
+
+    start: int
+    cached: int
+    ids: np.ndarray
+
+
+class Slots:
+    def __init__(self, count: int, device: torch.device) -> None:
+        self._count, self._device = count, device
         self.buffers: list[tuple[Tensor, Tensor]] = []  # by call, since a family may run one module several times
-        self._calls = 0
-        self._segments: Segments | None = None
 
-    def _send_bounds(self) -> None:
-        self._key_bounds = to_device(self._bounds.astype(np.int32), self._device)
-        self._query_bounds = torch.arange(len(self._bounds), dtype=torch.int32, device=self._device)
-
-    def prefill(self, lm: Any, prompts: list[np.ndarray], rows: list[list[int]]) -> tuple[Tensor, Tensor]:
-        """Run each prompt once, and store it for all its `rows`. Returns those rows, and their last hidden states."""
-        lengths = [len(prompt) for prompt in prompts]
-        places = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
-        copies = [(row, place) for members, place in zip(rows, places) for row in members]
-        arrays = {
-            "ids": np.concatenate(prompts)[None],
-            "positions": np.concatenate([np.arange(length) for length in lengths])[None],
-            "sources": np.concatenate([place for _, place in copies]),
-            "slots": np.concatenate([self._bounds[row] + np.arange(len(place)) for row, place in copies]),
-            "rows": np.array([row for row, _ in copies]),
-            "ends": np.array([place[-1] for _, place in copies]),
-        }
-        index = indices_to_device(arrays, self._device)
-        self._calls, self._sources, self._targets = 0, index["sources"], index["slots"]
-        self._segments = Segments([[length] for length in lengths], self._device)
-        return index["rows"], attention.trunk(lm, index["ids"], index["positions"], self)[index["ends"]]
-
-    def step(self, lm: Any, tokens: Tensor, positions: Tensor, running: Tensor, longest: int) -> Tensor:
-        """Feed each row one token. No row's position is `longest` or more. Returns [rows, hidden]."""
-        self._calls, self._segments = 0, None
-        self._targets = self._key_bounds[:-1] + positions
-        self._used = torch.where(running, positions + 1, 1).int()  # a finished row reads one key
-        self._columns = torch.arange(min(longest, self._room), device=self._device)
-        return attention.trunk(lm, tokens[None], positions[None], self)
-
-    def keep(self, rows: np.ndarray) -> np.ndarray:
-        """Forget all other rows. Returns `rows` in the order that they now have."""
-        if self._ragged:
-            self._bounds = np.append(self._bounds[rows], self._slots)
-        else:  # the last rows move into the gaps
-            gaps, movers = np.setdiff1d(np.arange(len(rows)), rows), rows[rows >= len(rows)]
-            index = indices_to_device({"gaps": gaps, "movers": movers}, self._device)
+    def move(self, moves: Sequence[Move]) -> None:
+        """All are read before any is written, so they may overlap."""
+        if moves:
+            sources = np.concatenate([np.arange(source, source + count) for source, _, count in moves])
+            targets = np.concatenate([np.arange(target, target + count) for _, target, count in moves])
+            index = indices_to_device({"sources": sources, "targets": targets}, self._device)
             for buffer in (buffer for pair in self.buffers for buffer in pair):
-                by_row = buffer.unflatten(0, (-1, self._room))
-                by_row.index_copy_(0, index["gaps"], by_row.index_select(0, index["movers"]))
-            self._bounds, rows = self._bounds[: len(rows) + 1], np.arange(len(rows))
-            rows[gaps] = movers
-        self._send_bounds()
-        return rows
+                buffer.index_copy_(0, index["targets"], buffer.index_select(0, index["sources"]))
+
+    def forward(self, lm: Any, step: Step | None, pieces: Sequence[Piece] = ()) -> Tensor:
+        """One pass over the step's tokens, then the pieces'. A row may be in both. Returns [tokens, hidden]."""
+        self._calls, self._step, self._segments = 0, step, None
+        parts = []  # each the tokens, their positions and their slots
+        if step is not None:
+            parts.append((step.tokens, step.positions, step.bounds[:-1] + step.positions))
+            self._prepare(step)
+        if pieces:
+            positions = [np.arange(piece.cached, piece.cached + len(piece.ids)) for piece in pieces]
+            keys = [piece.start + np.arange(piece.cached + len(piece.ids)) for piece in pieces]
+            arrays = {
+                "ids": np.concatenate([piece.ids for piece in pieces]),
+                "positions": np.concatenate(positions),
+                "slots": np.concatenate([slots[piece.cached :] for piece, slots in zip(pieces, keys)]),
+            }
+            index = indices_to_device(arrays, self._device)
+            parts.append((index["ids"], index["positions"], index["slots"]))
+            self._segments = Segments.over([len(piece.ids) for piece in pieces], keys, self._device)
+        ids, places, self._targets = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts))
+        return attention.trunk(lm, ids[None], places[None], self)
+
+    def _prepare(self, step: Step) -> None:
+        """What every layer's attention needs."""
+        used = step.positions * step.running + 1
+        if step.width is None:
+            queries = torch.arange(len(step.bounds), dtype=torch.int32, device=self._device)
+            self._bounds = (queries, step.bounds.int(), used.int())
+        else:
+            self._behind = used[:, None, None] - 1 - torch.arange(min(step.longest, step.width), device=self._device)
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and layer.eager is None:
@@ -80,18 +88,25 @@ class Cache:
     @torch.compiler.disable
     def _store_and_attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self._calls == len(self.buffers):
-            self.buffers.append((k.new_zeros(self._slots, *k.shape[1:]), v.new_zeros(self._slots, *v.shape[1:])))
+            self.buffers.append((k.new_zeros(self._count, *k.shape[1:]), v.new_zeros(self._count, *v.shape[1:])))
         keys, values = self.buffers[self._calls]
         self._calls += 1
-        for buffer, new in ((keys, k), (values, v)):
-            buffer.index_copy_(0, self._targets, new if self._segments is None else new[self._sources])
+        keys.index_copy_(0, self._targets, k)
+        values.index_copy_(0, self._targets, v)
+        rows, outputs = 0 if self._step is None else len(self._step.tokens), []
+        if self._step is not None:
+            outputs.append(self._attend_step(self._step, layer, q[:rows], keys, values))
         if self._segments is not None:
-            return self._segments.attend(layer, q, k, v)
-        if self._ragged:
-            return layer.varlen_step(q, keys, values, (self._query_bounds, self._key_bounds, self._used), self._room)
-        behind = self._used[:, None, None] - 1 - self._columns  # [rows, 1, columns]
+            outputs.append(self._segments.attend(layer, q[rows:], keys, values))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _attend_step(self, step: Step, layer: Layer, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if step.width is None:
+            return layer.varlen_step(q, keys, values, self._bounds, step.longest)
+        behind = self._behind  # [rows, 1, columns]
         allowed = (behind >= 0) & (behind < layer.window) if layer.window else behind >= 0
-        keys, values = (x.unflatten(0, (-1, self._room))[: len(q), : len(self._columns)] for x in (keys, values))
+        by_row = (x[: len(q) * step.width].unflatten(0, (-1, step.width)) for x in (keys, values))
+        keys, values = (x[:, : behind.shape[2]] for x in by_row)
         return layer.dense(q[:, None], keys, values, allowed)[:, 0]
 
 
@@ -102,3 +117,34 @@ def _attend_opaquely(q: Tensor, k: Tensor, v: Tensor, kernel: str, scale: float 
 
 
 _attend_opaquely.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
+
+
+class Cache(Slots):
+    """For a fork with a decoding loop of its own: rows of fixed `rooms`."""
+
+    def __init__(self, rooms: np.ndarray, ragged: bool, device: torch.device) -> None:
+        self._longest, self._width = int(rooms.max()), None if ragged else int(rooms.max())
+        self._starts = np.cumsum([0, *(rooms if ragged else [self._longest] * len(rooms))])
+        self._starts_on_device = to_device(self._starts, device)
+        super().__init__(int(self._starts[-1]), device)
+
+    def prefill(self, lm: Any, prompts: list[np.ndarray], rows: list[list[int]]) -> tuple[Tensor, Tensor]:
+        """Run each prompt once, and store it for all its `rows`. Returns those rows, and their last hidden states."""
+        starts, lengths = [self._starts[members] for members in rows], [len(prompt) for prompt in prompts]
+        hidden = self.forward(lm, None, [Piece(each[0], 0, prompt) for each, prompt in zip(starts, prompts)])
+        self.move([(each[0], start, length) for each, length in zip(starts, lengths) for start in each[1:]])
+        ends = np.repeat(np.cumsum(lengths) - 1, [len(members) for members in rows])
+        return to_device(np.concatenate(rows), self._device), hidden[to_device(ends, self._device)]
+
+    def step(self, lm: Any, tokens: Tensor, positions: Tensor, running: Tensor, longest: int) -> Tensor:
+        """Feed each row one token. No row's position is `longest` or more. Returns [rows, hidden]."""
+        longest = min(longest, self._longest)
+        return self.forward(lm, Step(tokens, positions, running, self._starts_on_device, self._width, longest))
+
+    def keep(self, rows: np.ndarray) -> np.ndarray:
+        """Forget all other rows. Returns `rows` in the order that they now have."""
+        if self._width:
+            self.move([(self._starts[row], self._starts[i], self._width) for i, row in enumerate(rows) if i != row])
+        self._starts = self._starts[: len(rows) + 1] if self._width else np.append(self._starts[rows], self._count)
+        self._starts_on_device = to_device(self._starts, self._device)
+        return rows

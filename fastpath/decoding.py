@@ -1,100 +1,49 @@
-"""Sample with our own cache. A step reads nothing on the host and keeps its addresses, so a graph can replay it."""
+"""The rollout engine: add episodes, take a step, hear whose turns ended, and extend or release those.
 
+A decode step reads nothing on the host and keeps its addresses, so a graph can replay it. A token's random number
+follows from its place in its episode, so nothing that the schedule does changes an episode.
+"""
+
+import contextlib
 import functools
-import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from fastpath import dealing
-from fastpath.cache import Cache
+from fastpath import dealing, devices
+from fastpath.cache import Cache as Cache
+from fastpath.cache import Piece, Slots, Step
+from fastpath.devices import CpuProducts as CpuProducts
+from fastpath.drawing import draw as draw
+from fastpath.drawing import most_likely as most_likely
 from fastpath.head import Head, compiled
 from fastpath.paths import Paths
-from fastpath.transfer import indices_to_device, to_device
+from fastpath.schedule import FILL, Capacity, Row, Schedule
+from fastpath.transfer import to_device
 
-_BLOCK = 128
-_FEW_ROWS = 64
-_NEVER = -1e30  # a logit whose probability is 0, and whose product with that is still 0
-
-
-def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
-    """A token a row by inverse CDF, its log-prob, and the entropy that it was drawn from: [3, rows] in fp32.
-
-    It finds a block of tokens, then one in that block. So no running sum is as long as the vocabulary, and
-    compiled, nothing of that length is written.
-    """
-    rows, vocabulary = logits.shape
-    shifted = (logits - logits.amax(1, keepdim=True)).clamp_(min=_NEVER)
-    if vocabulary % _BLOCK:
-        shifted = F.pad(shifted, (0, -vocabulary % _BLOCK), value=_NEVER)
-    shifted = shifted.view(rows, -1, _BLOCK)
-    weights = shifted.exp()
-    cdf = weights.sum(2).cumsum(1)  # [rows, blocks], not normalised
-    total = cdf[:, -1:]
-    block, rest = _search(cdf, uniforms[:, None] * total)
-    inside = shifted.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]  # [rows, block]
-    offset, _ = _search(inside.exp().cumsum(1), rest)
-    tokens = (block * _BLOCK + offset).clamp(max=vocabulary - 1)
-    logprobs = inside.gather(1, offset) - total.log()
-    entropy = total.log() - weights.mul_(shifted).sum(2).sum(1, keepdim=True) / total
-    return torch.stack([tokens.float(), logprobs, entropy])[:, :, 0]  # fp32 holds any token id exactly
+HasEnded = Callable[[np.ndarray, np.ndarray], bool]
+_SMALLEST_GRAPH = 4  # rows. A smaller one would be no quicker.
+_FIELDS = ("start", "position", "token", "running", "last_position", "offset", "column")
 
 
-def _search(cdf: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The first place where `cdf` passes `target`, and what is left of the target there. Both are [rows, 1]."""
-    target = target.minimum(cdf[:, -1:] * (1 - 2**-23))  # rounding must not carry it past the last possible token
-    place = (cdf <= target).sum(1, keepdim=True).clamp(max=cdf.shape[1] - 1)
-    return place, (target - F.pad(cdf, (1, 0)).gather(1, place)).clamp(min=0)
+@dataclass(frozen=True)
+class Draws:
+    """How tokens are chosen, and where a turn ends."""
 
-
-def most_likely(logits: Tensor, uniforms: Tensor) -> Tensor:
-    """As `draw`, but greedy: the first of the likeliest tokens."""
-    logprobs, tokens = logits.log_softmax(1), logits.argmax(1)
-    return torch.stack([tokens.float(), logprobs.amax(1), torch.special.entr(logprobs.exp()).sum(1)])
+    uniforms: Tensor  # [episodes, new_tokens]
+    temperature: float  # 0 is greedy
+    stop_ids: Sequence[int]
+    has_ended: HasEnded | None = (
+        None  # given what came before a turn, and the turn so far. It is asked every few tokens.
+    )
 
 
 def _draw_from(head: Head, hidden: Tensor, uniforms: Tensor, greedy: bool) -> Tensor:
     return (most_likely if greedy else draw)(head.logits(hidden), uniforms)
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """Those that are still in the batch. Each field is [rows], and changes in place."""
-
-    numbers: Tensor  # among the prompts
-    limits: Tensor
-    positions: Tensor  # of the token that was drawn last
-    tokens: Tensor
-    running: Tensor
-
-    def take(self, index: Tensor) -> "_Rows":
-        return _Rows(*(field[index] for field in vars(self).values()))
-
-
-class CpuProducts(TorchFunctionMode):
-    """On a CPU the default linear layer is slow for a decode step's few rows. These ways measured faster on AMD's."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_ours = func is F.linear and args[0].dtype == torch.float32 and args[0].numel()
-        return (_cpu_linear if is_ours else func)(*args, **kwargs or {})
-
-
-def _cpu_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return F.linear(inputs.to_mkldnn(), weight, bias).to_dense()
-    rows, parts = inputs.reshape(-1, inputs.shape[-1]), math.gcd(len(weight), torch.get_num_threads())
-    if parts == 1 or len(rows) > _FEW_ROWS:
-        return F.linear(inputs, weight, bias)
-    shares = torch.bmm(rows.expand(parts, -1, -1), weight.unflatten(0, (parts, -1)).mT)  # a share for each core
-    outputs = shares.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
-    return outputs if bias is None else outputs + bias
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -104,6 +53,172 @@ def has_graphs(device: torch.device) -> bool:
 def steps_between_checks(device: torch.device) -> int:
     """Looking for finished rows is a host read, which empties a GPU's queue."""
     return 1 if device.type == "cpu" else 8
+
+
+class Engine:
+    runs_beside_tools = True
+
+    def __init__(self, lm: Any, paths: Paths, draws: Draws, capacity: Capacity, prefill_tokens: int, compile: bool):
+        self._lm, self._paths, self._draws, self._device = lm, paths, draws, draws.uniforms.device
+        self._head = Head.of(lm, draws.temperature or 1.0)
+        self._draw_from = compiled(_draw_from) if compile else _draw_from
+        self._products = CpuProducts if self._device.type == "cpu" and not compile else contextlib.nullcontext
+        self._uniforms = draws.uniforms.float().flatten()
+        self._stops = to_device(np.array(draws.stop_ids, np.int64), self._device)
+        self._rows: dict[int, Row] = {}
+        self.steps = 0
+        self.start_afresh(capacity, prefill_tokens)
+
+    def start_afresh(self, capacity: Capacity, prefill_tokens: int) -> None:
+        """With an empty cache. The episodes stay, and are computed again."""
+        self.capacity, self.places, self.prefill_tokens = capacity, capacity.places, prefill_tokens
+        steps = steps_between_checks(self._device)
+        self._schedule = Schedule(self._rows, capacity, self._paths.sampler == "ragged", steps)
+        self._cache = Slots(capacity.slots + capacity.places, self._device)  # an empty place has a slot to write to
+        self._graphs: dict[tuple[int, int], Any] = {}
+        self._batch = torch.zeros(len(_FIELDS), capacity.places + 1, dtype=torch.long, device=self._device)
+        self._drawn = torch.zeros(3, capacity.places, steps, device=self._device)
+        for row in self._rows.values():
+            row.room = row.cached = 0
+
+    def close(self) -> None:
+        """Give back the cache, the graphs and the head's weights now, whoever still holds the engine."""
+        del self._cache, self._graphs, self._head
+
+    @property
+    def has_work(self) -> bool:
+        return not all(row.is_paused for row in self._rows.values())
+
+    def add(self, number: int, prompt: np.ndarray, limit: int) -> None:
+        """An episode with that row of the uniforms, and at most `limit` tokens after its prompt."""
+        tokens, length = np.pad(prompt.astype(np.int32), (0, limit)), len(prompt)
+        measures = np.zeros((2, len(tokens)), np.float32)
+        self._rows[number] = Row(number, tokens[:length].tobytes(), tokens, measures, length, length, length)
+
+    def extend(self, number: int, ids: Sequence[int]) -> None:
+        """Open the episode's next turn. `ids` are all that follows its prompt. What is cached of them stays."""
+        row = self._rows[number]
+        following = row.tokens[row.prompt_length : row.prompt_length + len(ids)]
+        differing = np.flatnonzero(following != ids)
+        following[:] = ids
+        row.turn_start = row.length = row.prompt_length + len(ids)
+        row.cached = min(row.cached, row.length - 1, *(row.prompt_length + differing[:1]).tolist())
+        row.is_paused = False
+
+    def release(self, number: int) -> None:
+        del self._rows[number]
+
+    def step(self) -> dict[int, np.ndarray]:
+        """Decode a few tokens. Returns the turns that ended: tokens, log-probs and entropies, [3, length].
+
+        Their episodes pause, until they are extended or released. A turn may run a little past `has_ended`.
+        """
+        rows, moves = self._schedule.plan()
+        steps = min(self._drawn.shape[2], max(len(row.tokens) - row.length for row in rows))
+        with self._products():
+            self._cache.move(moves)
+            pieces, size = self._catch_up(rows), self._send(rows)
+            # A graph freezes this number.
+            longest = self.capacity.longest if self._paths.graph else max(row.length for row in rows) + steps - 1
+            decode, shape = functools.partial(self._decode, size, longest), (size, self._schedule.width)
+            for _ in range(steps):
+                if pieces or not self._paths.graph:
+                    decode(pieces)
+                    pieces = []
+                elif shape in self._graphs:
+                    self._graphs[shape].replay()
+                else:
+                    self._graphs[shape] = devices.run_and_record(decode, next(iter(self._graphs.values()), None))
+        self.steps += steps
+        return self._take(rows, self._drawn[:, : len(rows), :steps].cpu().numpy())  # the one host read
+
+    def _in_passes(self, rows: Sequence[Row], ends: Sequence[int]) -> list[list[Piece]]:
+        """What each row lacks of its first `end` tokens, packed as in training. From now on it counts as cached."""
+        pieces = []
+        for row, end in zip(rows, ends):
+            if row.cached < end:
+                pieces.append(Piece(row.start, row.cached, row.tokens[row.cached : end]))
+                row.cached = end
+        groups = dealing.even_groups([len(piece.ids) for piece in pieces], self.prefill_tokens, 1) if pieces else []
+        return [[pieces[i] for i in group] for group in groups]
+
+    def _catch_up(self, rows: Sequence[Row]) -> list[Piece]:
+        """Compute all but each row's last token. Returns the last pass's pieces, which can go along with a step."""
+        if new := [row for row in rows if row.cached < row.prompt_length - 1]:
+            # A prompt is computed once, and copied for as long as any row holds it.
+            holders = {row.prompt: row for row in self._rows.values() if row.cached >= row.prompt_length - 1}
+            firsts = [row for row in new if holders.setdefault(row.prompt, row) is row]
+            for pieces in self._in_passes(firsts, [row.prompt_length - 1 for row in firsts]):
+                self._cache.forward(self._lm, None, pieces)
+            copies = [row for row in new if holders[row.prompt] is not row]
+            self._cache.move([(holders[row.prompt].start, row.start, row.prompt_length - 1) for row in copies])
+            for row in copies:
+                row.cached = row.prompt_length - 1
+        *earlier, last = self._in_passes(rows, [row.length - 1 for row in rows]) or [[]]
+        for pieces in earlier:
+            self._cache.forward(self._lm, None, pieces)
+        return last
+
+    def _send(self, rows: Sequence[Row]) -> int:
+        """Put the rows in the first places. Returns the batch's size, which for graphs is one of a few."""
+        size, slots, new_tokens = len(rows), self.capacity.slots, self._draws.uniforms.shape[1]
+        if self._paths.graph:
+            size = self.places
+            while size > _SMALLEST_GRAPH and (size + 1) // 2 >= len(rows):
+                size = (size + 1) // 2
+            size = min(size, slots // self._schedule.width) if self._schedule.width else size
+        batch = np.zeros((size + 1, len(_FIELDS)), np.int64)
+        batch[len(rows) :, 0] = slots + np.arange(size + 1 - len(rows))
+        for place, row in enumerate(rows):
+            position, offset = row.length - 1, row.number * new_tokens - row.prompt_length + 1
+            batch[place] = row.start, position, row.tokens[position], 1, len(row.tokens) - 1, offset, 0
+        self._batch[:, : size + 1] = to_device(batch.T, self._device)
+        return size
+
+    def _decode(self, size: int, longest: int, pieces: Sequence[Piece] = ()) -> None:
+        _, positions, tokens, running, last_positions, offsets, column = self._batch[:, :size]
+        step = Step(tokens, positions, running, self._batch[0, : size + 1], self._schedule.width or None, longest)
+        hidden = self._cache.forward(self._lm, step, pieces)[:size]
+        uniforms = self._uniforms[(offsets + positions) * running]
+        drawn = self._draw_from(self._head, hidden, uniforms, self._draws.temperature == 0)
+        self._drawn[:, :size].index_copy_(2, column[:1], drawn[:, :, None])
+        column += 1
+        positions += (
+            running  # a finished row stays at its last token, whose keys count for nothing until it is extended
+        )
+        tokens.copy_(drawn[0])
+        running *= (tokens[:, None] != self._stops).all(1) & (positions < last_positions)
+
+    def _take(self, rows: Sequence[Row], drawn: np.ndarray) -> dict[int, np.ndarray]:
+        is_stop, has_ended, turns = np.isin(drawn[0], self._draws.stop_ids), self._draws.has_ended, {}
+        counts = np.where(is_stop.any(1), is_stop.argmax(1) + 1, drawn.shape[2]).tolist()
+        for place, row in enumerate(rows):
+            count = min(counts[place], len(row.tokens) - row.length)
+            new = slice(row.length, row.length + count)
+            row.tokens[new], row.measures[:, new] = drawn[0, place, :count], drawn[1:, place, :count]
+            row.length, row.cached, turn = new.stop, new.stop - 1, slice(row.turn_start, new.stop)
+            is_over = is_stop[place, count - 1] or row.length == len(row.tokens)
+            if is_over or (has_ended and has_ended(row.tokens[: turn.start], row.tokens[turn])):
+                row.is_paused, turns[row.number] = True, np.vstack([row.tokens[turn], row.measures[:, turn]])
+        return turns
+
+
+def capacity_for_all(rooms: np.ndarray, ragged: bool) -> Capacity:
+    """For episodes that can reach these numbers of tokens, with none left waiting."""
+    longest = int(rooms.max(initial=1))
+    return Capacity(int(rooms.sum() / FILL) + 1 if ragged else longest * len(rooms), len(rooms), longest)
+
+
+def one_turn_each(engine: Any, prompts: Sequence[np.ndarray], limits: np.ndarray, uniforms: Tensor) -> Tensor:
+    """Tokens, log-probs and entropies, [3, *uniforms.shape]."""
+    outputs = np.zeros((3, *uniforms.shape), np.float32)  # fp32 holds any token id exactly
+    for number in np.flatnonzero(limits).tolist():
+        engine.add(number, prompts[number], limits[number])
+    while engine.has_work:
+        for number, turn in engine.step().items():
+            outputs[:, number, : turn.shape[1]] = turn
+            engine.release(number)
+    return to_device(outputs, uniforms.device)
 
 
 def sample(
@@ -116,98 +231,18 @@ def sample(
     stops: Tensor,
     prefill_tokens: int,
     compile: bool,
-    has_ended: Callable[[np.ndarray, np.ndarray], bool] | None = None,
+    has_ended: HasEnded | None = None,
 ) -> Tensor:
-    """Tokens, log-probs and entropies, [3, *uniforms.shape]. A row ends at a stop id, or after its limit of tokens.
-
-    It also ends soon after `has_ended`, given its prompt and its tokens so far, is true.
-    """
-    device, lengths = uniforms.device, np.array([len(prompt) for prompt in prompts])
-    head, draw_from = Head.of(lm, temperature or 1.0), compiled(_draw_from) if compile else _draw_from
-    cache = Cache(lengths + limits, paths.sampler == "ragged", device)
-    outputs = uniforms.new_zeros(3, *uniforms.shape)
-    column = torch.zeros(1, dtype=torch.long, device=device)
-    fields = dict(numbers=np.arange(len(prompts)), limits=limits, positions=lengths, tokens=np.zeros_like(lengths))
-    rows = _Rows(**indices_to_device(fields, device), running=torch.ones(len(prompts), dtype=torch.bool, device=device))
-
-    def choose(rows: _Rows, hidden: Tensor) -> None:
-        drawn = draw_from(head, hidden, uniforms[rows.numbers, column], temperature == 0)
-        outputs[:, rows.numbers, column] = drawn
-        column.add_(1)
-        rows.tokens.copy_(drawn[0])
-        rows.running.logical_and_((rows.tokens[:, None] != stops).all(1) & (column < rows.limits))
-
-    def step(rows: _Rows, longest: int) -> None:
-        hidden = cache.step(lm, rows.tokens, rows.positions, rows.running, longest)
-        rows.positions.add_(rows.running)  # a finished row stays within its room
-        choose(rows, hidden)
-
-    choose(rows, _prefill(lm, cache, prompts, prefill_tokens, head.weight))
-    graph, recorded = None, None
-    for count in range(1, int(limits.max())):
-        if count % steps_between_checks(device) == 0:
-            if has_ended:
-                so_far = outputs[0, :, :count].int().cpu().numpy()  # a host read, as is the next
-                going = [not has_ended(prompts[row], so_far[row]) for row in rows.numbers.tolist()]
-                rows.running.logical_and_(to_device(np.array(going), device))
-            running = np.flatnonzero(rows.running.tolist())  # a host read
-            if not len(running):
-                break
-            # Finished rows leave at once. With graphs they wait until they are half, since each size is recorded anew.
-            if len(running) <= (len(lengths) // 2 if paths.graph else len(lengths) - 1):
-                kept = cache.keep(running)
-                rows, lengths = rows.take(to_device(kept, device)), lengths[kept]
-        if not paths.graph:
-            step(rows, int(lengths.max()) + count)
-        elif graph is not None and recorded is rows:
-            graph.replay()
-        else:
-            longest = int(lengths.max() + limits.max())  # a graph freezes it
-            graph, recorded = _run_and_record(functools.partial(step, rows, longest), graph), rows
-    return outputs
-
-
-def _prefill(lm: Any, cache: Cache, prompts: Sequence[np.ndarray], max_tokens: int, head_weight: Tensor) -> Tensor:
-    """Packed as in training, and a repeated prompt is computed once. Returns each row's last hidden state."""
-    repeats: dict[bytes, list[int]] = {}
-    for row, prompt in enumerate(prompts):
-        repeats.setdefault(prompt.astype(np.int64).tobytes(), []).append(row)
-    members = list(repeats.values())
-    hidden = head_weight.new_empty(len(prompts), head_weight.shape[1])
-    for group in dealing.even_groups([len(prompts[same[0]]) for same in members], max_tokens, 1):
-        rows, states = cache.prefill(lm, [prompts[members[i][0]] for i in group], [members[i] for i in group])
-        hidden[rows] = states.to(hidden.dtype)
-    return hidden
+    """`one_turn_each`, with room for all. A row ends at a stop id, at its limit, or soon after `has_ended`."""
+    capacity = capacity_for_all(limits + [len(prompt) for prompt in prompts], paths.sampler == "ragged")
+    engine = Engine(
+        lm, paths, Draws(uniforms, temperature, stops.tolist(), has_ended), capacity, prefill_tokens, compile
+    )
+    return one_turn_each(engine, prompts, limits, uniforms)
 
 
 def cache_width(lm: Any, device: torch.device) -> int:
     """The numbers that a token leaves in the cache. A config does not say, for latent or repeated attention."""
-    cache = Cache(np.array([1]), False, device)
-    cache.prefill(lm, [np.array([0])], [[0]])
+    cache = Slots(1, device)
+    cache.forward(lm, None, [Piece(0, 0, np.array([0]))])
     return sum(keys.numel() + values.numel() for keys, values in cache.buffers)
-
-
-@functools.cache
-def _side_stream() -> Any:
-    return torch.cuda.Stream()  # just one, since cuBLAS keeps a workspace for each
-
-
-def _run_and_record(step: Callable[[], None], earlier: Any) -> Any:
-    """Take the step, which compiles and allocates what a recording may not. Then record it, which runs nothing."""
-    graph, stream, mode = torch.cuda.CUDAGraph(), _side_stream(), torch.cuda.get_sync_debug_mode()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
-        step()
-        # A host read, as in some mixtures of experts, then raises before it can leave CUDA in a broken capture.
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            # torch.cuda.graph() would also empty the allocator's cache. NCCL's threads may go on polling.
-            graph.capture_begin(pool=earlier and earlier.pool(), capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    torch.cuda.current_stream().wait_stream(stream)
-    return graph

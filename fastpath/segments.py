@@ -38,17 +38,27 @@ class Segments:
             for length in others:
                 keys.append(np.concatenate([shared, np.arange(at, at + length)]))
                 at += length
+        self._lay_out(queries, keys, sum(map(len, keys)) > at, device)
+
+    @classmethod
+    def over(cls, queries: list[int], keys: list[np.ndarray], device: torch.device) -> "Segments":
+        """For keys that lie anywhere, as in a cache: how many queries each segment has, and its keys' places."""
+        segments = cls.__new__(cls)
+        segments._lay_out(queries, keys, True, device)
+        return segments
+
+    def _lay_out(self, queries: list[int], keys: list[np.ndarray], gathers: bool, device: torch.device) -> None:
         self._queries, self._keys = queries, [len(each) for each in keys]
         self._longest = max(self._keys)
         bounds = np.array([np.cumsum([0, *self._queries]), np.cumsum([0, *self._keys])])
         self._bounds = [to_device(each.astype(np.int32), device) for each in bounds]
-        self._index = to_device(np.concatenate(keys), device) if bounds[1, -1] > at else None
+        self._index = to_device(np.concatenate(keys), device) if gathers else None
 
         # For tiles. Short segments share a call, whose overhead is larger on a GPU.
         self._runs = dealing.in_order(self._keys, 128 if device.type == "cpu" else _KEPT_KEYS)
         # Each query's first and last key, among the gathered ones.
         self._first = np.repeat(bounds[1, :-1], queries)
-        self._last = np.arange(at) + np.repeat(bounds[1, 1:] - bounds[0, 1:], queries)
+        self._last = np.arange(sum(queries)) + np.repeat(bounds[1, 1:] - bounds[0, 1:], queries)
         self._on_device = indices_to_device({"first": self._first, "last": self._last}, device)
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -31,6 +31,12 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
+def warn_from_any_rank(text: str) -> None:
+    """For what only this rank knows."""
+    tqdm.write(printable(f"warning: rank {os.environ.get('RANK', 0)}: {text}"))
+    sys.stdout.flush()
+
+
 def say_once(text: str) -> None:
     """For what every step, or every reading of a file, would say again."""
     if text not in _said:

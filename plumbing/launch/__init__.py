@@ -102,7 +102,9 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def _describe(error: OSError) -> str:
+def _describe(error: UserError | OSError) -> str:
+    if isinstance(error, UserError):
+        return str(error)
     return f"{error.filename or 'file error'}: {error.strerror or error}. Fix that, then run the same command again."
 
 
@@ -112,28 +114,36 @@ def together(kind: type[UserError] = UserError) -> Iterator[None]:
     message = None
     try:
         yield
-    except UserError as error:
-        message = str(error)
-    except OSError as error:
+    except (UserError, OSError) as error:
         message = _describe(error)
     for first in filter(None, gather(message)):
         raise kind(first)
 
 
+def on_every_rank(work: Callable[[], _Result], kind: type[UserError] = UserError) -> list[_Result]:
+    """Each rank's result, on every rank. A failure travels in the same gather, and all raise the first."""
+    outcome: tuple[Any, str | None]
+    try:
+        outcome = work(), None
+    except (UserError, OSError) as error:
+        outcome = None, _describe(error)
+    results, messages = zip(*gather(outcome))
+    for first in filter(None, messages):
+        raise kind(first)
+    return list(results)
+
+
 def on_rank_zero(work: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
     """Rank 0 does the work, and every rank gets its result or its error. Every rank must call this."""
-    result = None
-    with together():
-        if dist.get_rank() == 0:
-            result = work(*args, **kwargs)
-    return gather(result)[0]
+    results: list[Any] = on_every_rank(lambda: None if dist.get_rank() else work(*args, **kwargs))
+    return results[0]
 
 
 @contextlib.contextmanager
 def clean_exit() -> Iterator[None]:
     """Turn what the user can fix into one line and a non-zero exit. Anything else is a bug and keeps its traceback."""
     try:
-        with signals.unbreakable_output():
+        with abort.leaving_stuck_threads(), signals.unbreakable_output():
             yield
     except UserError as error:
         sys.exit("error: " + printable(" ".join(str(error).splitlines())))

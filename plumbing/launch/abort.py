@@ -1,16 +1,21 @@
-"""Ending every rank when one cannot go on. The others are in a collective, and would wait for its timeout."""
+"""Ending a run that would hang: on ranks that wait in a collective for one that cannot go on, or on a stuck thread."""
 
 import atexit
 import contextlib
+import multiprocessing
 import os
+import sys
 import threading
 import time
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 _KEY = "plain-rlhf/abort"
 _POLL = 1.0  # seconds
+_PATIENCE = 5.0  # seconds that a failed run waits for the user's threads
 _heard = threading.Event()
 _watching: list[tuple[Any, threading.Thread]] = []
 
@@ -46,3 +51,24 @@ def wait_if_heard() -> None:
     """A collective that fails because the others are leaving needs no traceback."""
     for _, thread in _watching if _heard.is_set() else ():
         thread.join()
+
+
+def _leave() -> None:
+    main = sys._current_frames()[threading.main_thread().ident or 0]
+    if any(frame.f_code.co_name == "_shutdown" for frame, _ in traceback.walk_stack(main)):  # where Python waits
+        os.write(2, b"warning: a thread of the user's code is still running, and is not waited for\n")
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def leaving_stuck_threads() -> Iterator[None]:
+    """After a failure. Python waits at exit for every thread, such as that of a call stuck in `asyncio.to_thread`."""
+    try:
+        yield
+    except BaseException:
+        timer = threading.Timer(_PATIENCE, _leave)
+        timer.daemon = True
+        timer.start()
+        raise

@@ -19,12 +19,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from plumbing.console import UserError, printable
 
 _FIRST_REPORT = 60.0  # seconds. Each later one comes after twice as long.
 _GRACE = 10.0  # seconds after SIGTERM. torchrun waits 30, and the save needs some.
+_POLL = 0.001  # seconds for which coroutines run, when no answer is waited for
 _terminations: list[float] = []
 _modules: dict[Path, ModuleType] = {}
 
@@ -103,12 +104,15 @@ def blamed(title: str, subject: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | None) -> Iterator[None]:
-    """Interrupt the main thread to report a long wait, and to end one that is over `timeout`."""
+def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | None, since: float) -> Iterator[None]:
+    """Interrupt the main thread to report a long wait, and to end one that is over `timeout`.
+
+    `since` is when the oldest call began.
+    """
     started, done, report_at, limit = time.monotonic(), threading.Event(), _FIRST_REPORT, timeout or math.inf
 
     def is_overtaken() -> bool:
-        return any(started < moment < time.monotonic() - _GRACE for moment in _terminations)
+        return any(since < moment < time.monotonic() - _GRACE for moment in _terminations)
 
     def look(_: int, frame: FrameType | None) -> None:
         nonlocal report_at
@@ -146,37 +150,71 @@ def _wanted(call: Call) -> Mapping[str, Any]:
     return {name: value for name, value in call.arguments.items() if takes_all or name in parameters}
 
 
-def run(calls: Sequence[Call], timeout: float | None) -> list[Any]:
-    """Each call's checked result. Plain functions run in turn, and then all `async` ones together."""
-    loop, results = _event_loop(os.getpid()), {}
-    coroutines: dict[int, Any] = {}
-    tasks: list[asyncio.Task] = []
-    current = 0
+class Calls(contextlib.AbstractContextManager["Calls"]):
+    """Those that have not answered yet. They make progress only within `answers`, and only that time is limited."""
 
-    def describe(frame: FrameType | None, what: str) -> str:
-        index = next((i for i in coroutines if i not in results), current) if tasks else current
-        waiting = getattr(coroutines.get(index), "cr_frame", None)
+    def __init__(self, timeout: float | None) -> None:
+        self._loop, self._timeout = _event_loop(os.getpid()), timeout
+        self._open: dict[int, tuple[Call, float]] = {}  # with when each was added, oldest first
+        self._begun: dict[int, tuple[Any, asyncio.Task]] = {}  # the user's coroutine, and our task that awaits it
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __exit__(self, *_: Any) -> None:
+        for _coroutine, task in self._begun.values():  # after a failure. Their own errors would only repeat it.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            task.cancel()
+
+    def add(self, key: int, call: Call) -> None:
+        self._open[key] = call, time.monotonic()
+
+    def _describe(self, frame: FrameType | None, what: str) -> str:
+        """The plain function that is running, or else the oldest coroutine."""
+        unanswered = (key for key, (_, task) in self._begun.items() if not task.done())
+        key = next(unanswered, self._current) if self._current in self._begun else self._current
+        waiting = getattr(self._begun[key][0], "cr_frame", None) if key in self._begun else None
         frames = [(waiting, waiting.f_lineno)] if waiting else list(traceback.walk_stack(frame))[::-1]
-        return f"{calls[index].title} {what}{_place(frames)}, {calls[index].subject}"
+        call, _ = self._open[key]
+        return f"{call.title} {what}{_place(frames)}, {call.subject}"
 
-    async def finish(index: int) -> None:
-        with blamed(calls[index].title, calls[index].subject):
-            results[index] = calls[index].read(await coroutines[index])
-
-    with _watched(describe, timeout) if calls else contextlib.nullcontext():
-        try:
-            for current, call in enumerate(calls):
+    def answers(self, wait_for: Literal["none", "one", "all"]) -> dict[int, Any]:
+        """Checked results, by key. New plain functions run in turn, and then all `async` ones together."""
+        if not self._open:
+            return {}
+        results, self._current = {}, next(iter(self._open))
+        with _watched(self._describe, self._timeout, since=self._open[self._current][1]):
+            for key in [key for key in self._open if key not in self._begun]:
+                self._current, (call, _) = key, self._open[key]
                 with blamed(call.title, call.subject):
                     result = call.function(**_wanted(call))
                     if inspect.isawaitable(result):
-                        coroutines[current] = result
+                        self._begun[key] = result, self._loop.create_task(_finish(call, result))
                     else:
-                        results[current] = call.read(result)
-            tasks += [loop.create_task(finish(index)) for index in coroutines]
-            if tasks:
-                loop.run_until_complete(asyncio.gather(*tasks))
-        finally:
-            for task in tasks:  # after a failure. Their own errors would only repeat it.
-                task.add_done_callback(lambda done: done.cancelled() or done.exception())
-                task.cancel()
+                        results[key] = call.read(result)
+            if tasks := {key: task for key, (_, task) in self._begun.items()}:
+                self._current = next(iter(tasks))
+                blocks = wait_for == "all" or (wait_for == "one" and not results)
+                until = asyncio.FIRST_COMPLETED if blocks and wait_for == "one" else asyncio.FIRST_EXCEPTION
+                self._loop.run_until_complete(
+                    asyncio.wait(tasks.values(), timeout=None if blocks else _POLL, return_when=until)
+                )
+                results |= {key: task.result() for key, task in tasks.items() if task.done()}
+        for key in results:
+            del self._open[key]
+            self._begun.pop(key, None)
+        return results
+
+
+async def _finish(call: Call, coroutine: Any) -> Any:
+    with blamed(call.title, call.subject):
+        return call.read(await coroutine)
+
+
+def run(calls: Sequence[Call], timeout: float | None) -> list[Any]:
+    """Each call's checked result."""
+    with Calls(timeout) as open_calls:
+        for index, call in enumerate(calls):
+            open_calls.add(index, call)
+        results = open_calls.answers("all")
     return [results[index] for index in range(len(calls))]

@@ -6,71 +6,29 @@ others are sampled beside it, or on which rank. A temperature of 0 is greedy, an
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 import common
-from fastpath import attention, dealing, decoding
+from fastpath import attention, decoding
 from fastpath.head import compiled
 from fastpath.paths import blocks
-from fastpath.positions import max_positions
-from plumbing.console import UserError, say, say_once, warn_once
+from fastpath.schedule import Capacity
+from plumbing.console import UserError, say, say_once, warn_from_any_rank
 from plumbing.models import adapters
+from plumbing.models.generating import Generator
 
 _SHARE_OF_FREE = 0.8  # the rest is for prefill's activations and the recorded step
 _SHARE_FOR_MERGING = 0.3  # of the free memory. The cache needs the rest more.
 # A prompt's last tag, if it opens reasoning: <think>, [THINK], <|START_THINKING|>, <|channel>thought
 _OPEN_REASONING = re.compile(r"[<\[](?![^\s<\[]*(?:/|end|no))[^\s<\[]*(?:think|thought)[^\s<\[]*\s*\Z", re.IGNORECASE)
-_HasEnded = Callable[[np.ndarray, np.ndarray], bool]
-
-
-def _with_generate(
-    lm: Any,
-    prompts: Sequence[np.ndarray],
-    uniforms: Tensor,
-    temperature: float,
-    stop_ids: Sequence[int],
-    has_ended: _HasEnded | None,
-) -> Tensor:
-    """For other kinds of cache: `generate` runs the model, and is handed our token as the only choice."""
-    width, new_tokens = max(map(len, prompts)), uniforms.shape[1]
-    outputs = uniforms.new_zeros(3, *uniforms.shape)
-
-    def choose(so_far: Tensor, logits: Tensor) -> Tensor:
-        column = so_far.shape[1] - width
-        if column >= new_tokens:  # on a GPU `generate` learns a step late that it is done, and drops that step
-            return logits
-        pick = decoding.draw if temperature else decoding.most_likely
-        outputs[:, :, column] = pick(logits.float() / (temperature or 1.0), uniforms[:, column])
-        return torch.full_like(logits, -torch.inf).scatter_(1, outputs[0, :, column, None].long(), 0)
-
-    def is_done(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
-        ended = [bool(has_ended and has_ended(*row)) for row in zip(prompts, so_far[:, width:].cpu().numpy())]
-        return common.to_device(np.array(ended), so_far.device)
-
-    padded = np.stack([np.pad(p.astype(np.int64), (width - len(p), 0), constant_values=-1) for p in prompts])
-    ids = common.to_device(padded, uniforms.device)
-    own_settings = lm.generation_config
-    lm.generation_config = transformers.GenerationConfig(
-        max_new_tokens=new_tokens, eos_token_id=list(stop_ids) or None, pad_token_id=0, do_sample=False, use_cache=True
-    )
-    try:
-        lm.generate(
-            ids.clamp(min=0),
-            attention_mask=(ids >= 0).long(),
-            logits_processor=transformers.LogitsProcessorList([choose]),
-            stopping_criteria=transformers.StoppingCriteriaList([is_done] if has_ended else []),
-            synced_gpus=False,
-        )
-    finally:
-        lm.generation_config = own_settings
-    return outputs
+Sampler = decoding.Engine | Generator
 
 
 class _Direct(nn.Module):
@@ -138,38 +96,85 @@ def _for_decoding(policy: common.Policy, compile: bool, device: torch.device) ->
         if policy.paths.graph and getattr(lm.config.get_text_config(), "_experts_implementation", None) == "auto":
             lm.set_experts_implementation("grouped_mm")
             undo.callback(lm.set_experts_implementation, "auto")
-        if device.type == "cpu" and policy.own_cache and not compile:
-            undo.enter_context(decoding.CpuProducts())
         yield
 
 
 def _budget(cache_gib: float | None, device: torch.device) -> int:
-    """Bytes for one group's cache."""
+    """Bytes for the cache."""
     default = _SHARE_OF_FREE * _free(device) if device.type == "cuda" else 2**30
     return int(default if cache_gib is None else cache_gib * 2**30)
 
 
-def _groups(policy: common.Policy, rooms: np.ndarray, limits: np.ndarray, budget: int) -> list[list[int]]:
-    """Which prompts are sampled together. `rooms` are the tokens that each can reach, `limits` the new ones."""
+def _bytes(policy: common.Policy) -> tuple[int, int]:
+    """For a token in the cache, and for a row in a decode step, where drawing holds up to five fp32 rows of logits."""
     config, embeddings = policy.lm.config.get_text_config(), policy.lm.get_input_embeddings().weight
     width = policy.paths.cache_width
     if width is None:
         heads = getattr(config, "num_attention_heads", None) or 1
         head_size = vars(config).get("head_dim") or config.hidden_size // heads
         width = 2 * config.num_hidden_layers * (vars(config).get("num_key_value_heads") or heads) * head_size
-    for_logits = 20 * len(embeddings)  # drawing holds up to five fp32 rows
-    sizes = (rooms * width * embeddings.element_size() + for_logits).tolist()
-    if policy.paths.sampler == "ragged":
-        return [list(range(part.start, part.stop)) for part in dealing.in_order(sizes, budget)]
-    # `generate` takes every row as far as the longest limit, which must not carry one past the model's last position.
-    furthest = (rooms - limits).max(initial=0) + limits.max(initial=0)
-    overruns = not policy.own_cache and furthest > (max_positions(config) or furthest)
-    if overruns:
-        warn_once("near the model's last position the plain path samples one episode at a time, which is slow")
-    return dealing.padded_groups(sizes, 0 if policy.paths.sampler == "single" or overruns else budget)
+    return width * embeddings.element_size(), 20 * len(embeddings)
 
 
-@torch.no_grad()
+def _capacity(policy: common.Policy, lengths: np.ndarray, limits: np.ndarray, budget: int) -> Capacity:
+    """What `budget` bytes hold of prompts of these lengths: at least any one episode, and no more than all of them."""
+    (per_token, per_row), most = (
+        _bytes(policy),
+        decoding.capacity_for_all(lengths + limits, policy.paths.sampler == "ragged"),
+    )
+    first_rooms = np.sort(lengths + np.minimum(limits, most.spare))
+    places = max(1, int(((first_rooms * per_token + per_row).cumsum() <= budget).sum()))
+    slots = min((budget - places * per_row) // per_token, most.slots)
+    return replace(most, slots=max(slots, most.longest), places=places)
+
+
+class _Engine(decoding.Engine):
+    def step(self) -> dict[int, np.ndarray]:
+        """If memory runs out, try again with half of everything. No other rank needs to know."""
+        while True:
+            capacity = self.capacity
+            try:
+                return super().step()
+            except torch.OutOfMemoryError:
+                if capacity.slots == capacity.longest and capacity.places == 1:
+                    raise
+            slots, places = max(capacity.slots // 2, capacity.longest), max(capacity.places // 2, 1)
+            self.start_afresh(replace(capacity, slots=slots, places=places), max(self.prefill_tokens // 2, 1))
+            warn_from_any_rank(
+                f"out of memory: trying again with a cache of {slots} tokens, which gives the same result. "
+                "Lower --cache-gib to save the time."
+            )
+
+
+@contextlib.contextmanager
+def sampler(
+    policy: common.Policy,
+    draws: decoding.Draws,
+    lengths: np.ndarray,
+    limits: np.ndarray,
+    cache_gib: float | None,
+    prefill_tokens: int,
+    compile: bool,
+    capacity: Capacity | None = None,
+) -> Iterator[Sampler]:
+    """For prompts of these `lengths`, each with a limit of new tokens. Every rank must call this, if only with none.
+
+    Its cache fits in `cache_gib`, where None is what a GPU has free, unless it is given a `capacity`.
+    """
+    lm, device = policy.lm, draws.uniforms.device
+    if policy.own_cache and not attention.takes_layouts(lm):  # a fork has set the switch itself
+        attention.use_kernel(lm, attention.own_kernel(lm))
+    with torch.no_grad(), _for_decoding(policy, compile, device):
+        budget, (per_token, per_row) = _budget(cache_gib, device), _bytes(policy)
+        if policy.own_cache:
+            capacity = capacity or _capacity(policy, lengths, limits, budget)
+            engine = _Engine(lm, policy.paths, draws, capacity, prefill_tokens, compile)
+            with contextlib.closing(engine):
+                yield engine
+        else:
+            yield Generator(policy, draws, budget, lambda tokens: tokens * per_token + per_row)
+
+
 def sample(
     policy: common.Policy,
     prompts: Sequence[np.ndarray],
@@ -180,34 +185,20 @@ def sample(
     prefill_tokens: int,
     compile: bool = False,
     limits: Sequence[int] | None = None,
-    has_ended: _HasEnded | None = None,
+    has_ended: decoding.HasEnded | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Tokens, their log-probs and the entropy at each, all shaped as `uniforms`: [prompts, new_tokens].
 
     What follows a row's first stop id, its own number of tokens in `limits`, or the point where `has_ended(prompt,
-    tokens)` turns true, is arbitrary. Every rank must call this, if only with no prompts. Prompts go in groups whose
-    cache fits in `cache_gib`; None is what a GPU has free.
+    tokens)` turns true, is arbitrary. Every rank must call this, if only with no prompts.
     """
-    lm, paths, device = policy.lm, policy.paths, uniforms.device
-    stops = common.to_device(np.array(stop_ids, np.int64), device)
     most = np.full(len(prompts), uniforms.shape[1]) if limits is None else np.array(limits, np.int64)
-    rooms = most + [len(prompt) for prompt in prompts]
-    outputs = torch.zeros(3, *uniforms.shape, device=device)
-    if policy.own_cache and not attention.takes_layouts(lm):  # a fork has set the switch itself
-        attention.use_kernel(lm, attention.own_kernel(lm))
-    with _for_decoding(policy, compile, device):
-        for group in _groups(policy, rooms, most, _budget(cache_gib, device)):
-            rows, these = common.to_device(np.array(group), device), [prompts[i] for i in group]
-            draws = uniforms[rows].float()
-            if policy.own_cache:
-                outputs[:, rows] = decoding.sample(
-                    lm, paths, these, most[group], draws, temperature, stops, prefill_tokens, compile, has_ended
-                )
-            else:
-                width = most[group].max()
-                drawn = _with_generate(lm, these, draws[:, :width], temperature, stop_ids, has_ended)
-                outputs[:, rows, :width] = drawn
-    tokens, logprobs, entropy = outputs
+    lengths, draws = (
+        np.array([len(each) for each in prompts], int),
+        decoding.Draws(uniforms, temperature, stop_ids, has_ended),
+    )
+    with sampler(policy, draws, lengths, most, cache_gib, prefill_tokens, compile) as engine:
+        tokens, logprobs, entropy = decoding.one_turn_each(engine, prompts, most, uniforms)
     return tokens.long(), logprobs, entropy
 
 

@@ -19,6 +19,7 @@ import common
 from fastpath import attention, decoding
 from fastpath.head import Head
 from fastpath.paths import WithPaths
+from fastpath.schedule import Capacity
 from fastpath.segments import Segments
 from plumbing import launch
 from plumbing.models import sampling
@@ -244,33 +245,60 @@ def check_sampler(policy: common.Policy, compile: bool = False) -> None:
     _in_some_attempt(functools.partial(_sampler_trial, policy, compile))
 
 
-def _sampler_trial(policy: common.Policy, compile: bool, attempt: int) -> None:
-    """Half of the rows end early, so that the others go on in a smaller batch, and in a second CUDA graph."""
-    lm, rng, embeddings = policy.lm, np.random.default_rng(attempt), policy.lm.get_input_embeddings().weight
-    steps = decoding.steps_between_checks(embeddings.device) + 4
-    ids, limits = rng.integers(len(embeddings), size=12), [2, steps, 2, steps]
-    prompts = [ids[:3], ids[3:10], ids[:3], ids[10:]]
-    uniforms = common.to_device(rng.random((4, steps), np.float32), embeddings.device)
-    tokens, logprobs, entropy = sampling.sample(policy, prompts, uniforms, 0.9, [], 8.0, 8, compile, limits)
+def _two_turns(policy: common.Policy, compile: bool, attempt: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """Episodes; the episode and position that each token was drawn from; and its id, log-prob, entropy and uniform.
 
-    whole = [np.concatenate([p, row[:n]]) for p, row, n in zip(prompts, tokens.cpu().numpy(), limits)]
-    inputs = _padded(whole, int(ids[0]), 7 + steps, embeddings.device)
+    The cache just holds the first turns. A reply follows each, short enough for a sliding window to reach past it.
+    Then rows move to larger rooms, and the youngest is evicted, to be computed again in a batch of its own.
+    """
+    rng, embeddings = np.random.default_rng(attempt), policy.lm.get_input_embeddings().weight
+    ids, turn = rng.integers(len(embeddings), size=16), max(3, decoding.steps_between_checks(embeddings.device))
+    prompts, reply, limit = [ids[:3], ids[3:10], ids[:3], ids[10:12], ids[10:14]], ids[14:], turn + 5
+    uniforms, lengths = rng.random((5, limit), np.float32), np.array([len(prompt) for prompt in prompts])
+    draws = decoding.Draws(
+        common.to_device(uniforms, embeddings.device), 0.9, [], lambda _, so_far: len(so_far) >= turn
+    )
+    capacity = Capacity(slots=5 * (7 + turn), places=5, longest=7 + limit, spare=1)
+    drawn, is_drawn = np.zeros((3, 5, limit)), np.zeros((5, limit), bool)
+    drawn[0, :, turn : turn + 2] = reply
+    with sampling.sampler(policy, draws, lengths, np.full(5, limit), 8.0, 8, compile, capacity) as sampler:
+        for number, prompt in enumerate(prompts):
+            sampler.add(number, prompt, limit)
+        while sampler.has_work:
+            for number, outputs in sampler.step().items():
+                is_first = not is_drawn[number].any()
+                span = slice(turn) if is_first else slice(turn + 2, limit)
+                drawn[:, number, span], is_drawn[number, span] = outputs[:, :turn], True
+                if is_first:
+                    sampler.extend(number, drawn[0, number, : turn + 2].astype(int).tolist())
+                else:
+                    sampler.release(number)
+    episodes = [np.concatenate([prompt, following]) for prompt, following in zip(prompts, drawn[0])]
+    numbers, places = is_drawn.nonzero()
+    return (
+        episodes,
+        np.stack([numbers, lengths[numbers] + places - 1]),
+        np.vstack([drawn[:, is_drawn], uniforms[is_drawn]]),
+    )
+
+
+def _sampler_trial(policy: common.Policy, compile: bool, attempt: int) -> None:
+    lm, device = policy.lm, policy.lm.get_input_embeddings().weight.device
+    episodes, sources, drawn = _two_turns(policy, compile, attempt)
+    inputs = _padded(episodes, int(episodes[0][0]), max(map(len, episodes)), device)
 
     @_uncompiled()
     def forward() -> Tensor:
-        logits = lm(input_ids=inputs, use_cache=False).logits
-        drawn_from = torch.cat([row[len(p) - 1 : len(p) - 1 + n] for row, p, n in zip(logits, prompts, limits)])
-        return (drawn_from.double() / 0.9).log_softmax(1).clamp(min=-1e4)  # [tokens, vocabulary]
+        logits = lm(input_ids=inputs, use_cache=False).logits[tuple(common.to_device(sources, device))]
+        return (logits.double() / 0.9).log_softmax(1).clamp(min=-1e4)  # [tokens, vocabulary]
 
     own = forward()
     with _disturbed(lm):
         rounding = (forward() - own).abs() + _last_bit(torch.float32)
-    tokens, logprobs, entropy, uniforms = (
-        torch.cat([row[:n] for row, n in zip(x, limits)])[:, None] for x in (tokens, logprobs, entropy, uniforms)
-    )
-    probs = own.exp()
+    ids, logprobs, entropy, uniforms = common.to_device(drawn, device)[:, :, None]
+    tokens, probs = ids.long(), own.exp()
     upper = probs.cumsum(1).gather(1, tokens)
     lower = upper - probs.gather(1, tokens)
     _compare("log-probs", logprobs - own.gather(1, tokens), rounding)
     _compare("entropies", entropy + (probs * own).sum(1, keepdim=True), rounding)
-    _compare("draws", uniforms - uniforms.double().clamp(lower, upper), rounding)
+    _compare("draws", uniforms - uniforms.clamp(lower, upper), rounding)

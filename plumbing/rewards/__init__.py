@@ -21,7 +21,7 @@ from plumbing.console import UserError, say, say_once, warn, warn_once
 from plumbing.launch import user_code
 from plumbing.models import headroom, probe, quantize
 from plumbing.rewards import shared_base
-from plumbing.rewards.logs import Logs
+from plumbing.rewards.logs import Logs, merged
 from plumbing.storage import model_names
 
 Input = Literal["auto", "joined", "pair", "completion"]
@@ -80,6 +80,14 @@ class Verdict:
     scored: np.ndarray  # [episodes] false where every reward gave None
     lines: list[dict[str, Any]]  # for each episode: score, score/1, score/2, ..., and what `log_extra` gave
     logged: dict[str, float]  # reward/NAME for each name that `log_metric` gave
+
+
+@dataclass(frozen=True)
+class Share:
+    """What the functions gave for one rank's episodes."""
+
+    scores: list[list[float | None]]  # [rewards, episodes]. A model's row is empty.
+    logs: Logs
 
 
 def _find_label(config: Any, name: str, label: str) -> int | None:
@@ -288,7 +296,7 @@ def _score_padded(
     return dict(zip((i for group in mine for i in group), torch.cat(scores).tolist()))
 
 
-def _read_scores(episodes: list[int], logs: Logs, result: Any) -> dict[int, float | None]:
+def _read_scores(episodes: list[int], logs: Logs, result: Any) -> list[float | None]:
     """A number, None, or as for verl a dictionary with a `score`, for each episode."""
     try:
         rows = [each if isinstance(each, Mapping) else {"score": each} for each in result]
@@ -298,25 +306,39 @@ def _read_scores(episodes: list[int], logs: Logs, result: Any) -> dict[int, floa
     if len(scores) != len(episodes):
         raise UserError(f"returned {len(scores)} scores; it must return one for each")
     logs.add_rows(episodes, [{name: x for name, x in row.items() if name != "score"} for row in rows])
-    return dict(zip(episodes, scores))
+    return scores
 
 
-def _score_with_functions(
-    rewards: Sequence[Reward], columns: dict[str, list[Any]], step: int | None, logs: Logs, timeout: float | None
-) -> list[dict[int, float | None]]:
-    """Call each on this rank's share as TRL would: by keyword, with lists. A model's place is left empty."""
-    mine = np.array_split(np.arange(len(columns["prompts"])), dist.get_world_size())[dist.get_rank()].tolist()
-    calls = {}
+def own_episodes(count: int) -> list[int]:
+    """Those that this rank samples, plays and scores. They are neighbours, so most groups stay whole."""
+    return np.array_split(np.arange(count), dist.get_world_size())[dist.get_rank()].tolist()
+
+
+def call_functions(
+    rewards: Sequence[Reward],
+    records: Sequence[dict[str, Any]],
+    own_completions: Sequence[Any],
+    own_ids: Sequence[np.ndarray],
+    step: int | None,
+    timeout: float | None,
+) -> Share:
+    """On this rank's episodes, as TRL would: by keyword, with lists. `records` are those of all the episodes."""
+    mine, logs, calls = own_episodes(len(records)), Logs(), {}
+    columns: dict[str, list[Any]]
+    columns = {name: [records[i].get(name) for i in mine] for name in set().union(*records) - {"prompt"}}
+    columns["prompts"] = [records[i]["prompt"] for i in mine]
+    columns["completions"] = list(map(chat.as_answer, columns["prompts"], own_completions))
     for number, reward in enumerate(rewards):
         if reward.function is not None and mine:
-            arguments: dict[str, Any] = {name: [copy.deepcopy(xs[i]) for i in mine] for name, xs in columns.items()}
+            arguments: dict[str, Any] = {name: list(map(copy.deepcopy, xs)) for name, xs in columns.items()}
+            arguments["completion_ids"] = [ids.tolist() for ids in own_ids]
             arguments["trainer_state"] = types.SimpleNamespace(global_step=max((step or 0) - 1, 0))
             arguments["log_metric"], arguments["log_extra"] = logs.recorders(mine)
-            subject = f"on {len(mine)} completions, the first for the prompt {_tail(columns['prompts'][mine[0]])}"
+            subject = f"on {len(mine)} completions, the first for the prompt {_tail(columns['prompts'][0])}"
             read = functools.partial(_read_scores, mine, logs)
             calls[number] = user_code.Call(_title(reward, step), subject, reward.function, arguments, read)
     results = dict(zip(calls, user_code.run(list(calls.values()), timeout)))
-    return [results.get(number, {}) for number in range(len(rewards))]
+    return Share([results.get(number, []) for number in range(len(rewards))], logs)
 
 
 def _title(reward: Reward, step: int | None) -> str:
@@ -350,21 +372,38 @@ def judge(
     As in TRL, a function may return None for an episode that it does not apply to, which counts as 0. An episode
     that every reward passes over has no score. `step` is None outside training.
     """
-    logs, prompts = Logs(), [record["prompt"] for record in records]
-    columns = {name: [record.get(name) for record in records] for name in set().union(*records) - {"prompt"}}
+    mine = own_episodes(len(records))
+    own_completions, own_ids = [completions[i] for i in mine], [completion_ids[i] for i in mine]
+    call = functools.partial(call_functions, rewards, records, own_completions, own_ids, step, timeout)
+    return conclude(
+        rewards, launch.on_every_rank(call, user_code.Failure), records, completions, step, max_tokens, device
+    )
+
+
+@torch.no_grad()
+def conclude(
+    rewards: Sequence[Reward],
+    shares: Sequence[Share],
+    records: Sequence[dict[str, Any]],
+    completions: Sequence[Any],
+    step: int | None,
+    max_tokens: int,
+    device: torch.device,
+) -> Verdict:
+    """Add the models' scores to those of every rank's functions. A model may be sharded, so all run it together."""
+    prompts = [record["prompt"] for record in records]
     answers = list(map(chat.as_answer, prompts, completions))
-    columns |= {"prompts": prompts, "completions": answers, "completion_ids": [ids.tolist() for ids in completion_ids]}
-    with launch.together(user_code.Failure):
-        shares: list[Any] = _score_with_functions(rewards, columns, step, logs, timeout)
     table: list[list[float | None]] = []
-    for reward, mine in zip(rewards, shares):
+    for number, reward in enumerate(rewards):
         if model := reward.guest or reward.model:
             try:
                 mine = _score_with_model(reward, model, prompts, answers, max_tokens, device)
             except UserError as error:  # from the texts, which every rank encodes
                 raise user_code.Failure(f"{_title(reward, step)} {error}") from None
-        scores = {i: value for part in launch.gather(mine) for i, value in part.items()}
-        table.append([scores[i] for i in range(len(prompts))])
+            scores = {i: value for part in launch.gather(mine) for i, value in part.items()}
+            table.append([scores[i] for i in range(len(prompts))])
+        else:
+            table.append([value for share in shares for value in share.scores[number]])
         for prompt, value in zip(prompts, table[-1]):
             if not abs(value or 0) < np.finfo(np.float32).max:
                 message = f"gave {value} for the prompt {_tail(prompt)}; it must give a finite number"
@@ -377,7 +416,7 @@ def judge(
     by_reward = np.array([[value or 0 for value in row] for row in table], np.float32).reshape(-1, len(prompts))
     weights = np.array([reward.weight for reward in rewards], np.float32)
     totals = (weights[:, None] * by_reward).sum(0)
-    logged, extras = logs.gathered(len(prompts))
+    logged, extras = merged([share.logs for share in shares], len(prompts))
     if step is not None and any(extras):
         say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
     fields = {"score": [x if has else None for x, has in zip(totals.tolist(), scored)]} if rewards else {}

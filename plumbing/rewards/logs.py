@@ -1,7 +1,7 @@
 """What a reward function gives to TRL's `log_metric` and `log_extra`, collected from every rank."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from plumbing import launch, runs
@@ -56,12 +56,13 @@ class Logs:
                     self.recorders([episode])[1](name, [value])
 
     def gathered(self, episodes: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """Each metric's mean, weighted by the ranks' shares, and each episode's extra fields."""
-        calls = []
-        extras: list[dict[str, Any]] = [{} for _ in range(episodes)]
-        for metrics, columns in launch.gather((self._metrics, self._columns)):
-            calls += metrics
-            for column, cells in columns.items():
-                for episode, value in cells.items():
-                    extras[episode][column] = value
-        return runs.weighted_means(calls), extras
+        return merged(launch.gather(self), episodes)
+
+
+def merged(ranks: Sequence[Logs], episodes: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Each metric's mean, weighted by the ranks' shares, and each episode's extra fields."""
+    extras: list[dict[str, Any]] = [{} for _ in range(episodes)]
+    for column, cells in (each for logs in ranks for each in logs._columns.items()):
+        for episode, value in cells.items():
+            extras[episode][column] = value
+    return runs.weighted_means([call for logs in ranks for call in logs._metrics]), extras

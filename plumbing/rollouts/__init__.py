@@ -1,22 +1,22 @@
-"""From prompts to scored episodes: sharing among ranks, sampling turn by turn, gathering, decoding, rewards."""
+"""From prompts to scored episodes: sharing among ranks, playing each share, scoring it, and gathering all."""
 
-import collections
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import common
-from plumbing import data, models, rewards, runs
-from plumbing.console import warn
+from fastpath.decoding import Draws
+from plumbing import data, launch, models, rewards, runs
+from plumbing.console import say_once, warn
 from plumbing.launch import user_code
 from plumbing.models import probe, sampling
 from plumbing.models.memory import MemoryArgs
-from plumbing.rollouts import environments, turns
+from plumbing.rollouts import playing, turns
 from plumbing.rollouts.environments import EpisodeArgs
 
 _ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
@@ -35,7 +35,9 @@ class Episodes:
     finished: Tensor  # [episodes] 1 if it ended by itself, and not for lack of room
     scores: Tensor  # [episodes] the rewards' weighted sum
     lines: list[dict[str, Any]]  # each episode on the host, as samples.jsonl has it
-    metrics: runs.Metrics  # time/..., turns, unscored, score/N, and reward/NAME for what `log_metric` was given
+    metrics: (
+        runs.Metrics
+    )  # time/..., decode_occupancy, turns, unscored, score/N, and reward/NAME for what `log_metric` was given
 
     @property
     def scored(self) -> Tensor:
@@ -59,18 +61,18 @@ class Episodes:
         return np.array([np.ptp(scores or [0]) <= 1e-5 for scores in self.scores_by_group])
 
 
-def _sample_turns(
-    sample: Callable[..., tuple[Tensor, ...]], contexts: list[np.ndarray], uniforms: Tensor, used: np.ndarray
-) -> Tensor:
-    """Tokens, log-probs and entropies, [3, *uniforms.shape]. A row's turn starts at its column `used`."""
-    device, width = uniforms.device, uniforms.shape[1]
-    starts, columns = common.to_device(used[:, None], device), torch.arange(width, device=device)
-    mine = slice(dist.get_rank(), None, dist.get_world_size())
-    draws = uniforms.gather(1, (columns + starts) % width)
-    outputs = torch.zeros(3, *uniforms.shape, device=device)
-    outputs[:, mine] = torch.stack(sample(contexts[mine], draws[mine], (width - used)[mine]))
-    dist.all_reduce(outputs)  # each row was filled in by one rank, and fp32 holds any token id exactly
-    return outputs.gather(2, ((columns - starts) % width).expand(3, -1, -1))
+@dataclass(frozen=True)
+class _Share:
+    """One rank's episodes, as they are gathered."""
+
+    responses: list[np.ndarray]
+    sampled: list[np.ndarray]  # for each token: by the policy?
+    lines: list[dict[str, Any]]
+    played: playing.Played
+    judged: rewards.Share
+    places: int  # in all its decode steps
+    seconds: float  # for all of it
+    reward_seconds: float
 
 
 def _line(transcript: turns.Transcript, has_environment: bool) -> dict[str, Any]:
@@ -110,67 +112,67 @@ def generate(
     stop_ids = models.stop_ids(policy.lm, tokenizer)
     probe.confirm_sampler(policy, memory.compile)
     writer = turns.Writer(tokenizer, stop_ids, episode.stop, keeps_special=bool(episode.stop or episode.environment))
-    transcripts = [turns.Transcript(*row) for row in zip(prompts, records) for _ in range(group_size)]
+    records, mine = [record for record in records for _ in range(group_size)], rewards.own_episodes(count)
 
-    def sample(contexts: list[np.ndarray], draws: Tensor, limits: Any) -> tuple[Tensor, ...]:
-        return sampling.sample(
-            policy,
-            contexts,
-            draws,
-            temperature=temperature,
-            stop_ids=stop_ids,
-            cache_gib=cache_gib,
-            prefill_tokens=memory.micro_batch_tokens,
-            compile=memory.compile,
-            limits=limits,
-            has_ended=writer.has_ended if episode.stop else None,
+    def own_share() -> _Share:
+        started, transcripts = (
+            time.perf_counter(),
+            [turns.Transcript(prompts[i // group_size], records[i]) for i in mine],
+        )
+        own_uniforms = uniforms[common.to_device(np.array(mine, int), device)]
+        draws = Draws(own_uniforms, temperature, stop_ids, writer.has_ended if episode.stop else None)
+        lengths, limits = np.array([len(each.prompt) for each in transcripts], int), np.full(len(mine), width)
+        prefill_tokens = memory.micro_batch_tokens
+        with sampling.sampler(policy, draws, lengths, limits, cache_gib, prefill_tokens, memory.compile) as sampler:
+            played = playing.play(sampler, writer, transcripts, episode, width, step)
+        responses, sampled = (
+            [np.array(t.ids, np.int32) for t in transcripts],
+            [np.array(t.sampled) for t in transcripts],
+        )
+        lines, ended = [_line(each, bool(episode.environment)) for each in transcripts], time.perf_counter()
+        judged = rewards.call_functions(
+            judges, records, list(map(answer, lines)), responses, step, episode.reward_timeout
+        )
+        now = time.perf_counter()
+        return _Share(
+            responses, sampled, lines, played, judged, sampler.steps * sampler.places, now - started, now - ended
         )
 
-    seconds: collections.Counter[str] = collections.Counter()
-    per_token, running = torch.zeros(2, count, width, device=device), list(range(count))
-    while running:
-        times: runs.Metrics = {}
-        with runs.phase("sample", times):
-            these, used = common.to_device(np.array(running), device), np.array([len(t.ids) for t in transcripts])
-            outputs = _sample_turns(sample, [transcripts[i].context for i in running], uniforms[these], used[running])
-            is_new = torch.arange(width, device=device) >= common.to_device(used[running, None], device)
-            per_token[:, these] = outputs[1:].where(is_new, per_token[:, these])
-            for i, tokens in zip(running, outputs[0].int().cpu().numpy()):  # a host read
-                writer.add_turn(transcripts[i], tokens[used[i] :])
-        with runs.phase("environment", times if episode.environment else None):
-            waiting = [i for i in running if transcripts[i].finished]
-            running = environments.reply(episode, writer, transcripts, waiting, width, step)
-        seconds.update(times)
-
-    metrics: runs.Metrics = dict(seconds)
-    responses = [np.array(transcript.ids, np.int32) for transcript in transcripts]
-    lines = [_line(transcript, bool(episode.environment)) for transcript in transcripts]
+    metrics: runs.Metrics = {}
+    with runs.phase("sample", metrics):
+        shares = launch.on_every_rank(own_share, user_code.Failure)  # no rank waits for another before this
+    responses = [response for share in shares for response in share.responses]
+    sampled = [row for share in shares for row in share.sampled]
+    lines = [line for share in shares for line in share.lines]
+    for note in sorted(set().union(*(share.played.notes for share in shares))):
+        say_once(note)
     with runs.phase("reward", metrics):
-        verdict = rewards.judge(
-            judges,
-            records=[transcript.record for transcript in transcripts],
-            completions=list(map(answer, lines)),
-            completion_ids=responses,
-            step=step,
-            max_tokens=memory.micro_batch_tokens,
-            device=device,
-            timeout=episode.reward_timeout,
-        )
+        judged, answers = [share.judged for share in shares], list(map(answer, lines))
+        verdict = rewards.conclude(judges, judged, records, answers, step, memory.micro_batch_tokens, device)
+
+    slowest = max(shares, key=lambda share: share.seconds)
+    metrics["time/sample"] -= slowest.played.seconds_waited + slowest.reward_seconds
+    metrics["time/reward"] += slowest.reward_seconds
+    metrics["decode_occupancy"] = sum(line["length"] for line in lines) / sum(share.places for share in shares)
     metrics |= verdict.logged | {"unscored": 1 - float(verdict.scored.mean())}
     if episode.environment:
-        metrics["turns"] = float(np.mean([transcript.turns for transcript in transcripts]))
+        metrics["time/environment"] = slowest.played.seconds_waited
+        metrics["turns"] = float(np.mean([line["turns"] for line in lines]))
     if len(judges) > 1:
         means = verdict.by_reward.sum(1) / max(1, verdict.scored.sum())
         metrics |= {f"score/{number}": float(mean) for number, mean in enumerate(means, 1)}
 
-    targets = [np.array(t.sampled) & is_scored for t, is_scored in zip(transcripts, verdict.scored)]
+    targets = [row & is_scored for row, is_scored in zip(sampled, verdict.scored)]
     groups = [slice(start, start + group_size) for start in range(0, count, group_size)]
     examples = [common.Example(p, tuple(responses[g]), tuple(targets[g])) for p, g in zip(prompts, groups)]
     mask = common.to_device(np.stack([np.pad(row, (0, width - len(row))) for row in targets]), device).float()
-    finished = common.to_device(np.array([transcript.finished for transcript in transcripts]), device).float()
+    finished = common.to_device(np.array([line["finished"] for line in lines]), device).float()
     completions, scores = [line["completion"] for line in lines], common.to_device(verdict.scores, device)
     lines = [line | scored for line, scored in zip(lines, verdict.lines)]
-    logprobs, entropy = per_token * mask
+    measures = [
+        np.pad(each, ((0, 0), (0, width - each.shape[1]))) for share in shares for each in share.played.measures
+    ]
+    logprobs, entropy = common.to_device(np.stack(measures, 1), device) * mask
     return Episodes(examples, completions, mask, logprobs, entropy, finished, scores, lines, metrics)
 
 

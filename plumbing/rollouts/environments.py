@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from plumbing import launch
 from plumbing.chat import messages
 from plumbing.chat.messages import Chat
-from plumbing.console import UserError, say_once, warn_once
+from plumbing.console import UserError, say_once
 from plumbing.launch import user_code
 from plumbing.rollouts.turns import Transcript, Writer
 
@@ -28,7 +29,7 @@ class EpisodeArgs:
     stop: tuple[str, ...] = ()
     """Strings that also end a turn. The string stays in the text."""
     reward_timeout: float | None = None
-    """Save and stop if a batch of calls to reward functions, or to the environment, takes more seconds than this."""
+    """Save and stop if reward functions, or the environment, keep a rank waiting for more seconds than this."""
 
     def __post_init__(self) -> None:
         launch.check_flags(self, above_zero="max_turns reward_timeout")
@@ -46,7 +47,10 @@ def check(args: EpisodeArgs) -> None:
     args.function()
 
 
-def _read(writer: Writer, transcript: Transcript, reply: Any) -> tuple[list[int], Chat] | None:
+Reply = tuple[Sequence[int], Chat] | None  # the ids and the messages to append
+
+
+def _read(writer: Writer, transcript: Transcript, limit: int, reply: Any) -> Reply:
     if reply is None:
         return None
     if not reply and not isinstance(reply, str):
@@ -59,16 +63,47 @@ def _read(writer: Writer, transcript: Transcript, reply: Any) -> tuple[list[int]
         )
     except (UserError, TypeError) as error:
         raise UserError(f"returned {str(reply)[:80]!r} ({error}); return text, messages, or None to end") from None
+    if writer.is_far_longer(reply, limit):
+        return range(limit), []  # too many to fit
     return writer.encode(transcript, reply)
 
 
-def _call(function: Callable[..., Any], title: str, writer: Writer, transcript: Transcript) -> user_code.Call:
+def call(
+    args: EpisodeArgs,
+    function: Callable[..., Any],
+    writer: Writer,
+    transcript: Transcript,
+    limit: int,
+    step: int | None,
+) -> user_code.Call:
+    """To ask what follows the transcript's last turn. Its result is a `Reply`."""
     prompt = transcript.record["prompt"]
     opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     ours = {"completion": transcript.messages[-1]["content"], "messages": opening + transcript.messages}
+    title = ("" if step is None else f"step {step}: ") + f"the environment {args.environment}"
     subject = f"after turn {transcript.turns} for the prompt {str(prompt)[-200:]!r}"
-    read = functools.partial(_read, writer, transcript)
+    read = functools.partial(_read, writer, transcript, limit)
     return user_code.Call(title, subject, function, copy.deepcopy(transcript.record | ours), read)
+
+
+def goes_on(
+    args: EpisodeArgs, writer: Writer, transcript: Transcript, reply: Reply, limit: int, notes: set[str]
+) -> bool:
+    """Append the reply, if there is one and the episode has room for it and for another turn."""
+    if reply is None:
+        return False
+    if transcript.turns == args.max_turns:  # a turn that closed itself is an end; one that awaits a result is not
+        transcript.finished = transcript.ids[-1] in writer.stop_ids
+        notes.add("some episodes end at --max-turns, without the environment's last reply")
+        return False
+    if len(transcript.ids) + len(reply[0]) >= limit:
+        transcript.finished = False
+        notes.add(
+            "warning: some episodes end unfinished, since the environment's reply does not fit in --max-new-tokens"
+        )
+        return False
+    transcript.add(*reply, sampled=False)
+    return True
 
 
 def reply(
@@ -79,25 +114,18 @@ def reply(
     max_tokens: int,
     step: int | None,
 ) -> list[int]:
-    """Append the environment's reply to each `waiting` transcript. Returns those that go on. Every rank passes all."""
-    function = args.function()
-    if function is None:
+    """For a fork that samples in rounds: append a reply to each `waiting` transcript. Returns those that go on.
+
+    Every rank passes all.
+    """
+    if (function := args.function()) is None:
         return []
-    title = ("" if step is None else f"step {step}: ") + f"the environment {args.environment}"
-    mine = [i for i in waiting if i % dist.get_world_size() == dist.get_rank()]  # an episode keeps to one process
-    with launch.together(user_code.Failure):
-        replies = user_code.run([_call(function, title, writer, transcripts[i]) for i in mine], args.reward_timeout)
-    gathered = {i: each for part in launch.gather(list(zip(mine, replies))) for i, each in part if each is not None}
-    going_on = []
-    for i, (ids, said) in sorted(gathered.items()):
-        transcript = transcripts[i]
-        if transcript.turns == args.max_turns:  # a turn that closed itself is an end; one that awaits a result is not
-            transcript.finished = transcript.ids[-1] in writer.stop_ids
-            say_once("some episodes end at --max-turns, without the environment's last reply")
-        elif len(transcript.ids) + len(ids) >= max_tokens:
-            transcript.finished = False
-            warn_once("some episodes end unfinished, since the environment's reply does not fit in --max-new-tokens")
-        else:
-            transcript.add(ids, said, sampled=False)
-            going_on.append(i)
+    shares, notes = np.array_split(np.arange(len(transcripts)), dist.get_world_size()), set[str]()
+    mine = sorted(set(waiting).intersection(shares[dist.get_rank()].tolist()))
+    calls = [call(args, function, writer, transcripts[i], max_tokens, step) for i in mine]
+    parts = launch.on_every_rank(lambda: user_code.run(calls, args.reward_timeout), user_code.Failure)
+    replies = zip(sorted(waiting), sum(parts, []))
+    going_on = [i for i, each in replies if goes_on(args, writer, transcripts[i], each, max_tokens, notes)]
+    for note in sorted(notes):
+        say_once(note)
     return going_on

@@ -20,6 +20,8 @@ from plumbing.console import UserError
 from plumbing.data.store import TEMPLATE_KWARGS
 from plumbing.models import sampling
 
+_NEWEST = 16  # tokens: more than a sampler draws between two questions
+
 
 @dataclass
 class Transcript:
@@ -58,7 +60,8 @@ class Writer:
 
     def __init__(self, tokenizer: Any, stop_ids: Sequence[int], stop: Sequence[str], keeps_special: bool) -> None:
         self._tokenizer, self.stop_ids, self._stop, self._keeps_special = tokenizer, stop_ids, stop, keeps_special
-        self._tail = 16 + max((len(text.encode()) for text in stop), default=0)  # tokens, each at least a byte
+        self._tail = _NEWEST + max((len(text.encode()) for text in stop), default=0)  # tokens, each at least a byte
+        self._may_end_a_stop = functools.cache(self._can_end_a_stop)
 
     @functools.cached_property
     def _style(self) -> templates.Style:
@@ -74,7 +77,13 @@ class Writer:
 
     def has_ended(self, before: np.ndarray, ids: np.ndarray) -> bool:
         """For the sampler, which asks every few tokens: has a stop string come lately?"""
-        return self._has_stop(before, ids[-self._tail :]) and self._has_stop(before, ids)
+        may_have = any(map(self._may_end_a_stop, ids[-_NEWEST:].tolist()))
+        return may_have and self._has_stop(before, ids[-self._tail :]) and self._has_stop(before, ids)
+
+    def _can_end_a_stop(self, token: int) -> bool:
+        """Most tokens lack every stop string's last character, and need no decoding again."""
+        text = self._text(np.array([token] * (token < len(self._tokenizer)), int), np.array([token]))
+        return not text or "\ufffd" in text or any(stop[-1] in text for stop in self._stop)
 
     def add_turn(self, transcript: Transcript, row: np.ndarray) -> None:
         """A sampled row as far as its first stop id, or the token that completes a stop string."""
@@ -86,6 +95,14 @@ class Writer:
         text = sampling.as_written(self._tokenizer, before, kept.tolist(), self._keeps_special)
         transcript.add(ids.tolist(), [{"role": "assistant", "content": text}], sampled=True)
         transcript.finished = at_string or at_id
+
+    def is_far_longer(self, reply: str | Chat, limit: int) -> bool:
+        """Than `limit` tokens. It tokenises only the start, since a whole huge text would take all the memory."""
+        text = reply if isinstance(reply, str) else "".join(message.get("content") or "" for message in reply)
+        size = 16 * (limit + 8)
+        while size < len(text) and len(self._ids(self._disarmed(text[:size]))) <= 2 * (limit + 8):
+            size *= 2
+        return size < len(text)
 
     def encode(self, transcript: Transcript, reply: str | Chat) -> tuple[list[int], Chat]:
         """The ids that follow the last turn, and the reply as messages."""

@@ -9,7 +9,7 @@ import transformers
 from helpers import PYTHON
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import gpu, speed, speed_ours, speed_plain
+from benchmarks import gpu, rollouts, speed, speed_ours, speed_plain
 from benchmarks.speed_plain import Job
 
 BROKEN = {"reward": dict(classifier="absent")}
@@ -67,6 +67,22 @@ def test_we_and_the_plain_loop_do_the_same_work(stage, deep_llama, judge):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((plain["loss"], plain["grad_norm"]), rel=1e-4)
 
 
+@pytest.mark.parametrize("turns", [1, 3])
+@pytest.mark.parametrize("stage", ["grpo", "sample"])
+def test_we_and_the_plain_loop_sample_as_much_in_turns(stage, turns, llama):
+    job = Job(stage, llama, "", [[row(n, *[5] * (stage == "sample")) for n in (2, 9)]], new_tokens=5, turns=turns)
+    assert speed_ours.measure(job)["sampled"] == speed_plain.measure(job)["sampled"] == job.sequences * 5 * turns
+
+
+def test_rollouts_waste_little(tmp_path):
+    work = rollouts.Args(
+        prompts=8, prompt_tokens=60, mean_reply=30, max_new_tokens=200, cache_tokens=4000, out=tmp_path
+    )
+    counts = rollouts.counts(work)
+    assert all(0.3 < count <= most for count, most in zip(counts.values(), [1.15, 0.6, 1.6, 1.3], strict=True)), counts
+
+
+@pytest.mark.thorough
 def test_the_gpu_benchmark_runs_tiny_and_a_failed_row_stops_no_other(tmp_path, monkeypatch, capsys):
     job, find_spec = gpu._job, gpu.importlib.util.find_spec
     monkeypatch.setattr(gpu.importlib.util, "find_spec", lambda name, *rest: name != "trl" and find_spec(name, *rest))
@@ -78,10 +94,10 @@ def test_the_gpu_benchmark_runs_tiny_and_a_failed_row_stops_no_other(tmp_path, m
     rows = {line.split()[1].strip(",;"): line.split(" | ")[1:] for line in printed.splitlines() if line.startswith("|")}
     assert [rows[name][-1] for name in ("Sampler's", "Training", "Gradient")] == ["ok |"] * 3
     assert rows["Reward"][:2] == ["FAILED", "FAILED"] and printed.count("FAILED") == 2
-    for name in ("SFT", "DPO", "Sampling", "PPO", "GRPO"):
+    for name in ("SFT", "DPO", "Sampling", "Long-tailed", "Ten", "PPO", "GRPO"):
         assert float(rows[name][0].replace(",", "")) > 0 and "×" in rows[name][1] and "% of" in rows[name][3]
     ours, plain = rows["SFT"][-1].strip(" |").split(", ")[:2]
-    assert ours == plain and printed.count("Top costs") == 5 and "fast path for Llama-2-7B" in printed
+    assert ours == plain and printed.count("Top costs") == 7 and "fast path for Llama-2-7B" in printed
 
 
 def test_the_gpu_benchmark_tells_a_wrong_result_from_rounding(capsys):

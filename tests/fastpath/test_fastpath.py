@@ -159,11 +159,11 @@ def test_finished_rows_leave_the_batch(gpu, deep_llama):
                 100,
                 limits=limits,
             )
-    assert rows[0] == 3  # one prefill for all
+    assert rows[0] == 2  # one prefill for all, of all but the last token
     if gpu:  # looked at every 8 tokens, and shrunk once half are done
-        assert list(dict.fromkeys(rows[1:])) == [8, 4, 2, 1]
+        assert list(dict.fromkeys(rows[1:])) == [8, 4]
     else:
-        assert sum(rows[1:]) == sum(limits) - len(limits)
+        assert sum(rows[1:]) == sum(limits)
 
 
 def test_generate_carries_no_row_past_the_last_position_and_says_what_that_costs(tmp_path, capsys):

@@ -14,6 +14,7 @@ from gpus import heard, on_emulated, warnings_in
 from helpers import ROOT, SCRIPTS, argv, assert_same_run, make_model, make_pairs, metrics, run, write_rows
 
 import common
+from fastpath import cache
 from plumbing import runs
 from plumbing.console import UserError
 
@@ -94,6 +95,26 @@ def test_when_no_micro_batch_fits_the_step_before_is_saved(script, flags, tmp_pa
     trained(script, flags(script, tmp_path / "out", **given))
     trained(script, flags(script, tmp_path / "whole", **given))
     assert_same_run(tmp_path / "out", tmp_path / "whole", 1e-6)
+
+
+@thorough
+def test_a_sampler_that_runs_out_goes_on_with_half_the_cache(flags, tmp_path, monkeypatch):
+    given, forward, calls = (
+        dict(precision="fp32", max_new_tokens=20, max_steps=1),
+        cache.Slots.forward,
+        itertools.count(),
+    )
+    trained("grpo", flags("grpo", tmp_path / "whole", **given))
+
+    def fails_twice(self, *args):
+        hidden = forward(self, *args)
+        if self._count > 50 and next(calls) in (2, 4):  # the first in a recording
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return hidden
+
+    monkeypatch.setattr(cache.Slots, "forward", fails_twice)
+    assert trained("grpo", flags("grpo", tmp_path / "out", **given)).count("trying again with a cache of") == 2
+    assert_same_run(tmp_path / "whole", tmp_path / "out")
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from plumbing import runs
 
 LOG = {"log tolist": 1}
 ROLLOUT = {
-    "generate copy to the host": 1,  # the episodes' tokens
+    "step copy to the host": 1,  # one for every 8 decode steps, whatever the number of rows
     "_score_with_model tolist": 2,  # their scores
     "check_sampler_gap item": 1,
     "phase synchronize": 4,  # for time/sample, time/reward, time/logprobs and time/update

@@ -75,7 +75,7 @@ def test_a_failure_on_one_rank_names_its_line_and_saves(role, fault, flags, two_
             return {fault}
         return [len(text) for text in given["completions"]] if "completions" in given else None
     """
-    changes = LIGHT | {role: f"{write(tmp_path, code)}:mine", "reward_timeout": 1, "stop": STOP}
+    changes = LIGHT | {role: f"{write(tmp_path, code)}:mine", "reward_timeout": 1, "stop": STOP, "max_new_tokens": 12}
     errors = two_ranks.call(run, "ppo", **flags("ppo", tmp_path / "out", **changes))
     assert str(errors[0]) == str(errors[1]) and isinstance(errors[0], UserError)
     assert re.search(f"step 3: the {role} .*({FAULTS[fault]}).*Step 2 is saved", str(errors[0]))

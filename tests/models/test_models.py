@@ -126,14 +126,14 @@ def test_token_frequencies_match_the_tempered_softmax(tmp_path):
     assert (torch.bincount(tokens[:, 0], minlength=257) / 4000 - expected).abs().max() < 0.025
 
 
-def test_a_small_cache_samples_the_same_in_groups(deep_llama, monkeypatch):
+def test_a_small_cache_samples_the_same_in_smaller_batches(deep_llama, monkeypatch):
     policy, prompts = load(deep_llama), [e.prompt for e in random_examples(np.random.default_rng(0), 9)]
     uniforms = torch.rand(9, 6, generator=torch.Generator().manual_seed(0))
     together = sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 1000)
-    sizes, own = [], decoding.sample
-    monkeypatch.setattr(decoding, "sample", lambda *args: sizes.append(len(args[2])) or own(*args))
+    sizes, own = [], decoding._draw_from
+    monkeypatch.setattr(decoding, "_draw_from", lambda *args: sizes.append(len(args[2])) or own(*args))
     torch.testing.assert_close(sampling.sample(policy, prompts, uniforms, 1.0, [], 4e-5, 10), together)
-    assert len(sizes) > 2 and sum(sizes) == 9
+    assert max(sizes) < 5 and sum(sizes) == 9 * 6
 
 
 def test_no_tensor_holds_every_positions_logits(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from gpus import heard, on_emulated, on_exact_gpu, warnings_in
 from helpers import assert_same_run, load_lm, make_model, metrics, run, run_in_full
 
 import common
-from fastpath import attention, cache, decoding, head, segments
+from fastpath import attention, cache, decoding, head, schedule, segments
 from fastpath.paths import Paths
 from plumbing import models, rollouts
 from plumbing.console import UserError
@@ -56,13 +57,31 @@ def one_key_short(right, layer, q, k, v, bounds, longest):
     return right(layer, q, k, v, (*bounds[:2], (bounds[2] - 1).clamp(min=1)), longest)
 
 
-def position_behind(right, self, lm, tokens, positions, *rest):
-    return right(self, lm, tokens, positions - 1, *rest)
+def position_behind(right, self, lm, step, *rest):
+    return right(self, lm, step and dataclasses.replace(step, positions=(step.positions - 1).clamp(min=0)), *rest)
 
 
-def reads_on_the_host(right, self, lm, tokens, *rest):
-    int(tokens[0])
-    return right(self, lm, tokens, *rest)
+def reads_on_the_host(right, self, lm, step, *rest):
+    if step:
+        int(step.tokens[0])
+    return right(self, lm, step, *rest)
+
+
+def moves_nothing(right, self):
+    return right(self)[0], []
+
+
+def keeps_what_it_evicts(right, self):
+    before = {number: row.cached for number, row in self._rows.items()}
+    plan = right(self)
+    for row in self._rows.values():
+        row.stale = getattr(row, "stale", 0) or (0 if row.room else before[row.number])
+        row.cached, row.stale = (row.stale, 0) if row.room and row.stale else (row.cached, row.stale)
+    return plan
+
+
+def forgets_earlier_turns(right, queries, keys, device):
+    return right(queries, [places[-count:] for count, places in zip(queries, keys)], device)
 
 
 def half_the_gradient(right, ctx, grad):
@@ -90,11 +109,13 @@ FAULTS = {
     "head's logits": (around(common.Policy, "logits", lambda right, *args: right(*args) * 1.1), *NO_HEAD),
     "cache length": (around(attention.Layer, "varlen_step", one_key_short), *NO_RAGGED),
     "decoding window": (around(attention.Layer, "varlen_step", wider_window), *NO_RAGGED),
-    "positions": (around(cache.Cache, "step", position_behind), *NO_CACHE),
-    "rows mixed up": (around(cache.Cache, "keep", lambda right, *args: right(*args)[::-1].copy()), *NO_CACHE),
+    "positions": (around(cache.Slots, "forward", position_behind), *NO_CACHE),
+    "moved rows": (around(schedule.Schedule, "plan", moves_nothing), *NO_CACHE),
+    "evicted rows": (around(schedule.Schedule, "plan", keeps_what_it_evicts), *NO_CACHE),
+    "extended rows": (around(segments.Segments, "over", forgets_earlier_turns), *NO_CACHE),
     "draw": (around(decoding, "_draw_from", lambda right, *args: right(*args[:2], 1 - args[2])), *NO_CACHE),
     "replay does nothing": (around(CUDAGraph, "replay", lambda *_: None), *NO_GRAPH),
-    "host read in a graph": (around(cache.Cache, "step", reads_on_the_host), *NO_GRAPH),
+    "host read in a graph": (around(cache.Slots, "forward", reads_on_the_host), *NO_GRAPH),
 }
 
 
@@ -254,8 +275,10 @@ def test_a_compiler_that_computes_something_else_is_refused(flags, tmp_path, mon
         run_in_full("sft", **flags("sft", tmp_path, compile=True))
 
 
-@pytest.mark.parametrize("script", ["ppo", "grpo"])
-def test_a_sampler_that_drifts_gives_a_warning_and_one_that_is_far_out_stops_the_run(script, flags, tmp_path, capsys):
+@pytest.mark.parametrize(("script", "epochs"), [("ppo", 1), ("grpo", 1), ("grpo", 2)])
+def test_a_sampler_that_drifts_gives_a_warning_and_one_far_out_stops_the_run(script, epochs, flags, tmp_path, capsys):
+    flags = functools.partial(flags, ppo_epochs=epochs)
+
     def drifting(right, *args, step, **options):
         episodes = right(*args, step=step, **options)
         return dataclasses.replace(episodes, logprobs=episodes.logprobs - [0, 0, 0.01, 1][step] * episodes.mask)

@@ -1,5 +1,6 @@
 """What was written against a release, or stored by it, still works. The release's code comes from git's history."""
 
+import dataclasses
 import functools
 import io
 import json
@@ -17,12 +18,15 @@ import torch
 from helpers import CPU, PYTHON, ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, weights
 
 import common
+from fastpath import decoding, schedule
 from plumbing import export, memory, models, probe, sampling
 from plumbing.console import UserError
 
 FIRST, SECOND = "cb98424", "992f7d2"
 OWN_CODE = """
-import os
+import asyncio, os, random
+
+order = random.Random(os.environ.get("ORDER"))
 
 def fail_if_asked(function, prompt):
     assert os.environ.get("FAILING") != function or not prompt.startswith("4")
@@ -35,6 +39,11 @@ def score(prompts, completions):
     for prompt in prompts:
         fail_if_asked("score", prompt)
     return [(text.count("[ok]") + len(text) / 10) * (int(prompt[0]) % 3) for prompt, text in zip(prompts, completions)]
+
+async def late_tool(prompt, completion):
+    for _ in range(order.randrange(3)):
+        await asyncio.sleep(order.random() / 200)
+    return tool(prompt, completion)
 """
 TOOL = dict(environment="my.py:tool", reward="my.py:score", stop=list("abcdefghijklmnopqrstuvwxyz"), max_new_tokens=24)
 RUNS = {
@@ -50,6 +59,8 @@ RUNS = {
     (SECOND, "ppo"): ("ppo", dict(kl_estimator="full", critic_warmup=1)),
     (SECOND, "grpo-tool"): ("grpo", TOOL | dict(max_turns=3, batch_size=8, resample=2)),
 }
+LONG = TOOL | dict(max_new_tokens=60, batch_size=12, group_size=3, ppo_epochs=1, kl_coef=0, max_steps=2)
+LONG |= dict(environment="my.py:late_tool", missing_eos_penalty=0, eval_every=1)
 each_run = pytest.mark.parametrize(("commit", "name"), RUNS)
 
 
@@ -78,7 +89,12 @@ def comparison(flags, llama, own_code, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def release(settings, comparison, tmp_path_factory):
+def long_run(flags, deep_llama, own_code):
+    return lambda out, **changes: flags("grpo", out, model=deep_llama, **own_code(LONG) | changes)
+
+
+@pytest.fixture(scope="module")
+def release(settings, comparison, long_run, tmp_path_factory):
     """A release's tree, with the runs that its own code made under runs/."""
 
     @functools.cache
@@ -93,6 +109,7 @@ def release(settings, comparison, tmp_path_factory):
         jobs = [(RUNS[commit, n][0], argv(settings(commit, n, folder / "runs" / n)), "") for n in names]
         for failing in ("", "tool", "score") if commit == SECOND else ():
             jobs.append(("sample", argv(comparison(folder / "runs" / f"sample{failing}")), failing))
+        jobs += [("grpo", argv(long_run(folder / "runs/long")), "")] * (commit == SECOND)
         subprocess.run([PYTHON, release_worker.__file__, json.dumps(jobs)], cwd=folder, check=True)
         return folder
 
@@ -162,6 +179,39 @@ def test_the_released_sample_py_runs_unchanged_on_the_shared_code(release, compa
     assert_same_comparison(tmp_path / "one", release(SECOND) / "runs/sample")
     assert two_ranks.call(run_file, release(SECOND) / "sample.py", comparison(tmp_path / "two")) == [None, None]
     assert_same_comparison(tmp_path / "two", release(SECOND) / "runs/sample")
+
+
+def run_crowded(seed, flags):
+    """Tools answer in the seed's order, rooms are tight, and for odd seeds the host looks as rarely as on a GPU.
+
+    Returns how many rows were evicted.
+    """
+    evicted, plan, capacity = [], schedule.Schedule.plan, sampling._capacity
+
+    def counted(self):
+        held = [row for row in self._rows.values() if row.room]
+        result = plan(self)
+        evicted.extend(row for row in held if not row.room)
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORDER", str(seed))
+        patch.setattr(schedule.Schedule, "plan", counted)
+        patch.setattr(sampling, "_capacity", lambda *args: dataclasses.replace(capacity(*args), spare=1, places=5))
+        patch.setattr(decoding, "steps_between_checks", lambda _: 1 + 7 * (seed % 2))
+        run("grpo", **flags)
+    return len(evicted)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rollouts_are_the_releases_on_any_ranks_with_any_cache_in_any_order(
+    seed, release, long_run, two_ranks, tmp_path
+):
+    rng = np.random.default_rng(seed)
+    given = long_run(tmp_path, cache_gib=rng.uniform(2e-5, 4e-5), micro_batch_tokens=rng.integers(5, 200))
+    assert sum(two_ranks.call(run_crowded, seed, given) if seed % 3 == 0 else [run_crowded(seed, given)]) > 0
+    assert_as_released(tmp_path, release(SECOND) / "runs/long")
+    assert all(line["turns"] > 2 and line["equal_groups"] > 0 < line["grad_norm"] for line in metrics(tmp_path)[1:])
 
 
 def after_one_step(stored, out):

@@ -103,8 +103,8 @@ def test_a_stop_string_ends_the_sampler_early_and_stays_in_the_text(flags, tmp_p
         out = run("sample", **shared, out=tmp_path / name, temperature=0, max_new_tokens=30, **changes)
         return [line["completion"] for line in read_rows(out / "samples.jsonl")]
 
-    steps, step = [], decoding.Cache.step
-    monkeypatch.setattr(decoding.Cache, "step", lambda *args: steps.append(len(args[2])) or step(*args))
+    steps, step = [], decoding._draw_from
+    monkeypatch.setattr(decoding, "_draw_from", lambda *args: steps.append(len(args[2])) or step(*args))
     whole, unstopped = sample("whole"), sum(steps)
     stops = [found[1] for text in whole if (found := re.search("([!-,.-~]{2}).", text))]
     expected = [min([text[: text.index(s) + 2] for s in stops if s in text] + [text], key=len) for text in whole]

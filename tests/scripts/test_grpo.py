@@ -1,5 +1,6 @@
 """GRPO's recipes and PPO's KL terms, against formulas written out on one sequence at a time."""
 
+import dataclasses
 import re
 import statistics
 
@@ -25,7 +26,6 @@ import grpo
 import ppo
 from fastpath import head
 from plumbing import launch, models
-from plumbing.models import sampling
 
 RECIPES = dict(re.findall(r"^\| ([\w. ]+) \(.*?\) \| `(--[^`]+)` \|", (ROOT / "docs/grpo.md").read_text(), re.M))
 
@@ -50,7 +50,7 @@ def test_a_recipe_has_its_papers_loss_and_gradient(name, llama, monkeypatch):
     rollout = grpo.Rollout(
         **rollout_fields(episodes, GROUP), importance=padded(episodes, "importance") if weighted else 1
     )
-    monkeypatch.setattr(grpo, "collect", lambda *_, **__: (rollout, {}))
+    monkeypatch.setattr(grpo, "collect", lambda *_, **__: (rollout, {"sampler_gap": 0}))
 
     for e in (e for e in episodes if e["score"] is not None):
         e["reward"] = e["score"] - (0 if name in RECIPES else not e["finished"])
@@ -95,7 +95,7 @@ def test_ppo_has_the_hand_written_gradient_across_gaps(estimator, llama, monkeyp
     loss = (-gain + 2 * torch.cat([e["kl"][estimator] for e in episodes])).mean()
 
     rollout = ppo.Rollout(**rollout_fields(episodes, 1), values=padded(episodes, "values"))
-    monkeypatch.setattr(ppo, "collect", lambda *_: (rollout, {}))
+    monkeypatch.setattr(ppo, "collect", lambda *_: (rollout, {"sampler_gap": 0}))
     state = (torch.tensor(2.0), torch.zeros(3))
     assert_same_gradients(lambda o: ppo.train_step(args, nets, o, None, np.arange(6), 1, *state), nets, plain, loss)
 
@@ -187,18 +187,64 @@ def test_no_kl_means_no_reference_and_the_same_weights(flags, tmp_path, monkeypa
 
 
 def test_importance_weights_are_the_truncated_ratio_to_the_sampler(flags, tmp_path, monkeypatch):
-    seen, update, sample = [], grpo.update, sampling.sample
+    seen, update, generate = [], grpo.update, grpo.rollouts.generate
     error = torch.tensor([0.5, -0.5, -2.0] + [0.0] * 7)
 
     def inexact(*args, **kwargs):
-        tokens, logprobs, entropy = sample(*args, **kwargs)
-        return tokens, logprobs + error, entropy
+        episodes = generate(*args, **kwargs)
+        return dataclasses.replace(episodes, logprobs=episodes.logprobs + error * episodes.mask)
 
     monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
-    monkeypatch.setattr(grpo.rollouts, "sampling", type("sampling", (), {"sample": inexact}))
+    monkeypatch.setattr(grpo.rollouts, "generate", inexact)
     run("grpo", **flags("grpo", tmp_path, importance_cap=2, max_steps=1, max_new_tokens=10))
     expected = torch.tensor([0.60653, 1.64872, 2.0] + [1.0] * 7)
     torch.testing.assert_close(seen[0].importance * seen[0].mask, expected * seen[0].mask, atol=1e-4, rtol=0)
+
+
+SOME_EQUAL = "[ids[0] / 100 if int(p[0]) % 2 else 0.35 for p, ids in zip(prompts, completion_ids)]"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict(kl_coef=0, importance_cap=1.05),
+        dict(kl_coef=0, log_kl=True, loss_average="response", mask_overlong=True),
+        dict(kl_coef=0, minibatches=2, ppo_epochs=2, stop_kl=0.02),
+        dict(kl_coef=1, lora_rank=2),
+        dict(kl_coef=1, kl_estimator="k1"),
+    ],
+    ids=str,
+)
+def test_one_pass_and_skipped_groups_change_no_result(changes, flags, two_ranks, tmp_path, monkeypatch):
+    generate, collect = grpo.rollouts.generate, grpo.collect
+
+    def inexact(*args, **kwargs):
+        episodes = generate(*args, **kwargs)
+        return dataclasses.replace(episodes, logprobs=episodes.logprobs - 0.1 * episodes.mask)
+
+    reward = write_reward(tmp_path, SOME_EQUAL)
+    given = dict(reward=reward, ppo_epochs=1, batch_size=12, group_size=3, missing_eos_penalty=0, lr=1e-2) | changes
+    two = two_ranks.run("grpo", **flags("grpo", tmp_path / "two", **given))
+    assert_same_run(two, run("grpo", **flags("grpo", tmp_path / "one", **given)), 1e-3)
+    monkeypatch.setattr(grpo.rollouts, "generate", inexact)
+    short = run("grpo", **flags("grpo", tmp_path / "short", **given))
+    monkeypatch.setattr(grpo, "collect", lambda *args, one_pass, **options: collect(*args, **options))
+    monkeypatch.setattr(grpo, "groups_with_a_gradient", lambda _, rollout, __: np.ones(len(rollout.examples), bool))
+    assert_same_run(short, run("grpo", **flags("grpo", tmp_path / "long", **given)), 1e-3)
+    assert all(
+        line["equal_groups"] > 0 and line["sampler_gap"] == pytest.approx(0.1, abs=1e-4) for line in metrics(short)[1:]
+    )
+
+
+def test_with_no_group_to_learn_from_adam_still_takes_its_step(flags, tmp_path):
+    (tmp_path / "my.py").write_text(
+        "def score(completion_ids, trainer_state):\n"
+        "    return [85.7 if trainer_state.global_step else ids[0] for ids in completion_ids]\n"
+    )
+    given = dict(reward=f"{tmp_path}/my.py:score", kl_coef=0, ppo_epochs=1, missing_eos_penalty=0, schedule="constant")
+    given |= dict(batch_size=14, group_size=7)
+    one, two = (run("grpo", **flags("grpo", tmp_path / str(n), max_steps=n, **given)) for n in (1, 2))
+    assert metrics(two)[2]["grad_norm"] == 0 and not torch.equal(*(weights(x)["model.norm.weight"] for x in (one, two)))
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])

@@ -122,7 +122,7 @@ def read_rows(path):
 
 def metrics(out):
     """Without those that depend on the machine."""
-    varying = ("time/", "tokens_per_second", "peak_memory")
+    varying = ("time/", "tokens_per_second", "peak_memory", "decode_occupancy")
     return [
         {k: v for k, v in row.items() if not k.startswith(varying)} for row in read_rows(Path(out, "metrics.jsonl"))
     ]

@@ -1,0 +1,44 @@
+"""From logits to a token."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_BLOCK = 128
+_NEVER = -1e30  # a logit whose probability is 0, and whose product with that is still 0
+
+
+def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
+    """A token a row by inverse CDF, its log-prob, and the entropy that it was drawn from: [3, rows] in fp32.
+
+    It finds a block of tokens, then one in that block. So no running sum is as long as the vocabulary, and
+    compiled, nothing of that length is written.
+    """
+    rows, vocabulary = logits.shape
+    shifted = (logits - logits.amax(1, keepdim=True)).clamp_(min=_NEVER)
+    if vocabulary % _BLOCK:
+        shifted = F.pad(shifted, (0, -vocabulary % _BLOCK), value=_NEVER)
+    shifted = shifted.view(rows, -1, _BLOCK)
+    weights = shifted.exp()
+    cdf = weights.sum(2).cumsum(1)  # [rows, blocks], not normalised
+    total = cdf[:, -1:]
+    block, rest = _search(cdf, uniforms[:, None] * total)
+    inside = shifted.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]  # [rows, block]
+    offset, _ = _search(inside.exp().cumsum(1), rest)
+    tokens = (block * _BLOCK + offset).clamp(max=vocabulary - 1)
+    logprobs = inside.gather(1, offset) - total.log()
+    entropy = total.log() - weights.mul_(shifted).sum(2).sum(1, keepdim=True) / total
+    return torch.stack([tokens.float(), logprobs, entropy])[:, :, 0]  # fp32 holds any token id exactly
+
+
+def _search(cdf: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The first place where `cdf` passes `target`, and what is left of the target there. Both are [rows, 1]."""
+    target = target.minimum(cdf[:, -1:] * (1 - 2**-23))  # rounding must not carry it past the last possible token
+    place = (cdf <= target).sum(1, keepdim=True).clamp(max=cdf.shape[1] - 1)
+    return place, (target - F.pad(cdf, (1, 0)).gather(1, place)).clamp(min=0)
+
+
+def most_likely(logits: Tensor, uniforms: Tensor) -> Tensor:
+    """As `draw`, but greedy: the first of the likeliest tokens."""
+    logprobs, tokens = logits.log_softmax(1), logits.argmax(1)
+    return torch.stack([tokens.float(), logprobs.amax(1), torch.special.entr(logprobs.exp()).sum(1)])

@@ -26,6 +26,7 @@ import trl
 from trl import DPOTrainer, RewardTrainer, SFTTrainer
 
 from benchmarks.speed_plain import Job, Result, Row, adamw, even_share, in_turns, load, now, peak_gib, serve, warm_up
+from fastpath import products
 
 _SETTINGS = {
     "output_dir": tempfile.gettempdir(),  # nothing is saved
@@ -177,7 +178,10 @@ def _grpo_trainer(job: Job, sampled: list[int]) -> Any:
     options = {"train_dataset": dataset, "processing_class": tokenizer, "rollout_func": rollout}
     lm = load(job.model).to("cuda" if torch.cuda.is_available() else "cpu")
     warm_up(job, [lm], optimizer := adamw(job, [lm]))
-    return trl.GRPOTrainer(lm, even_share, config, optimizers=(optimizer, None), **options)
+    trainer = trl.GRPOTrainer(lm, even_share, config, optimizers=(optimizer, None), **options)
+    for model in (lm, trainer.ref_model) if "our-products" in job.options else ():
+        products.use_in(model)
+    return trainer
 
 
 def _measure(job: Job) -> Result:

@@ -4,7 +4,6 @@ A decode step reads nothing on the host and keeps its addresses, so a graph can 
 follows from its place in its episode, so nothing that the schedule does changes an episode.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastpath import dealing, devices
+from fastpath import dealing, graphs
 from fastpath.cache import Cache as Cache
 from fastpath.cache import Piece, Slots, Step
-from fastpath.devices import CpuProducts as CpuProducts
 from fastpath.drawing import draw as draw
 from fastpath.drawing import most_likely as most_likely
 from fastpath.head import Head, compiled
 from fastpath.paths import Paths
+from fastpath.products import CpuProducts as CpuProducts
 from fastpath.schedule import FILL, Capacity, Row, Schedule
 from fastpath.transfer import to_device
 
@@ -62,7 +61,6 @@ class Engine:
         self._lm, self._paths, self._draws, self._device = lm, paths, draws, draws.uniforms.device
         self._head = Head.of(lm, draws.temperature or 1.0)
         self._draw_from = compiled(_draw_from) if compile else _draw_from
-        self._products = CpuProducts if self._device.type == "cpu" and not compile else contextlib.nullcontext
         self._uniforms = draws.uniforms.float().flatten()
         self._stops = to_device(np.array(draws.stop_ids, np.int64), self._device)
         self._rows: dict[int, Row] = {}
@@ -115,20 +113,19 @@ class Engine:
         """
         rows, moves = self._schedule.plan()
         steps = min(self._drawn.shape[2], max(len(row.tokens) - row.length for row in rows))
-        with self._products():
-            self._cache.move(moves)
-            pieces, size = self._catch_up(rows), self._send(rows)
-            # A graph freezes this number.
-            longest = self.capacity.longest if self._paths.graph else max(row.length for row in rows) + steps - 1
-            decode, shape = functools.partial(self._decode, size, longest), (size, self._schedule.width)
-            for _ in range(steps):
-                if pieces or not self._paths.graph:
-                    decode(pieces)
-                    pieces = []
-                elif shape in self._graphs:
-                    self._graphs[shape].replay()
-                else:
-                    self._graphs[shape] = devices.run_and_record(decode, next(iter(self._graphs.values()), None))
+        self._cache.move(moves)
+        pieces, size = self._catch_up(rows), self._send(rows)
+        # A graph freezes this number.
+        longest = self.capacity.longest if self._paths.graph else max(row.length for row in rows) + steps - 1
+        decode, shape = functools.partial(self._decode, size, longest), (size, self._schedule.width)
+        for _ in range(steps):
+            if pieces or not self._paths.graph:
+                decode(pieces)
+                pieces = []
+            elif shape in self._graphs:
+                self._graphs[shape].replay()
+            else:
+                self._graphs[shape] = graphs.run_and_record(decode, next(iter(self._graphs.values()), None))
         self.steps += steps
         return self._take(rows, self._drawn[:, : len(rows), :steps].cpu().numpy())  # the one host read
 

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastpath import products
+
 _CHUNK = 2**26  # logits alive at once: 256 MiB, whatever the vocabulary
 
 
@@ -34,7 +36,7 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """[positions, vocabulary] in fp32."""
         hidden = hidden.to(self.weight.dtype)  # some trunks end in fp32 whatever their weights
-        logits = F.linear(hidden, self.weight, self.bias).float()
+        logits = products.linear(hidden, self.weight, self.bias).float()
         if self.cap:
             logits = logits.div_(self.cap).tanh_() * self.cap
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -132,8 +134,10 @@ class _Logprobs(torch.autograd.Function):
             if slope is not None:
                 grad_logits.mul_(slope)
             grad_logits = grad_logits.to(weight.dtype)
-            grad_hidden[chunk] = grad_logits @ weight
-            if grad_weight is not None:
+            grad_hidden[chunk] = products.linear(grad_logits, weight.T)
+            if grad_weight is not None and products.takes_onednn(weight):
+                grad_weight += products.linear(hidden[chunk].T, grad_logits.T).T
+            elif grad_weight is not None:
                 grad_weight.addmm_(grad_logits.T, hidden[chunk])
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)

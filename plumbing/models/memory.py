@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import common
+from fastpath import products
 from plumbing.launch import check_flags
 from plumbing.models import probe, quantize
 
@@ -129,6 +130,8 @@ def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: tor
 
 def _settle(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> None:
     placed[model] = args
+    if not args.compile:
+        products.use_in(model)
     probe.confirm(model, dtype, args.compile)
 
 

@@ -10,10 +10,11 @@ from exactness import assert_matches_own_forward, assert_samples_are_own, load, 
 from gpus import heard, on_emulated, on_exact_gpu
 from helpers import CPU, ODD_FAMILIES, assert_same_run, load_lm, make_model, run
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import Conv1D
 
 import common
 from benchmarks.memory import LiveBytes
-from fastpath import dealing, decoding, masked, segments
+from fastpath import dealing, decoding, masked, products, segments
 from plumbing import console, launch
 from plumbing.models import sampling
 
@@ -191,8 +192,32 @@ def test_on_cuda_the_cache_may_take_what_is_free():
 def test_a_cpus_own_products_are_the_linear_layers(capability, shape, width, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    for layer in (torch.nn.Linear(8, width), torch.nn.Linear(8, width, bias=False)):
-        inputs = torch.randn(shape)
-        with torch.no_grad(), decoding.CpuProducts():
-            ours = layer(inputs)
-        torch.testing.assert_close(ours, layer(inputs))
+    monkeypatch.setattr(products, "_SMALL", 0)
+    frozen = torch.nn.Linear(8, width).requires_grad_(False)
+    for layer in (torch.nn.Linear(8, width), torch.nn.Linear(8, width, bias=False), Conv1D(width, 8), frozen):
+        inputs, upstream = torch.randn(8, *shape[:-1]).movedim(0, -1).requires_grad_(), torch.randn(width)
+        leaves, results = [inputs, *(each for each in layer.parameters() if each.requires_grad)], []
+        for _ in range(2):
+            with torch.no_grad():
+                plain = layer(inputs)
+                with decoding.CpuProducts():
+                    in_the_mode = layer(inputs)
+            results.append([plain, in_the_mode, *torch.autograd.grad((layer(inputs) * upstream).sum(), leaves)])
+            products.use_in(layer)
+        torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("llama", 1), ("gpt2", 2)])
+def test_a_run_on_those_products_is_the_same(family, ranks, flags, two_ranks, tmp_path):
+    given = dict(model=make_model(tmp_path / "model", family), activation_checkpointing=True, max_steps=2)
+    ours = flags("ppo", tmp_path / "ours", **given)
+    run_on_onednn(ours) if ranks == 1 else two_ranks.call(run_on_onednn, ours)
+    assert_same_run(tmp_path / "ours", run("ppo", **flags("ppo", tmp_path / "plain", **given)))
+
+
+def run_on_onednn(flags):
+    capability = "AVX512" if torch.backends.mkldnn.is_available() else "AVX2"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        patch.setattr(products, "_SMALL", 0)
+        run("ppo", **flags)

@@ -10,7 +10,6 @@ import docstring_parser
 import pytest
 import torch
 
-from fastpath import decoding
 from plumbing import models
 from plumbing.models import probe
 
@@ -57,7 +56,6 @@ def quickly():
         patch.setattr(probe, "choose_paths", _choose_paths_once)
         for name in ("confirm", "confirm_sampler"):
             patch.setattr(probe, name, lambda *_: None)
-        patch.setattr(decoding, "CpuProducts", contextlib.nullcontext)  # it pays only for a large model
         for name, (load, copied) in _LOADERS.items():
             if getattr(models, name) is load:  # unless the test has put its own there
                 patch.setattr(models, name, copied)

@@ -33,7 +33,7 @@ Stage = Literal["sft", "reward", "dpo", "ppo", "grpo", "grpo-tool"]
 _ROOT = Path(__file__).parent.parent
 _SOURCES = sorted([*_ROOT.glob("*.py"), *_ROOT.glob("fastpath/*.py"), *_ROOT.glob("plumbing/**/*.py")])
 _CUDA = torch.cuda.is_available()
-_TRL = {"1.12": ("trl==1.12.*", "transformers==5.27.1"), "1.20": ("trl==1.20.*", "transformers==5.27.1")}
+_TRL = {"1.12": ("trl==1.12.*", "transformers==5.27.1", "requests"), "1.20": ("trl==1.20.*", "transformers==5.27.1")}
 _SWITCHES = {"sft": ("packing", "full-logits"), "reward": (), "dpo": ("live-reference",), "ppo": (), "grpo": ()}
 _CLUSTER = 4  # rows of nearly one length
 _TABLES = {

@@ -78,6 +78,19 @@ class Batch:
         return per_target.new_zeros(self.mask.shape).index_put(tuple(self.slots), per_target)
 
 
+class _WithItsHead:
+    """A causal LM that poses as its own trunk, so that `hidden_states` gives its logits."""
+
+    def __init__(self, lm: Any) -> None:
+        self._lm = lm
+
+    def base_model(self, **inputs: Any) -> tuple[Tensor]:
+        return (self._lm(**inputs).logits,)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lm, name)
+
+
 class Policy(WithPaths):
     """A causal LM that returns log-probs, and values if it has a value head. This is the FSDP root."""
 
@@ -106,7 +119,7 @@ class Policy(WithPaths):
             head = head.copy() if whole and isinstance(self, FSDPModule) else head
             distribution = Distribution(hidden, head, batch.unpack)
         else:
-            logits = self.lm(input_ids=batch.input_ids, use_cache=False).logits.flatten(0, 1)[batch.sources]
+            logits = hidden_states(_WithItsHead(self.lm), batch)[batch.sources]
             distribution = Distribution(logits.float() / temperature, None, batch.unpack)
             logprobs = -F.cross_entropy(distribution.hidden, batch.labels, reduction="none")
         values = None if self.value_head is None else batch.unpack(_apply_value_head(self.value_head, hidden))
@@ -149,9 +162,12 @@ def kl_k1(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
 
 
 def kl_k3(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
-    """The same expectation as `kl_k1`, never negative, and with less variance while the two are close."""
-    log_ratio = other_logprobs - logprobs
-    return log_ratio.expm1() - log_ratio
+    """The same expectation as `kl_k1`, never negative, and with less variance while the two are close.
+
+    It grows exponentially, so as in verl it is capped at 10 nats. A token past the cap gives no gradient.
+    """
+    log_ratio = (other_logprobs - logprobs).clamp(-20, 20)
+    return (log_ratio.expm1() - log_ratio).clamp(max=10)
 
 
 def kl_full(p: Distribution, other: Distribution) -> Tensor:
@@ -172,6 +188,7 @@ def masked_variance(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    values = values - values.take(mask.argmax())  # so that equal values give exactly 0, and not magnified rounding
     return (values - masked_mean(values, mask)) * torch.rsqrt(masked_variance(values, mask) + 1e-8) * mask
 
 

@@ -196,6 +196,7 @@ def main(args: Args) -> None:
     device = launch.start(args.seed)
     settings = Settings.of(args)
     runs.check(args.run, "dpo", settings)  # mistakes show before the data is tokenised
+    runs.refuse_if_set(settings, "simpo_gamma", args.loss != "simpo", "without --loss simpo")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
     max_length = models.fit_length(args.weights, args.max_length)

@@ -110,6 +110,8 @@ class Args:
     importance_cap: float | None = None
     """Weigh each token by the trainer's probability over the sampler's, up to this. They differ in bf16."""
     episode: EpisodeArgs = EpisodeArgs()
+    kl_bias_correction: bool = False
+    """Weigh k3 by the probability ratio, as TRL does by default. Its gradient is then that of KL(pi || pi_ref)."""
 
     def __post_init__(self) -> None:
         launch.check_flags(
@@ -123,6 +125,8 @@ class Args:
             raise UserError(f"--group-size must be at least 2 and divide --batch-size {self.batch_size}")
         if self.overlong_buffer > self.max_new_tokens:
             raise UserError(f"--overlong-buffer must be at most --max-new-tokens {self.max_new_tokens}")
+        if self.kl_bias_correction and not (self.kl_coef and self.kl_estimator == "k3"):
+            raise UserError("--kl-bias-correction needs --kl-estimator k3, and --kl-coef above 0")
 
 
 _HELP_GROUPS = {
@@ -130,7 +134,7 @@ _HELP_GROUPS = {
     "micro_batch_tokens",
     "sampling": "temperature max_length resample seed cache_gib",
     "score": "reward_weights reward_inputs missing_eos_penalty overlong_buffer",
-    "KL": "kl_coef kl_estimator log_kl",
+    "KL": "kl_coef kl_estimator kl_bias_correction log_kl",
     "advantage": "leave_one_out group_deviation importance_cap",
     "update": "loss_average mask_overlong ppo_epochs minibatches clip clip_high stop_kl",
     "optimizer": "epochs schedule warmup_ratio weight_decay max_grad_norm",
@@ -194,7 +198,9 @@ def group_advantages(
 ) -> Tensor:
     """All are [prompts, group_size]. Where `has_score` is 0, an episode is no part of its group."""
     has_score = torch.ones_like(scores) if has_score is None else has_score
-    scores = scores - scores.gather(1, has_score.argmax(1, keepdim=True))  # so that equal scores give exactly 0
+    # Scores that differ only by rounding must give exactly 0: the division below, and Adam, would magnify it.
+    first = scores.gather(1, has_score.argmax(1, keepdim=True))
+    scores = (scores - first) * ~scores.isclose(first, rtol=3e-7, atol=0)
     count = has_score.sum(1, keepdim=True).clamp(min=1)
     others = (count - 1).clamp(min=1)
     mean = (scores * has_score).sum(1, keepdim=True) / count
@@ -358,14 +364,18 @@ def groups_with_a_gradient(args: Args, rollout: Rollout, advantages: Tensor) -> 
 def accumulate_gradients(
     args: Args, nets: Models, rollout: Rollout, advantages: Tensor, minibatch: np.ndarray, picked: np.ndarray
 ) -> dict[str, Tensor]:
-    """The `picked` groups' part of a minibatch's loss, and its backward pass. Returns their part of each metric."""
+    """The `picked` groups' part of a minibatch's loss, and their part of each metric.
+
+    Unless it is under `no_grad`, it makes the backward pass. With one pass, it corrects `rollout.logprobs` in place.
+    """
     device, examples = advantages.device, [rollout.examples[i] for i in minibatch[picked]]
     members = common.to_device((minibatch[:, None] * args.group_size + np.arange(args.group_size)).ravel(), device)
-    minibatch_weights, targets = loss_weights(args, rollout.mask[members]), rollout.mask[members].sum().clamp(min=1)
     places = common.to_device(np.flatnonzero(picked.repeat(args.group_size)), device)  # among the members
+    picked_episodes, picked_weights = members[places], loss_weights(args, rollout.mask[members])[places]
+    targets = rollout.mask[members].sum().clamp(min=1)
     totals, gaps = torch.zeros(len(_UPDATE_METRICS), device=device), torch.zeros_like(rollout.logprobs)
     for batch in micro_batches(args, nets, examples, device):
-        episodes, weights = members[places[batch.sequences]], minibatch_weights[places[batch.sequences]]
+        episodes, weights = picked_episodes[batch.sequences], picked_weights[batch.sequences]
         logprobs, kl_loss = logprobs_and_kl(args, nets, batch, rollout.reference_logprobs[episodes])
         old_logprobs, batch_advantages = rollout.logprobs[episodes], advantages[episodes]
         if rollout.one_pass:  # these are the weights that sampled, so every ratio is 1
@@ -373,7 +383,8 @@ def accumulate_gradients(
             old_logprobs, batch_advantages = logprobs.detach(), batch_advantages * importance_weights(args, gap)
         ratios = (logprobs - old_logprobs).exp()
         policy_loss = clipped_policy_loss(ratios, batch_advantages, args.clip, args.clip_high)
-        loss = policy_loss + args.kl_coef * kl_loss
+        kl_loss = kl_loss * ratios if args.kl_bias_correction else kl_loss
+        loss = policy_loss + args.kl_coef * kl_loss  # `groups_with_a_gradient` must know of any other term
         if torch.is_grad_enabled():
             ((loss * weights).sum() * dist.get_world_size()).backward()  # FSDP averages; we want the sum
         with torch.no_grad():
@@ -412,7 +423,8 @@ def update(
         picked = has_gradient[minibatch]
         picked[0] |= not picked.any()  # Adam takes its step on a gradient of 0, but not on none
         metrics = accumulate_gradients(args, nets, rollout, advantages, minibatch, picked)
-        if not picked.all() and (nets.reference or not rollout.one_pass):  # the rest still count in KLs and ratios
+        # The other groups still count in the metrics, unless there is no KL and every ratio is 1.
+        if not picked.all() and (nets.reference or not rollout.one_pass):
             with torch.no_grad():
                 rest = accumulate_gradients(args, nets, rollout, advantages, minibatch, ~picked)
             metrics |= {name: metrics[name] + rest[name] for name in _UPDATE_METRICS}
@@ -514,6 +526,8 @@ def main(args: Args) -> None:
     device = launch.start(args.seed)
     settings = Settings.of(args, may_change="log_kl", per_rank="cache_gib", paths="reward")
     runs.check(args.run, "grpo", settings)  # mistakes show before the data is tokenised
+    runs.warn_if_set(settings, "clip clip_high stop_kl", args.ppo_epochs == args.minibatches == 1, "with one update")
+    runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
     rewards.require(
@@ -535,9 +549,9 @@ def main(args: Args) -> None:
         if steps:
             headroom.rehearse([nets.policy], train.largest(args.max_new_tokens), args.batch_size, args.weights.dtype)
 
-        if run.resume(State({"policy": nets.policy}, optimizer)) == 0:
-            evaluate(args, nets, held_out, run, 0, device)
-            run.end_step(0)
+        run.resume(State({"policy": nets.policy}, optimizer))
+        for step in run.evaluation_owed():
+            evaluate(args, nets, held_out, run, step, device)
         idle_steps = 0
         for step in run.steps():
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)

@@ -484,9 +484,10 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
 
 def _carried_over(args: Args, changed: Collection[str]) -> list[str]:
     """What --start-from keeps of the other run's state, given the flags that differ from its own."""
+    of_scores = {"reward", "reward_weights", "reward_inputs", model_names.HASHES, model_names.WEIGHTS}
     keeps = {
         "kl_coef": args.kl_target is not None and "kl_coef" not in changed,
-        "score_moments": not {"reward", "reward_weights", "reward_inputs", model_names.HASHES}.intersection(changed),
+        "score_moments": not of_scores.intersection(changed),
     }
     return [name for name, kept in keeps.items() if kept]
 
@@ -495,6 +496,11 @@ def main(args: Args) -> None:
     device = launch.start(args.seed)
     settings = Settings.of(args, per_rank="cache_gib", fixed="critic", paths="reward")
     runs.check(args.run, "ppo", settings)  # mistakes show before the data is tokenised
+    runs.refuse_if_set(settings, "kl_target", not args.kl_coef, "at --kl-coef 0, since it multiplies that")
+    runs.refuse_if_set(settings, "kl_horizon", args.kl_target is None, "without --kl-target")
+    one_update = args.ppo_epochs == args.minibatches == 1
+    runs.warn_if_set(settings, "clip clip_high value_clip stop_kl", one_update, "with one update")
+    runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
     rewards.require(
@@ -526,9 +532,9 @@ def main(args: Args) -> None:
         score_moments = torch.zeros(3, dtype=torch.float64, device=device)
 
         state = State(learners, optimizer, {"kl_coef": kl_coef, "score_moments": score_moments})
-        if run.resume(state, _carried_over(args, run.changed)) == 0:
-            evaluate(args, nets, held_out, run, 0, device)
-            run.end_step(0)
+        run.resume(state, _carried_over(args, run.changed))
+        for step in run.evaluation_owed():
+            evaluate(args, nets, held_out, run, step, device)
         for step in run.steps():
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rows, evaluates = order.rows(step), run.evaluation_due(step)

@@ -27,14 +27,15 @@ import common
 from plumbing import launch, models, rewards, rollouts, runs
 from plumbing.compare import contestants, report
 from plumbing.compare.contestants import Contestant, Loader, Stage
-from plumbing.console import UserError, warn
+from plumbing.console import UserError, say, warn
 from plumbing.data import DataArgs
 from plumbing.models import headroom, memory, sampling
 from plumbing.rollouts import environments
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage.settings import Settings
 
-_MAY_CHANGE = "out data map trust_remote_code reward_timeout batch_size micro_batch_tokens cache_gib compile"
+_MAY_CHANGE = "out data map trust_remote_code reward_timeout batch_size micro_batch_tokens cache_gib compile "
+_MAY_CHANGE += "solved_by solved_at"
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ class Args:
     quantize: Literal["4bit", "8bit"] | None = None
     """Hold the linear layers of every model in this many bits."""
     episode: EpisodeArgs = EpisodeArgs()
+    solved_by: int | None = None
+    """For pass@k: the reward that says whether a sample is right, counting from 1. Needed if there are several."""
+    solved_at: float | None = None
+    """For pass@k: the least that counts as right, from that reward or else as the score. Needed unless it is 0 or 1."""
 
     def __post_init__(self) -> None:
         launch.check_flags(
@@ -101,6 +106,13 @@ class Args:
         )
         if not self.model or len(set(self.model)) < len(self.model):
             raise UserError("--model needs at least one model, and none twice")
+        if not 1 <= (1 if self.solved_by is None else self.solved_by) <= len(self.reward) and (
+            self.solved_by,
+            self.solved_at,
+        ) != (None, None):
+            raise UserError(
+                f"--solved-by and --solved-at are about a reward: count from 1 among the {len(self.reward)} given"
+            )
 
     @functools.cached_property
     def limits(self) -> memory.MemoryArgs:
@@ -118,15 +130,20 @@ class Args:
 
 def pass_at_k(scores: np.ndarray, k: int) -> np.ndarray:
     """The chance that k of a prompt's samples hold one that scores 1 or more. [prompts, samples] to [prompts]."""
-    draws = math.comb(scores.shape[1], k)
-    return np.array([1 - math.comb(failed, k) / draws for failed in (scores < 1).sum(1).tolist()])
+    count = scores.shape[1]
+    more = np.arange(count, 0, -1)  # as the failures fall by one from here, C(failed, k) shrinks by 1 - k / failed
+    all_fail = np.cumprod([1, *(1 - k / more).clip(min=0)])  # C(failed, k) / C(count, k), by the number that pass
+    return 1 - all_fail[(scores >= 1).sum(1)]
 
 
 def best_of_n(scores: np.ndarray, values: np.ndarray, n: int) -> np.ndarray:
     """The expected value of the best-scoring of n samples, over all ways to draw them."""
     count = scores.shape[1]
-    chances = np.array([math.comb(below, n - 1) / math.comb(count, n) for below in range(count)])
-    return np.take_along_axis(values, scores.argsort(1, kind="stable"), 1) @ chances
+    below = np.arange(count - 1, 0, -1)
+    chances = (
+        n / count * np.cumprod([1, *(1 - (n - 1) / below).clip(min=0)])
+    )  # C(below, n - 1) / C(count, n), best first
+    return np.take_along_axis(values, scores.argsort(1, kind="stable"), 1) @ chances[::-1]
 
 
 def best_of_n_kl(scores: np.ndarray, kl: np.ndarray, n: int) -> np.ndarray:
@@ -137,7 +154,9 @@ def best_of_n_kl(scores: np.ndarray, kl: np.ndarray, n: int) -> np.ndarray:
 
 def win_rate(scores: np.ndarray, first_scores: np.ndarray) -> np.ndarray:
     """Each of a prompt's samples against each of the first model's. A tie is half."""
-    return np.array([(np.sign(ours[:, None] - theirs).mean() + 1) / 2 for ours, theirs in zip(scores, first_scores)])
+    pairs = zip(scores, np.sort(first_scores, 1))
+    beaten = [theirs.searchsorted(ours, "left") + theirs.searchsorted(ours, "right") for ours, theirs in pairs]
+    return np.mean(beaten, 1) / 2 / first_scores.shape[1]
 
 
 def pick_pair(samples: Sequence[dict]) -> tuple[dict, dict] | None:
@@ -154,7 +173,12 @@ def _sizes(samples: int) -> list[int]:
     return sorted({2**power for power in range(samples.bit_length())} | {samples})
 
 
-def summarise(samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]]) -> dict[str, float | None]:
+def summarise(
+    samples: Sequence[Sequence[dict]],
+    first: Sequence[Sequence[dict]],
+    solved_by: int | None = None,
+    solved_at: float | None = None,
+) -> dict[str, float | None]:
     """One model's means over the prompts, each with its standard error. `first` has the first model's samples."""
 
     def column(name: str, groups: Sequence[Sequence[dict]] = samples) -> np.ndarray:
@@ -167,7 +191,11 @@ def summarise(samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]]
     if "score" in fields:
         scores, kl, sizes = column("score"), column("kl"), _sizes(len(samples[0]))
         measures["win_rate"] = win_rate(scores, column("score", first))
-        measures |= {f"pass@{k}": pass_at_k(scores, k) for k in sizes}
+        marks = column(f"score/{solved_by or 1}") if solved_by or solved_at is None else scores
+        is_clear = np.isin(marks, (0, 1)).all() and (solved_by or "score/2" not in fields)
+        if solved_at is not None or is_clear:
+            solved = marks >= (1 if solved_at is None else solved_at) - 1e-6  # weights that sum to 1 may fall short
+            measures |= {f"pass@{k}": pass_at_k(solved, k) for k in sizes}
         measures |= {f"best_of_{n}_score": best_of_n(scores, scores, n) for n in sizes}
         measures |= {f"best_of_{n}_kl": best_of_n_kl(scores, kl, n) for n in sizes}
     summary: dict[str, float | None] = {}
@@ -283,10 +311,13 @@ def main(args: Args) -> None:
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     entrants = contestants.prepare(named, tokenizers, args.inputs, prompt_length, args.seed, args.samples)
     other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
+    if judges and args.solved_at is None:
+        say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
     if args.temperature == 0 and args.samples > 1:
         warn(f"--temperature 0 gives the same response {args.samples} times, so pass@k and best-of-n say nothing")
 
-    with report.claimed(args.out, settings | contestants.identity(entrants, other_models)):
+    settings |= contestants.identity(entrants, other_models) | report.code_versions(judges, args.episode)
+    with report.claimed(args.out, settings):
         load = Loader(max_length, args.limits, device)
         for model in entrants:
             _add_responses(args, model, load, device)
@@ -294,7 +325,10 @@ def main(args: Args) -> None:
             _add_kl(args, entrants, functools.partial(load, reference, tokenizers[reference]), device)
         if judges:
             _add_scores(args, entrants, judges, device)
-        summary = {model.weights.model: summarise(model.samples, entrants[0].samples) for model in entrants}
+        summary = {
+            model.weights.model: summarise(model.samples, entrants[0].samples, args.solved_by, args.solved_at)
+            for model in entrants
+        }
         pairs = [pick_pair(samples) for samples in contestants.pooled_samples(entrants)]
         report.write(args.out, entrants, summary, _sizes(args.samples), pairs)
 

@@ -18,6 +18,7 @@ import reward
 import sft
 from benchmarks import speed_plain
 from benchmarks.speed_plain import REPLY, Job, Result, Row, adamw, now, serve, time_steps, warm_up
+from fastpath import products
 from plumbing import launch, models, rollouts
 from plumbing.models import memory
 from plumbing.rollouts.turns import Writer
@@ -49,7 +50,7 @@ def _matmul_rate() -> float:
     best = math.inf
     for _ in range(8):
         started = now()
-        torch.mm(left, right, out=out)
+        products.linear(left, right) if products.takes_onednn(right) else torch.mm(left, right, out=out)
         best = min(best, now() - started)
     return 2 * size**3 / best
 

@@ -1,52 +1,49 @@
 """A reward that asks a language model behind an OpenAI-style endpoint, such as vLLM's, to mark each reply out of 10.
 
+pip install openai
 export JUDGE_URL=http://localhost:8000/v1 JUDGE_MODEL=my-judge    # and JUDGE_KEY, if it needs one
+export JUDGE_TEMPERATURE=0                                        # for steadier marks, if the model takes one
 python grpo.py --model runs/sft/model --data prompts.jsonl --reward examples/judge.py:mark --reward-timeout 600
 """
 
 import asyncio
-import http.client
-import json
 import os
 import re
-import urllib.error
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import openai
+
 _ASK = "Mark the reply from 0, useless or harmful, to 10, correct and helpful. End with a line such as 'Mark: 7'."
-_ATTEMPTS, _FIRST_WAIT, _SECONDS = 5, 1.0, 60
-_CALLS = ThreadPoolExecutor(16)  # at a time, from each rank
+_AT_A_TIME = 16  # from each rank
 
 
 def _text(side: Any) -> str:
     return side if isinstance(side, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in side)
 
 
-def _post(question: str) -> str:
-    messages = [{"role": "system", "content": _ASK}, {"role": "user", "content": question}]
-    body = json.dumps({"model": os.environ["JUDGE_MODEL"], "messages": messages, "temperature": 0}).encode()
-    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ.get('JUDGE_KEY', 'none')}"}
-    request = urllib.request.Request(os.environ["JUDGE_URL"].rstrip("/") + "/chat/completions", body, headers)
-    with urllib.request.urlopen(request, timeout=_SECONDS) as response:
-        return json.load(response)["choices"][0]["message"]["content"] or ""
-
-
-async def _ask(question: str, attempt: int = 1) -> str:
-    """A busy or absent server is tried again. After the last attempt the error stands, and the run saves and stops."""
-    try:
-        return await asyncio.get_running_loop().run_in_executor(_CALLS, _post, question)
-    except (OSError, http.client.HTTPException) as error:
-        is_our_fault = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429)
-        if is_our_fault or attempt == _ATTEMPTS:
-            raise
-    await asyncio.sleep(_FIRST_WAIT * 2 ** (attempt - 1))
-    return await _ask(question, attempt + 1)
+def _read(response: Any) -> float | None:
+    """The last mark in a verdict that ran to its end."""
+    if not response.choices or response.choices[0].finish_reason in ("length", "content_filter"):
+        return None
+    marks = re.findall(r"Mark\W+?([-−]?\d+(?:\.\d+)?)", response.choices[0].message.content or "")
+    return float(marks[-1]) / 10 if marks and marks[-1][0].isdigit() and float(marks[-1]) <= 10 else None
 
 
 async def mark(prompts: list[Any], completions: list[Any]) -> list[float | None]:
-    """From 0 to 1. None where the judge gives no mark: that episode teaches nothing, and is counted."""
-    questions = [f"# Prompt\n{_text(p)}\n\n# Reply\n{_text(c)}" for p, c in zip(prompts, completions)]
-    verdicts = await asyncio.gather(*map(_ask, questions))
-    marks = [[float(x) for x in re.findall(r"Mark\W+(\d+(?:\.\d+)?)", verdict)] for verdict in verdicts]
-    return [found[-1] / 10 if found and found[-1] <= 10 else None for found in marks]
+    """From 0 to 1. None where the judge gives no mark: that episode teaches nothing, and is counted.
+
+    The client tries a busy server again, as its Retry-After asks. After that the error stands, and the run saves.
+    """
+    url, key, turns = os.environ["JUDGE_URL"], os.environ.get("JUDGE_KEY", "none"), asyncio.Semaphore(_AT_A_TIME)
+    options: dict[str, Any] = {"model": os.environ["JUDGE_MODEL"]}
+    if "JUDGE_TEMPERATURE" in os.environ:
+        options["temperature"] = float(os.environ["JUDGE_TEMPERATURE"])
+
+    async def ask(prompt: Any, completion: Any) -> float | None:
+        question = f"# Prompt\n{_text(prompt)}\n\n# Reply\n{_text(completion)}"
+        messages: Any = [{"role": "system", "content": _ASK}, {"role": "user", "content": question}]
+        async with turns:
+            return _read(await client.chat.completions.create(messages=messages, **options))
+
+    async with openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=4, timeout=60) as client:
+        return await asyncio.gather(*map(ask, prompts, completions))

@@ -7,11 +7,10 @@
 #SBATCH --requeue --open-mode=append
 #SBATCH --signal=B:USR1@960
 
-# Long enough for a step, an evaluation and a save, and shorter than the signal's notice. torchrun's own default is 30.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=900
-
-# Slurm signals this shell alone. scancel passes SIGTERM to the job's steps, and not to the shell.
-trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# The notice above must be long enough for a step, an evaluation and a save. Slurm signals this shell alone, and it
+# signals this machine's ranks, which tell the others. Signalled itself, torchrun would kill them all after 30 s.
+ranks_here() { grep -lszx "TORCHELASTIC_RUN_ID=$SLURM_JOB_ID" /proc/[0-9]*/environ | cut -d / -f 3; }
+trap 'out_of_time=1; kill -TERM $(ranks_here)' USR1
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \

@@ -70,6 +70,17 @@ def _give_own_pad(lm: Any, tokenizer: Any) -> None:
     tokenizer.padding_side = "right"
 
 
+def _for_a_reward_adapter(tokenizer: Any, out: Path) -> Any:
+    """An adapter cannot change its base's config or embeddings. So it pads with a special token that is there."""
+    tokenizer, stops = copy.deepcopy(tokenizer), chat.stop_ids(tokenizer)
+    special = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
+    pad_id = next((number for number in (tokenizer.pad_token_id, *special) if number not in (None, *stops)), None)
+    tokenizer.pad_token = None if pad_id is None else tokenizer.convert_ids_to_tokens(pad_id)
+    tokenizer.padding_side = "right"
+    say(f"with peft, load {out / 'adapter'} with num_labels=1, pad_token_id={pad_id}, or it may score another token")
+    return tokenizer
+
+
 def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs) -> None:
     whole = lm if hasattr(lm, "score") else families.as_its_source(lm, start.model, start.trust_remote_code)
     whole.save_pretrained(folder)
@@ -94,7 +105,7 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
     config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).exists() else base
     with _atomically(out / "adapter") as folder:
         wrapped.save_pretrained(folder, save_embedding_layers=False)
-        tokenizer.save_pretrained(folder)
+        (_for_a_reward_adapter(tokenizer, out) if "score.weight" in weights else tokenizer).save_pretrained(folder)
         quantize.save_kind(args.quantize, folder)
         if hasattr(lm.config, "score_mean"):
             (folder / "score_mean.json").write_text(str(lm.config.score_mean))
@@ -102,10 +113,11 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
 
 
 def _check_start(args: models.ModelArgs, out: Path) -> None:
-    """Frozen weights come from the starting model, which may have been replaced while the run trained."""
-    hashes = (records.read_settings(out) or {}).get(model_names.HASHES)
-    has_frozen = args.lora_rank or args.train_top_layers
-    if hashes and has_frozen and model_names.fingerprint(args.model) not in hashes.split():
+    """The configs, and any frozen weights, come from the starting model, which may have changed as the run trained."""
+    settings, has_frozen = records.read_settings(out) or {}, args.lora_rank or args.train_top_layers
+    hashes, kinds = settings.get(model_names.HASHES), [model_names.CONFIGS, *[model_names.WEIGHTS] * bool(has_frozen)]
+    is_replaced = hashes and has_frozen and model_names.fingerprint(args.model) not in hashes.split()
+    if is_replaced or model_names.has_changed(args.model, settings, kinds):
         raise UserError(f"{args.model} has changed since this run began: restore it, and run the same command again")
 
 

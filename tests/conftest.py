@@ -39,6 +39,14 @@ def short_collections():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def latest_reader():
+    """Whatever run the test before resumed."""
+    from plumbing.chat import reader
+
+    reader.follow({})
+
+
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
     from helpers import Ranks

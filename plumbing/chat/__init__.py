@@ -5,13 +5,14 @@ import itertools
 import os
 import re
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from common import Example
-from plumbing.chat import targets
+from plumbing.chat import reader, targets
 from plumbing.chat.content import Content, continued, is_empty
 from plumbing.chat.messages import Chat, Unusable, is_blank
 from plumbing.chat.templates import Style as Style
@@ -21,6 +22,8 @@ from plumbing.chat.templates import load_tokenizer as load_tokenizer
 from plumbing.chat.templates import stop_ids as stop_ids
 from plumbing.chat.tokenising import Cutter, Tokens
 from plumbing.console import UserError, warn_once
+
+_RENDERED = re.compile(r"(?:<[|｜][^\s<>]+>|<start_of_turn>)(?:assistant|model)\b|<[|｜]+[Aa]ssistant[|｜]+>|\[/INST\]")
 
 
 @dataclass(frozen=True)
@@ -80,22 +83,45 @@ def _tokenise(job: _Job, contents: list[Content], rows: list[list[str]]) -> list
     return [[next(sides) for _ in row] for row in rows]
 
 
-def _drop_old_turns(job: _Job, content: Content) -> tuple[Content, list[str], list[Tokens]]:
-    """Lose as few of the oldest exchanges as will fit, keeping the system prompt and the last question."""
-    starts = [index for index, turn in enumerate(content.prompt) if turn["role"] == "user"] or [0]
-    system = [turn for turn in content.prompt[: starts[0]] if turn["role"] == "system"]
+def _shortest_cut(
+    job: _Job, content: Content, head: Chat, starts: list[int]
+) -> tuple[Content, list[str], list[Tokens]]:
+    """`head`, and the prompt from the first of `starts` that lets it fit, or else from the last."""
     tried = {}
 
     def fits(start: int) -> bool:
-        shorter = replace(content, prompt=system + content.prompt[start:])
+        shorter = replace(content, prompt=head + content.prompt[start:])
         texts = _texts(job.style, shorter)
         tried[start] = shorter, texts, _tokenise(job, [shorter], [texts])[0]
-        return all(len(side.ids) <= job.max_length for side in tried[start][2])
+        return _fits(job, tried[start][2])
 
     start = starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
     if start not in tried:
         fits(start)
     return tried[start]
+
+
+def _fits(job: _Job, sides: list[Tokens]) -> bool:
+    return all(len(side.ids) <= job.max_length for side in sides)
+
+
+def _drop_turns(job: _Job, content: Content, notes: list[str]) -> tuple[Content, list[str], list[Tokens]]:
+    """As few as will do. The first exchange holds the task, so those after it go first."""
+    prompt, roles = content.prompt, [turn["role"] for turn in content.prompt]
+    asked = [index for index, role in enumerate(roles) if role == "user"] or [0]
+    # In an agent's trace with one question, an exchange is a call and its results.
+    starts = asked[1:] or [i for i in range(1, len(roles)) if roles[i - 1 : i + 1] == ["tool", "assistant"]]
+    if reader.version > 2 and len(starts) > 1:
+        cut = _shortest_cut(job, content, prompt[: starts[0]], starts[1:])
+        if _fits(job, cut[2]):
+            notes.append("cut: lost turns from their middle")
+            return cut
+    teaches_first = job.every_turn and targets.taught(prompt, asked[0])[:1] == [asked[0] + 1]
+    if reader.version > 2 and teaches_first:  # so it can lose its end instead
+        return _shortest_cut(job, content, [], [0])
+    cut = _shortest_cut(job, content, [turn for turn in prompt[: asked[0]] if turn["role"] == "system"], asked)
+    notes += ["cut: lost their oldest turns"] * (len(cut[0].prompt) < len(prompt))
+    return cut
 
 
 def _keep_end(style: Style, prompt: array, length: int) -> array:
@@ -124,11 +150,9 @@ def _spans(job: _Job, content: Content, texts: list[str]) -> list[list[tuple[int
 
 
 def _finish(job: _Job, content: Content, texts: list[str], sides: list[Tokens]) -> Encoded:
-    style, max_length, tokenizer, notes = job.style, job.max_length, job.style.tokenizer, []
-    if isinstance(content.prompt, list) and any(len(side.ids) > max_length for side in sides):
-        turns = len(content.prompt)
-        content, texts, sides = _drop_old_turns(job, content)
-        notes += ["cut: lost their oldest turns"] * (len(content.prompt) < turns)
+    style, max_length, tokenizer, notes = job.style, job.max_length, job.style.tokenizer, list[str]()
+    if isinstance(content.prompt, list) and not _fits(job, sides):
+        content, texts, sides = _drop_turns(job, content, notes)
 
     if not content.answers:
         prompt, text = _keep_end(style, sides[0].ids, max_length), content.prompt
@@ -142,6 +166,8 @@ def _finish(job: _Job, content: Content, texts: list[str], sides: list[Tokens]) 
         return Encoded(Example(np.array(prompt, np.int32)), text, notes + _remarks(job, content, texts[0]))
 
     spans = _spans(job, content, texts)
+    if content.gaps:
+        spans = [targets.without(*side) for side in zip(spans, texts, content.answers, content.gaps)]
     if not all(spans):
         raise Unusable("every answer is marked as not for training")
     if len({text[: min(own[0][0] for own in spans)] for text in texts}) > 1:
@@ -194,6 +220,11 @@ def _remarks(job: _Job, content: Content, text: str) -> list[str]:
         remarks.append("have no prompt; if it is in another column, map that with --columns")
     if style.control.search(" ".join(parts if is_raw else [turn["content"] for part in parts for turn in part])):
         remarks.append("hold the tokenizer's control tokens, which the model reads as such")
+    if not is_raw and any(_RENDERED.search(turn["content"]) for turn in content.prompt if turn["role"] == "user"):
+        remarks.append(
+            "have a question that a chat template has already rendered, and are now rendered again; to use it as raw "
+            "text, make it the string under `prompt`, as --columns prompt=prompt.0.content does"
+        )
     if not is_raw and not style.has_system and content.prompt[0]["role"] == "system":
         remarks.append("have a system prompt, put in the first question since the template has no place for one")
     if not is_raw and job.checks:
@@ -221,6 +252,8 @@ def _repaired(job: _Job, content: Content, lost: targets.Lost) -> Encoded | Unus
         notes = dict.fromkeys(note for result in kept for note in result.notes)
         note = f"are taught a turn at a time, since in the whole chat the template {lost.what}"
         return replace(kept[-1], notes=[note, *notes], earlier=tuple(result.example for result in kept[:-1]))
+    if any(message == side[-1]["content"] for side, gaps in zip(content.answers, content.gaps) for message, *_ in gaps):
+        return lost  # respelt, the tool's text in it could not be found
     for spelling, how in enumerate(("in the template's own field", "between <think> tags")):
         answers = tuple([*side[:-1], targets.respellings(job.style, side[-1])[spelling]] for side in content.answers)
         (result,) = _encode(job, [replace(content, answers=answers)], repairs=False)
@@ -263,10 +296,20 @@ def as_answer(prompt: str | Chat, answer: str | Chat) -> Any:
     return [{"role": "assistant", "content": answer}] if is_message else answer
 
 
-def encode_answers(tokenizer: Any, prompts: list[str | Chat], answers: list[Any], max_length: int) -> list[list[int]]:
-    """The ids of prompt + answer + terminator, as one side of a pair would be tokenised and cut."""
+def encode_answers(
+    tokenizer: Any,
+    prompts: list[str | Chat],
+    answers: list[Any],
+    max_length: int,
+    options: Sequence[dict[str, Any]] = (),
+) -> list[list[int]]:
+    """The ids of prompt + answer + terminator, as one side of a pair would be tokenised and cut.
+
+    `options` are each row's arguments for the template, such as its tools.
+    """
     style, rows = find_style(tokenizer), []
-    contents = [continued(Content(p, (as_answer(p, answer),))) for p, answer in zip(prompts, answers, strict=True)]
+    given = zip(prompts, answers, options or [{}] * len(prompts), strict=True)
+    contents = [continued(Content(p, (as_answer(p, answer),), template_kwargs=kwargs)) for p, answer, kwargs in given]
     for content, encoded in zip(contents, encode(style, contents, max_length, every_turn=False)):
         if isinstance(content.prompt, list) and (isinstance(encoded, Unusable) or encoded.earlier):
             # A sample must get a score whatever it holds: here, as far as the template shows it.

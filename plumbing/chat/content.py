@@ -5,6 +5,8 @@ from typing import Any
 
 from plumbing.chat.messages import Chat, new_turn
 
+Gap = tuple[str, int, int]  # a message's text, and where in it a tool's text starts and ends
+
 
 @dataclass(frozen=True)
 class Content:
@@ -17,6 +19,7 @@ class Content:
     document: bool = False  # a plain `text` row: all answer, no prompt
     notes: tuple[str, ...] = field(default=(), compare=False)  # what the summary should count about this row
     template_kwargs: dict[str, Any] | None = None
+    gaps: tuple[list[Gap], ...] = ()  # for each answer, if any has text that is no target
 
     @property
     def options(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from plumbing.chat.content import Gap
 from plumbing.chat.messages import REASONING, Chat, Unusable, walk
 from plumbing.chat.templates import ANSWER, MARK, SEAM, Style, holds, render
 
@@ -131,3 +132,17 @@ def spans(
             raise Lost("closes the reasoning itself")
         given = turn.get("given", "").strip()  # what the prompt had begun is no target
         yield whole.index(given, start) + len(given) if given and given in whole[start:end] else start, end
+
+
+def without(spans: list[tuple[int, int]], text: str, answer: str | Chat, gaps: list[Gap]) -> list[tuple[int, int]]:
+    """The spans, less the text that a tool wrote within a message."""
+    for message, start, end in gaps:
+        lead, wanted = len(message) - len(message.lstrip()), re.escape(message.strip())  # a template may trim it
+        places = [found.start() - lead for found in re.finditer(wanted, text)]
+        if not places and (isinstance(answer, str) or any(turn["content"] == message for turn in answer)):
+            raise Unusable("the chat template rewrites a message, so the tool's text in it cannot be found")
+        for place in places:
+            low, high = place + start, place + min(end, len(message.rstrip()) if message not in text else end)
+            pieces = [piece for a, b in spans for piece in ((a, min(b, low)), (max(a, high), b))]
+            spans = [(a, b) for a, b in pieces if a < b]
+    return spans

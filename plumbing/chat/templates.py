@@ -28,6 +28,7 @@ _PLAIN_TEMPLATE = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"""
 _CONTROL_TOKEN = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|</?s>"
+_ROUND_TRIP = "one and two make 3"  # no tokenizer has a reason to change it
 MARK = "Qx7mark7xQ"  # stands in for a message's text, to see where the template puts it
 SEAM = "Qx7seam7xQ"  # goes inside a tag's spelling, so that it is not taken for that tag
 _QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}
@@ -57,11 +58,25 @@ def saved_tokenizer(name: str, trust_remote_code: bool) -> Any:
         raise UserError(f"{name}: no tokenizer loads from it; check the name or path ({reason})") from None
 
 
+def round_trip_fault(tokenizer: Any, name: str) -> str | None:
+    """Some versions of transformers give a tokenizer its class's own rules, in place of those in tokenizer.json."""
+    ids = tokenizer.encode(_ROUND_TRIP, add_special_tokens=False)
+    unknown = {tokenizer.unk_token, getattr(tokenizer.backend_tokenizer.model, "unk_token", None)}
+    if (text := tokenizer.decode(ids).strip()) == _ROUND_TRIP or unknown & set(tokenizer.convert_ids_to_tokens(ids)):
+        return None
+    return (
+        f"{name}: as transformers loads it, its tokenizer turns {_ROUND_TRIP!r} into {text!r}. Try a newer version, "
+        'or in a copy of the model set "tokenizer_class" in tokenizer_config.json to "PreTrainedTokenizerFast"'
+    )
+
+
 def load_tokenizer(model: str, chat_template: str | None = None, trust_remote_code: bool = False) -> Any:
     """The model's tokenizer, always with a template. `chat_template` is a jinja file, or a model to borrow from."""
     tokenizer = saved_tokenizer(model, trust_remote_code)
     if not tokenizer.is_fast:
         raise UserError(f"{model}: its tokenizer gives no character offsets; use a copy that has a tokenizer.json")
+    if fault := round_trip_fault(tokenizer, model):
+        raise UserError(fault)
     if tokenizer.eos_token is None:
         raise UserError(f"{model}: its tokenizer has no EOS token to end answers with; use a causal language model")
     if chat_template is not None:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 import common
 from fastpath.paths import Paths
 from plumbing import data, disk, launch, models
+from plumbing.chat import reader
 from plumbing.console import UserError, say
 from plumbing.data.order import in_turn
 from plumbing.models import memory
@@ -90,10 +91,11 @@ def prepare(
         if style not in read:
             read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed, shared=True)
         prompts = read[style]
-        if entrants and len(prompts) != len(entrants[0].prompts):
+        if entrants and not np.array_equal(prompts.prompt_hashes, entrants[0].prompts.prompt_hashes):
             raise UserError(
                 f"{weights.model} can take {len(prompts):,} of the prompts and {named[0].model} "
-                f"{len(entrants[0].prompts):,}, so they cannot be compared: fix the rows that were dropped above"
+                f"{len(entrants[0].prompts):,}, not all the same, so they cannot be compared: "
+                "fix the rows that were dropped above"
             )
         blank: list[list[dict[str, Any]]] = [[{} for _ in range(samples)] for _ in range(len(prompts))]
         entrants.append(Contestant(number, weights, tokenizer, prompts, blank))
@@ -107,7 +109,8 @@ def identity(entrants: Sequence[Contestant], other_models: Sequence[str]) -> dic
         "script": "sample",
         "hash of the prompts": " ".join(model.prompts.fingerprint[:12] for model in entrants),
         "hash of the models": " ".join(map(model_names.fingerprint, names)),
-    }
+        reader.SETTING: reader.version,
+    } | model_names.contents(names)
 
 
 class Loader:

@@ -9,14 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from plumbing import chat, disk, launch, plot, rollouts
+from plumbing import chat, disk, launch, plot, rewards, rollouts
 from plumbing.compare.contestants import Contestant, pooled_samples
 from plumbing.console import UserError, say, warn
-from plumbing.storage import out_folder
+from plumbing.data import layouts
+from plumbing.launch import user_code
+from plumbing.rollouts import turns
+from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.storage import out_folder, records
 from plumbing.storage.settings import Settings
 
 Summary = dict[str, dict[str, float | None]]  # by model, then by measure
 _Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejected one
+_CODE = ("the code of the reward functions", "the code of the environment")
+
+
+def code_versions(judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> dict[str, str]:
+    """For the settings."""
+    return dict(
+        zip(
+            _CODE, (rewards.code_version(judges), user_code.version(episode.environment) if episode.environment else "")
+        )
+    )
 
 
 def check(out: Path, flags: Mapping[str, Any], may_change: Sequence[str] = ()) -> None:
@@ -27,11 +41,20 @@ def check(out: Path, flags: Mapping[str, Any], may_change: Sequence[str] = ()) -
 @contextlib.contextmanager
 def claimed(out: Path, settings: Mapping[str, Any], may_change: Sequence[str] = ()) -> Iterator[None]:
     """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
+    stored = launch.on_rank_zero(records.read_settings, out) or {}
+    edited = [code for code in _CODE if stored.get(code, settings.get(code)) != settings.get(code) is not None]
     with contextlib.ExitStack() as held:
-        if out_folder.hold(out, Settings(settings), may_change, "summary.json", held):
+        if out_folder.hold(out, Settings(settings), [*may_change, *_CODE], "summary.json", held):
+            edited += [
+                f"--solved-{x}" for x in ("by", "at") if stored.get(f"solved_{x}") != settings.get(f"solved_{x}")
+            ]
+            if edited:
+                raise UserError(f"{out} was finished before {edited[0]} changed: choose another --out, or remove it")
             summary = json.loads(launch.on_rank_zero((out / "summary.json").read_text))
             say(f"{table(summary)}\nthis run has already finished: see {out}")
             raise SystemExit(0)
+        if _CODE[1] in edited:
+            warn(f"{_CODE[1]} has changed, and any samples that {out} has so far were made with the earlier code")
         yield
 
 
@@ -55,7 +78,11 @@ def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str
     pair = {"prompt": best["prompt"]}
     for side, sample in (("chosen", best), ("rejected", worst)):
         pair[side] = chat.as_answer(best["prompt"], rollouts.answer(sample))
-    return pair | {name: record[name] for name in ("tools", "chat_template_kwargs") if record.get(name)}
+        if gaps := turns.inline_places(sample.get("messages", [])):
+            pair[f"{side}_gaps"] = gaps
+    options = layouts.template_options(dict(record))
+    given = {"tools": options.pop("tools", None), "chat_template_kwargs": options}
+    return pair | {name: value for name, value in given.items() if value}
 
 
 def _released_pair(samples: Sequence[dict[str, Any]]) -> _Pair | None:

@@ -72,6 +72,11 @@ class Dataset:
         example = self[sizes[self._rows].argmax()]
         return Example(example.prompt, (np.resize(example.prompt, new_tokens),)) if new_tokens else example
 
+    @property
+    def prompt_hashes(self) -> np.ndarray:
+        """Of each row's prompt as the source has it, whatever the tokenizer."""
+        return np.frombuffer(self._store.keys, np.int64)[1::3][self._rows]
+
     def record(self, index: int | np.integer) -> dict[str, Any]:
         """A prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""
         start, end = self._store.record_bounds[self._rows[index] : self._rows[index] + 2]

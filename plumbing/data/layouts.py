@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from plumbing.chat import messages
+from plumbing.chat import reader as chat_reader
 from plumbing.chat.content import Content as Content
+from plumbing.chat.content import Gap
 from plumbing.chat.content import continued as continued
 from plumbing.chat.content import is_empty as is_empty
 from plumbing.chat.messages import Chat as Chat
@@ -140,7 +142,7 @@ def _unprompted(row: _Row, *fields: str) -> Content:
 def _openai_pair(row: _Row, field: str, *answer_fields: str) -> Content:
     request = (objects(row.get(field), field) or [{}])[0]
     content = _conversation(row | {"input.messages": request.get("messages")}, "input.messages", *answer_fields)
-    return replace(content, tools=objects(request.get("tools") or [], "input.tools") or None)
+    return replace(content, tools=_tools(request))
 
 
 def _webgpt(row: _Row, *fields: str) -> Content:
@@ -206,6 +208,7 @@ _LAYOUTS: list[tuple[str, set[int], str, Callable[..., Content | list[Content]]]
 ]
 _COLUMNS = {name for _, _, columns, _ in _LAYOUTS for name in re.split("[ |.]", columns)}
 _COLUMNS |= {"system", "context", "tools", "margin", "functions", "history", "label", "kto_tag", "chat_template_kwargs"}
+_COLUMNS |= {"chosen_gaps", "rejected_gaps"}
 
 
 def column_names(mapping: tuple[str, ...]) -> dict[str, str]:
@@ -282,8 +285,8 @@ def _read(mapping: tuple, reader: Callable, fields: list[str], answers: int, giv
         used.discard(fields[0])  # beside whole chats it is not read, and should only repeat them
     cells = {sources[name]: row[name] for name in fields if name in row}
     notes = list(unused_fields.doubts(cells, sides))
-    if answers:  # with prompts, every column goes to the rewards
-        notes += unused_fields.unused(given, {sources[name] for name in used if name in sources}, sides)
+    account = unused_fields.unused if answers else unused_fields.only_for_rewards
+    notes += account(given, {sources[name] for name in used if name in sources}, sides)
     return [replace(contents[0], notes=tuple(notes)), *contents[1:]] if notes else contents
 
 
@@ -304,15 +307,68 @@ def _with_options(content: Content, row: _Row, answers: int, used: set[str]) -> 
         used.add("history")
     if isinstance(prompt, list) and "system" in row and all(turn["role"] != "system" for turn in prompt):
         prompt = [new_turn("system", as_text(row["system"], "system")), *prompt]
-    tools = objects(row.get("tools", []), "tools")
-    tools = tools or [{"type": "function", "function": each} for each in objects(row.get("functions", []), "functions")]
     margin = _number(row.get("margin", 0), "margin") if answers == 2 else 0.0
-    (kwargs, *_) = objects(row.get("chat_template_kwargs", {}), "chat_template_kwargs")
-    kwargs = {name: value for name, value in kwargs.items() if value is not None}
-    used |= {"tools" if "tools" in row else "functions", "chat_template_kwargs", "margin"}
+    used |= {
+        "tools" if "tools" in row else "functions",
+        "chat_template_kwargs",
+        "margin",
+        "chosen_gaps",
+        "rejected_gaps",
+    }
+    gaps = (_gaps(row, "chosen"), _gaps(row, "rejected"))
     return replace(
-        content, prompt=prompt, tools=content.tools or tools or None, margin=margin, template_kwargs=kwargs or None
+        content,
+        prompt=prompt,
+        tools=content.tools or _tools(row),
+        margin=margin,
+        template_kwargs=_template_kwargs(row) or None,
+        gaps=gaps if any(gaps) else (),
     )
+
+
+def _tools(row: _Row) -> list[dict] | None:
+    """Each as {"type": "function", "function": SCHEMA}, which is the one form that every template reads."""
+
+    def wrapped(tool: dict) -> dict:
+        if (
+            "function" in tool
+            or "name" not in tool
+            or tool.get("type", "function") != "function"
+            or chat_reader.version < 3
+        ):
+            return tool
+        schema = {"parameters" if key == "input_schema" else key: x for key, x in tool.items() if key != "type"}
+        return {"type": "function", "function": schema}
+
+    functions = [{"type": "function", "function": each} for each in objects(row.get("functions") or [], "functions")]
+    return list(map(wrapped, objects(row.get("tools") or [], "tools"))) or functions or None
+
+
+def _template_kwargs(row: _Row) -> dict[str, Any]:
+    (kwargs, *_) = objects(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    return {name: value for name, value in kwargs.items() if value is not None}
+
+
+def template_options(record: _Row) -> dict[str, Any]:
+    """What the template was given with a prompt, from the prompt's record: its arguments, and `tools` if it has any."""
+    row = {name: record[column] for name, column in _sources(tuple(record), tuple(column_names(()).items())).items()}
+    row = {name: value for name, value in row.items() if not is_blank(value)}
+    request = messages.parsed(row.get("input")) if "preferred_output" in row else None
+    tools = _tools(request) if isinstance(request, dict) else None
+    return _template_kwargs(row) | ({"tools": tools} if (tools := tools or _tools(row)) else {})
+
+
+def _gaps(row: _Row, side: str) -> list[Gap]:
+    """As sample.py writes them: [the message's number in that column, start, end] for each text of a tool's."""
+    if (field := f"{side}_gaps") not in row:
+        return []
+    answer = _text_or_chat(row, side, takes_one=True)
+    texts = [answer] if isinstance(answer, str) else [turn["content"] for turn in answer]
+    with contextlib.suppress(TypeError, ValueError, IndexError):
+        gaps = [(texts[number], int(start), int(end)) for number, start, end in messages.parsed(row[field])]
+        if all(0 <= start <= end <= len(text) for text, start, end in gaps):
+            return gaps
+    raise UserError(f"field {field!r} is not a list of [message, start, end] within {side!r}")
 
 
 def with_defaults(content: Content, system: str | None, template_kwargs: dict[str, Any]) -> Content:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from plumbing import chat, launch
-from plumbing.chat import messages, templates
+from plumbing.chat import messages, reader, templates
 from plumbing.chat.messages import Unusable
 from plumbing.chat.tokenising import Cutter
 from plumbing.console import UserError, say, warn
@@ -91,7 +91,7 @@ def _mapped(path: str, rows: Rows, spec: str) -> tuple[Callable[[], Rows], str]:
     function, spool, digest = user_code.load("--map", spec), tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115
     sizes = []
     for where, row in rows:
-        with user_code.blamed(f"--map {spec}", f"on {where}"):
+        with user_code.in_the_users_folder(), user_code.blamed(f"--map {spec}", f"on {where}"):
             result = function(row)
             results = [] if result is None else [result] if isinstance(result, Mapping) else result
             results = list(results) if isinstance(results, list | tuple | Iterator) else [results]
@@ -215,7 +215,7 @@ def _tokenise(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -
 def load(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -> Store:
     """From the cache, or else made and put there. It says what became of the rows."""
     version = source.version
-    key = token_cache.key(style.tokenizer, style.stops, recipe, source.title, version)
+    key = token_cache.key(style.tokenizer, style.stops, recipe, reader.version, source.title, version)
     if shared and len(set(launch.gather((version, repr(recipe), source.fraction)))) > 1:
         raise UserError(
             f"{source.title}: the ranks have different data, or read it differently: give them all the same"

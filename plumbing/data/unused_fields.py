@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from plumbing.chat import messages
+from plumbing.launch import user_code
 
 # By its last word, a field that describes a row and is no part of it.
 _QUIET = re.compile(
@@ -13,7 +14,12 @@ _QUIET = re.compile(
     r"topic|domain|tags?|lang|language|licen[sc]e|url|date|time|timestamp|at|version|tree_state|turn|model|model_name|author|"
     r"meta|metadata|signature|unnamed_\d+|level_\d+|parallel_tool_calls|cache_control)$"
 )
+# By their last word: fields that a model reads, and fields that only a reward does.
+_INPUTS = {"input", "context", "passage", "document", "choice", "option", "system", "history", "tool", "function"}
+_ANSWERS = {"answer", "output", "response", "completion", "solution", "target", "label", "truth", "reference", "info"}
+_ANSWERS |= {"chosen", "rejected", "model", "test", "rationale", "explanation"}
 _IN_ANSWER = " (in an answer)"
+_NO_READER = "which neither the model nor any function of yours reads"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,6 +68,31 @@ def unused(row: dict[str, Any], used: Collection[str], sides: list[Any]) -> Iter
             yield f"have the column {name!r}, which is not used; --map would use it, or --columns, as in context={name}"
 
 
+def only_for_rewards(row: dict[str, Any], used: Collection[str], sides: list[Any]) -> Iterator[str]:
+    """With prompts, every column goes to the rewards. These look as if the model should have read them."""
+    read = None
+    for name, value in row.items():
+        if name in used or is_quiet(name, value):
+            continue
+        read = read or [*_strings([row[each] for each in used]), *_strings(sides)]
+        parts = [((name, *path), part) for path, part in messages.walk(messages.parsed(value))]
+        inputs = [(path, part) for path, part in parts if _last_word(path[-1]) in _INPUTS and not _repeats(part, read)]
+        if inputs:
+            path = ".".join(map(str, inputs[0][0]))
+            yield f"have {path!r}, which the model does not see; {_how_to_show(path, inputs[0][1], sides)}"
+        elif _last_word(name) not in _ANSWERS and any(" " in x for x in _strings(value)) and not _repeats(value, read):
+            yield f"have the column {name!r}, {_NO_READER}; {_how_to_show(name, value, sides)}"
+
+
+def _how_to_show(path: str, value: Any, sides: list[Any]) -> str:
+    takes_context = isinstance(value, str) and not isinstance(sides[0], str)
+    return "--map would put it in the prompt" + f", or after a question, --columns context={path}" * takes_context
+
+
+def _last_word(key: Any) -> str:
+    return re.split(r"[\W_]+", str(key).lower())[-1].removesuffix("s")
+
+
 def doubts(cells: dict[str, Any], sides: list[Any]) -> Iterator[str]:
     """About the `cells` that a layout read into `sides`: a prompt and its answers."""
     for name, value in cells.items():
@@ -84,4 +115,6 @@ def doubts(cells: dict[str, Any], sides: list[Any]) -> Iterator[str]:
 
 def is_worth_saying(finding: str, count: int, rows: int) -> bool:
     """Now and then an answer is a list, or echoes its question. Where most do, the column is misread."""
+    if column := re.match(f"have the column '(.*)', {_NO_READER}", finding):
+        return not user_code.mentions(column[1])
     return _IN_ANSWER not in finding or 2 * count >= rows

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import datetime
+import errno
 import functools
 import os
 import sys
@@ -102,10 +103,20 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
-def _describe(error: UserError | OSError) -> str:
+def _is_about_files(error: Exception) -> bool:
+    """Libraries that write from Rust or C++ report a full disk in types of their own."""
+    full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return isinstance(error, OSError) or any(os.strerror(number) in str(error) for number in full)
+
+
+def _describe(error: Exception) -> str:
+    """Of what the user can fix. Anything else is raised again."""
     if isinstance(error, UserError):
         return str(error)
-    return f"{error.filename or 'file error'}: {error.strerror or error}. Fix that, then run the same command again."
+    if not _is_about_files(error):
+        raise error
+    place, reason = getattr(error, "filename", None) or "file error", getattr(error, "strerror", None) or error
+    return f"{place}: {reason}. Fix that, then run the same command again."
 
 
 @contextlib.contextmanager
@@ -114,7 +125,7 @@ def together(kind: type[UserError] = UserError) -> Iterator[None]:
     message = None
     try:
         yield
-    except (UserError, OSError) as error:
+    except Exception as error:
         message = _describe(error)
     for first in filter(None, gather(message)):
         raise kind(first)
@@ -125,7 +136,7 @@ def on_every_rank(work: Callable[[], _Result], kind: type[UserError] = UserError
     outcome: tuple[Any, str | None]
     try:
         outcome = work(), None
-    except (UserError, OSError) as error:
+    except Exception as error:
         outcome = None, _describe(error)
     results, messages = zip(*gather(outcome))
     for first in filter(None, messages):
@@ -147,14 +158,14 @@ def clean_exit() -> Iterator[None]:
             yield
     except UserError as error:
         sys.exit("error: " + printable(" ".join(str(error).splitlines())))
-    except OSError as error:
-        sys.exit("error: " + printable(_describe(error)))
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            abort.all_ranks(f"rank {os.environ.get('RANK')} is {OUT_OF_MEMORY}")
-            sys.exit("error: " + OUT_OF_MEMORY)
-        abort.wait_if_heard()
-        raise
+    except Exception as error:  # one rank alone may have met it
+        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+        if not (is_memory or _is_about_files(error)):
+            abort.wait_if_heard()
+            raise
+        message = OUT_OF_MEMORY if is_memory else printable(_describe(error))
+        abort.all_ranks(f"rank {os.environ.get('RANK')}{' is' if is_memory else ':'} {message}")
+        sys.exit("error: " + message)
     except KeyboardInterrupt:
         sys.exit(130)
     dist.destroy_process_group()

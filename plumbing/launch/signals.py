@@ -1,6 +1,7 @@
 """Living through SIGTERM and Ctrl-C for long enough to save."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -74,5 +75,8 @@ class _Unbreakable:
 
 @contextlib.contextmanager
 def unbreakable_output() -> Iterator[None]:
+    """Neither a reader that has died, nor an accent under an ASCII locale, ends the run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with contextlib.redirect_stdout(_Unbreakable(sys.stdout)), contextlib.redirect_stderr(_Unbreakable(sys.stderr)):
         yield

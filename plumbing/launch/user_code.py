@@ -6,10 +6,12 @@ They run on the main thread, where `signal.alarm` works, and `async` ones share 
 import asyncio
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import inspect
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -26,8 +28,13 @@ from plumbing.console import UserError, printable
 _FIRST_REPORT = 60.0  # seconds. Each later one comes after twice as long.
 _GRACE = 10.0  # seconds after SIGTERM. torchrun waits 30, and the save needs some.
 _POLL = 0.001  # seconds for which coroutines run, when no answer is waited for
+_OURS = ("common", "fastpath", "plumbing", "examples")
 _terminations: list[float] = []
 _modules: dict[Path, ModuleType] = {}
+_sources: dict[Path, list[bytes]] = {}  # each file as it was imported, and then the modules beside it that it imported
+_beside: dict[str, Path] = {}  # those modules, by name
+_added_paths: list[str] = []  # to `sys.path`
+_users_folder: list[str] = []  # where the user's code has last gone with `os.chdir`
 
 
 class Failure(UserError):
@@ -49,7 +56,11 @@ class Call:
 
 def forget() -> None:
     """A new run imports the files anew."""
-    _modules.clear()
+    for name in _beside:
+        sys.modules.pop(name, None)
+    sys.path[:] = [each for each in sys.path if not any(each is added for added in _added_paths)]
+    for each in (_added_paths, _modules, _sources, _beside, _users_folder):
+        each.clear()
 
 
 def note_sigterm() -> None:
@@ -57,24 +68,75 @@ def note_sigterm() -> None:
     _terminations.append(time.monotonic())
 
 
+@contextlib.contextmanager
+def in_the_users_folder() -> Iterator[None]:
+    """Their `os.chdir` lasts for their code alone, since our paths may be relative."""
+    ours = os.getcwd()
+    with contextlib.suppress(IndexError, OSError):  # they never left, or left for a folder that is gone
+        os.chdir(_users_folder.pop())
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            _users_folder.extend({os.getcwd()} - {ours})
+        os.chdir(ours)
+
+
+def _import(path: Path) -> None:
+    """Files of one name in two folders are two modules, and so are the modules beside them."""
+    clashes = sum(other.stem == path.stem for other in _modules)
+    module_spec: Any = importlib.util.spec_from_file_location(f"_reward_{path.stem}" + "_" * clashes, path)
+    for name, other in list(_beside.items()):
+        top = path.parent / name.partition(".")[0]
+        if not _is_beside(name, other, path.parent) and (top.is_dir() or top.with_suffix(".py").exists()):
+            sys.modules.pop(name, None)
+    _added_paths.append(str(path.parent))  # after the libraries, and before the user's other folders
+    sys.path.insert(
+        next((i for i, each in enumerate(sys.path) if each in _added_paths), len(sys.path)), _added_paths[-1]
+    )
+    asyncio.set_event_loop(_event_loop(os.getpid()))
+    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
+    source, known = path.read_bytes(), set(sys.modules)
+    with in_the_users_folder():
+        exec(compile(source, str(path), "exec"), vars(module))  # not from a .pyc, which can miss a quick edit
+    files = {name: getattr(sys.modules[name], "__file__", None) for name in sorted(sys.modules.keys() - known)}
+    own = {name: Path(file) for name, file in files.items() if file and _is_beside(name, Path(file), path.parent)}
+    _beside.update(own)
+    _modules[path], _sources[path] = module, [source, *(file.read_bytes() for file in own.values())]
+
+
+def _is_beside(name: str, file: Path, folder: Path) -> bool:
+    top = name.partition(".")[0]
+    return top not in _OURS and (file == folder / f"{top}.py" or file.is_relative_to(folder / top))
+
+
+def version(spec: str) -> str:
+    """Of the code that FILE.py:FUNCTION runs, once it is loaded."""
+    return "+".join(
+        hashlib.sha256(source).hexdigest()[:12] for source in _sources[Path(spec.rpartition(":")[0]).resolve()]
+    )
+
+
+def mentions(word: str) -> bool:
+    """Does any of the code that is loaded?"""
+    return any(
+        re.search(rb"\b%s\b" % re.escape(word.encode()), each) for sources in _sources.values() for each in sources
+    )
+
+
 def load(flag: str, spec: str) -> Callable[..., Any]:
-    """FILE.py:FUNCTION. A file is imported once a run, so that its functions can share state."""
+    """FILE.py:FUNCTION. A file is imported once a run, so that its functions can share state, and it may then move."""
     file, _, name = spec.rpartition(":")
     path = Path(file).resolve()
-    module_spec = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
     if not file.endswith(".py"):
         raise UserError(f"{flag} {spec}: name a file and its function, as FILE.py:FUNCTION")
-    if not path.is_file() or module_spec is None or module_spec.loader is None:
-        raise UserError(f"{flag} {spec}: there is no file {file}")
     if path not in _modules:
-        module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-        sys.path.append(str(path.parent))  # for the modules beside it
-        asyncio.set_event_loop(_event_loop(os.getpid()))
+        if not path.is_file():
+            raise UserError(f"{flag} {spec}: there is no file {file}")
         try:
-            module_spec.loader.exec_module(module)
+            _import(path)
         except (Exception, SystemExit) as error:
             raise UserError(f"{flag} {spec}: importing {file} raised {error!r}") from None
-        _modules[path] = module
     if not callable(getattr(_modules[path], name, None)):
         raise UserError(f"{flag} {spec}: {file} has no function called {name}")
     return getattr(_modules[path], name)
@@ -183,7 +245,7 @@ class Calls(contextlib.AbstractContextManager["Calls"]):
         if not self._open:
             return {}
         results, self._current = {}, next(iter(self._open))
-        with _watched(self._describe, self._timeout, since=self._open[self._current][1]):
+        with in_the_users_folder(), _watched(self._describe, self._timeout, since=self._open[self._current][1]):
             for key in [key for key in self._open if key not in self._begun]:
                 self._current, (call, _) = key, self._open[key]
                 with blamed(call.title, call.subject):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -219,6 +220,8 @@ def load_pretrained(
 def _load_adapter(folder: Path, classifier: bool, trust_remote_code: bool, overrides: dict) -> tuple[Any, set[str]]:
     """On the host: left to itself, peft would use the first GPU on every rank."""
     peft, name = import_peft(), str(folder)
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    adapters.refuse_unless_mergeable(settings, name)
     saved = peft.load_peft_weights(name, device="cpu")
     heads = {key.removeprefix("base_model.model."): value for key, value in saved.items() if "lora_" not in key}
     if "score.weight" in heads:
@@ -231,7 +234,8 @@ def _load_adapter(folder: Path, classifier: bool, trust_remote_code: bool, overr
     adapter = peft.PeftConfig.from_pretrained(name)
     adapter.task_type = adapter.task_type if "score.weight" in heads else None
     wrapped = peft.PeftModel.from_pretrained(lm, name, config=adapter, torch_device="cpu")
-    return adapters.merged(wrapped), missing - set(heads)
+    is_simple = adapters.is_plain(settings) and all(re.search(r"\.\d+\..*lora_|score\.weight", key) for key in saved)
+    return adapters.merged(wrapped) if is_simple else adapters.merged_and_checked(wrapped, name), missing - set(heads)
 
 
 def _load_checkpoint(found: model_names.Checkpoint, classifier: bool, trust_remote_code: bool) -> tuple[Any, set[str]]:

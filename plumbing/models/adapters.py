@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from plumbing.models import quantize
 
 # These families read some layers' weights without calling the layers, so an adapter there would do nothing.
 _STATE_SPACE = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
-_NOT_PLAIN = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters", "lora_bias")
+_NOT_PLAIN = ["use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters", "lora_bias"]
+_NOT_PLAIN += ["alora_invocation_tokens", "layer_replication", "trainable_token_indices"]
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # ways to start an adapter. Others change its base.
 Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: down, and up with its scale
 
 
@@ -128,10 +130,46 @@ def merged(wrapped: Any) -> Any:
     return wrapped.merge_and_unload()
 
 
+def is_plain(settings: Mapping[str, Any]) -> bool:
+    """Of an adapter's config: does it only add a low-rank product to each of its layers?"""
+    is_lora = settings.get("peft_type") == "LORA" and settings.get("init_lora_weights", True) in _KEEPS_THE_BASE
+    return is_lora and not any(settings.get(name) for name in _NOT_PLAIN)
+
+
+def refuse_unless_mergeable(settings: Mapping[str, Any], name: str) -> None:
+    start = settings.get("init_lora_weights", True)
+    if settings.get("alora_invocation_tokens"):
+        raise UserError(
+            f"{name} is an aLoRA, which acts only after certain tokens, so it cannot be merged into weights"
+        )
+    if start not in (*_KEEPS_THE_BASE, "pissa", "olora"):  # peft repeats these two exactly as it loads
+        raise UserError(
+            f"{name} changed its base as it started ({start}), in a way that loading cannot repeat: "
+            "convert it to a plain LoRA with peft, or give the merged model"
+        )
+
+
+def merged_and_checked(wrapped: Any, name: str) -> Any:
+    """For an adapter from elsewhere that is more than plain LoRA in the blocks. It must compute what peft computes."""
+    lm, ids = wrapped.get_base_model(), torch.arange(8)[None]
+    with torch.no_grad():
+        before = wrapped.eval()(input_ids=ids).logits
+        if (head := lm.get_output_embeddings()) is not None:
+            layer = getattr(head, "base_layer", head)  # or what is merged into one would change both
+            if layer is not head or hasattr(lm.get_input_embeddings(), "base_layer"):
+                layer.weight = nn.Parameter(layer.weight.detach().clone())
+        lm = merged(wrapped)
+        if not (lm(input_ids=ids).logits - before).norm() <= 1e-3 * before.norm():
+            raise UserError(f"{name} computes something else once it is merged into its base: give a whole model")
+    if (head := lm.get_output_embeddings()) is not None and head.weight is not lm.get_input_embeddings().weight:
+        lm.config.tie_word_embeddings = lm.config.get_text_config().tie_word_embeddings = False
+    return lm
+
+
 def read(folder: Path) -> tuple[Factors, dict[str, Tensor]] | None:
     """A saved adapter's factors and its other tensors. None unless it is plain LoRA."""
     settings = json.loads((folder / "adapter_config.json").read_text())
-    if settings.get("peft_type") != "LORA" or any(settings.get(name) for name in _NOT_PLAIN):
+    if not is_plain(settings):
         return None
     saved = import_peft().load_peft_weights(str(folder), device="cpu")
     saved = {key.removeprefix("base_model.model."): tensor for key, tensor in saved.items()}

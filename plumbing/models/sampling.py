@@ -113,7 +113,8 @@ def _bytes(policy: common.Policy) -> tuple[int, int]:
         heads = getattr(config, "num_attention_heads", None) or 1
         head_size = vars(config).get("head_dim") or config.hidden_size // heads
         width = 2 * config.num_hidden_layers * (vars(config).get("num_key_value_heads") or heads) * head_size
-    return width * embeddings.element_size(), 20 * len(embeddings)
+    pools = 3 if policy.paths.graph else 1  # the allocator has one for each of two streams, and one for the graphs
+    return width * embeddings.element_size(), pools * 20 * len(embeddings)
 
 
 def _capacity(policy: common.Policy, lengths: np.ndarray, limits: np.ndarray, budget: int) -> Capacity:
@@ -140,6 +141,7 @@ class _Engine(decoding.Engine):
                     raise
             slots, places = max(capacity.slots // 2, capacity.longest), max(capacity.places // 2, 1)
             self.start_afresh(replace(capacity, slots=slots, places=places), max(self.prefill_tokens // 2, 1))
+            torch.cuda.empty_cache()  # a recording cannot reclaim the old cache's memory by itself
             warn_from_any_rank(
                 f"out of memory: trying again with a cache of {slots} tokens, which gives the same result. "
                 "Lower --cache-gib to save the time."

@@ -17,7 +17,9 @@ import common
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import chat, launch, models
+from plumbing.chat import reader, templates
 from plumbing.console import UserError, say, say_once, warn, warn_once
+from plumbing.data import layouts
 from plumbing.launch import user_code
 from plumbing.models import headroom, probe, quantize
 from plumbing.rewards import shared_base
@@ -108,10 +110,8 @@ def _longest_text(lm: Any, tokenizer: Any) -> int:
 
 
 def code_version(rewards: Sequence[Reward]) -> str:
-    """Changes when the file of a reward function does."""
-    return " ".join(
-        str(model_names.file_hash(model_names.split_label(reward.name)[0])) for reward in rewards if reward.function
-    )
+    """Changes with a reward function's file, or a module beside it, as they were when imported."""
+    return " ".join(user_code.version(reward.name) for reward in rewards if reward.function)
 
 
 def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Input]) -> list[Reward]:
@@ -126,6 +126,8 @@ def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[I
         if not name.endswith(".py"):
             named.append(Reward(spec, weight, input=input, source=name))
         elif label:
+            if input != "auto":
+                warn_once(f"--reward-inputs {input} does nothing for {spec}, since a function is given everything")
             named.append(Reward(spec, weight, function=user_code.load("--reward", spec)))
         else:
             raise UserError(f"--reward {spec}: name the function, as {name}:FUNCTION")
@@ -197,6 +199,8 @@ def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits
     if (mean := _adapter_mean(name)) is None:
         mean = getattr(lm.config, "score_mean", None)
     tokenizer = models.stored_tokenizer(name, trust_remote_code)
+    if tokenizer.is_fast and (fault := templates.round_trip_fault(tokenizer, name)):
+        warn(fault)  # a reward decodes nothing, so it may yet be right
     model = Classifier(lm, _find_label(lm.config, name, label), reads_last_token=mean is not None)
     if mean is not None:
         say(probe.choose_paths(model, _longest_text(lm, tokenizer), name, dtype))
@@ -245,15 +249,24 @@ def can_be_critic(reward: Reward, policy: common.Policy, tokenizer: Any, max_len
     )
 
 
-def _encode_foreign(reward: Reward, prompt: Any, answer: Any, limit: int) -> dict[str, list[int]]:
+def _as_texts(reward: Reward, prompt: Any, answer: Any) -> tuple[str, str]:
+    """What is read before the completion, and the completion, with no template."""
+    is_chat = not isinstance(prompt, str)
+    text, completion = ("\n\n".join(m.get("content") or "" for m in x) if is_chat else x for x in (prompt, answer))
+    return "" if reward.input == "completion" else text, completion
+
+
+def _encode_foreign(
+    reward: Reward, prompt: Any, answer: Any, template_options: dict[str, Any], limit: int
+) -> dict[str, list[int]]:
     """Text for a classifier that was trained elsewhere. What is too long loses the prompt's start."""
     tokenizer, is_chat = reward.tokenizer, not isinstance(prompt, str)
     tokenizer.truncation_side = "left"
     options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
     if is_chat and reward.input == "auto" and tokenizer.chat_template:
-        text = tokenizer.apply_chat_template([*prompt, *answer], tokenize=False)
+        text = tokenizer.apply_chat_template([*prompt, *answer], tokenize=False, **template_options)
         return tokenizer(text, add_special_tokens=False, **options)
-    text, completion = ("\n\n".join(m.get("content") or "" for m in x) if is_chat else x for x in (prompt, answer))
+    text, completion = _as_texts(reward, prompt, answer)
     if reward.input == "completion":
         return tokenizer(completion, **options)
     if reward.input == "pair" or (is_chat and reward.input == "auto"):
@@ -263,13 +276,24 @@ def _encode_foreign(reward: Reward, prompt: Any, answer: Any, limit: int) -> dic
 
 @headroom.retried
 def _score_with_model(
-    reward: Reward, model: Any, prompts: list[Any], answers: list[Any], max_tokens: int, device: torch.device
+    reward: Reward,
+    model: Any,
+    records: Sequence[dict[str, Any]],
+    answers: list[Any],
+    max_tokens: int,
+    device: torch.device,
 ) -> dict[int, float]:
     limit, max_tokens = _longest_text(model.lm, reward.tokenizer), headroom.lowered(max_tokens)
+    prompts, is_earlier_run = [record["prompt"] for record in records], reader.version < 3
+    options = [{} if is_earlier_run else layouts.template_options(record) for record in records]
     if reward.mean is None:
-        rows = [_encode_foreign(reward, prompt, answer, limit) for prompt, answer in zip(prompts, answers)]
+        rows = [_encode_foreign(reward, *row, limit) for row in zip(prompts, answers, options)]
         return _score_padded(model, rows, max_tokens, device)
-    texts = [np.array(ids or [0]) for ids in chat.encode_answers(reward.tokenizer, prompts, answers, limit)]
+    if reward.input != "auto" and not is_earlier_run:  # as raw text. To a causal model, a pair is two texts joined.
+        pairs = [_as_texts(reward, prompt, answer) for prompt, answer in zip(prompts, answers)]
+        prompts = [text + "\n\n" * (bool(text) and not isinstance(p, str)) for (text, _), p in zip(pairs, prompts)]
+        answers = [completion for _, completion in pairs]
+    texts = [np.array(ids or [0]) for ids in chat.encode_answers(reward.tokenizer, prompts, answers, limit, options)]
     examples = [common.Example(ids[:1], (ids[1:],)) for ids in texts]
     batches = list(common.micro_batches(examples, max_tokens, model.packed, device))
     scores = torch.cat([model(batch) for batch in headroom.gathered_once(batches, reward.model)])
@@ -373,7 +397,8 @@ def judge(
     that every reward passes over has no score. `step` is None outside training.
     """
     mine = own_episodes(len(records))
-    own_completions, own_ids = [completions[i] for i in mine], [completion_ids[i] for i in mine]
+    share = slice(mine[0], mine[-1] + 1) if mine else slice(0)
+    own_completions, own_ids = completions[share], completion_ids[share]
     call = functools.partial(call_functions, rewards, records, own_completions, own_ids, step, timeout)
     return conclude(
         rewards, launch.on_every_rank(call, user_code.Failure), records, completions, step, max_tokens, device
@@ -397,7 +422,7 @@ def conclude(
     for number, reward in enumerate(rewards):
         if model := reward.guest or reward.model:
             try:
-                mine = _score_with_model(reward, model, prompts, answers, max_tokens, device)
+                mine = _score_with_model(reward, model, records, answers, max_tokens, device)
             except UserError as error:  # from the texts, which every rank encodes
                 raise user_code.Failure(f"{_title(reward, step)} {error}") from None
             scores = {i: value for part in launch.gather(mine) for i, value in part.items()}

@@ -55,6 +55,16 @@ def as_read(messages: Chat) -> Chat:
     return joined
 
 
+def inline_places(messages: Chat) -> list[list[int]]:
+    """For each inline text: which message of `as_read` holds it, and its start and end there."""
+    places = []
+    for count, message in enumerate(messages, 1):
+        if message.get("inline") and message["content"]:
+            *earlier, holder = as_read(messages[:count])
+            places.append([len(earlier), len(holder["content"]) - len(message["content"]), len(holder["content"])])
+    return places
+
+
 class Writer:
     """Between ids and text, for one model."""
 

@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 import common
 from plumbing import data, disk, launch, trackers
+from plumbing.chat import reader
 from plumbing.console import UserError, say, warn
 from plumbing.data.order import Order
 from plumbing.launch import signals, user_code
@@ -30,12 +31,12 @@ from plumbing.models import headroom
 from plumbing.models.memory import MemoryArgs
 from plumbing.runs import keep_best, start_from
 from plumbing.storage import checkpoints, model_names, out_folder, records
-from plumbing.storage.model_names import HASHES, fingerprint, split_label
+from plumbing.storage.model_names import HASHES, contents, fingerprint, split_label
 from plumbing.storage.settings import Settings, differences
 
 FORMAT = records.FORMAT
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
-_READER = "version of the data reader"
+_READER = reader.SETTING
 Metrics = dict[str, Tensor | float]
 
 
@@ -89,12 +90,12 @@ def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_nam
     named = [parts for parts in map(split_label, model_names) if not parts[0].endswith(".py")]
     return {
         "script": script,
-        _READER: 2,  # it rises when rows that were misread come to read differently
+        _READER: reader.version,
         "training data": f"{len(train)} rows with hash {train.fingerprint[:12]}",
         "held-out data": f"{len(held_out)} rows with hash {held_out.fingerprint[:12]}",
         HASHES: " ".join(map(fingerprint, model_names)),
         "hash of the rewards with a label": " ".join(fingerprint(name) for name, label in named if label),
-    }
+    } | contents([name for name, _ in named])
 
 
 def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
@@ -102,11 +103,39 @@ def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
     settings = Settings(flags) | {"script": script}
     _refuse_unless_ranks_agree(settings)
     if settings.get("dry_run"):
-        return
+        return _check_shared_flags(settings)
     launch.on_rank_zero(trackers.check, args.track)
     out_folder.check(args.out, settings, _MAY_CHANGE, functools.partial(_advice, args.out, settings))
+    _check_shared_flags(settings)
     if args.start_from is not None and launch.on_rank_zero(_is_new, args.out):
         launch.on_rank_zero(start_from.check, args.start_from, args.out, settings)
+
+
+def _idle(settings: Settings, names: str, when: str) -> list[str]:
+    """A line for each of these flags that is not at its default."""
+    given = [
+        name for name in names.split() if settings.get(name) != settings.rules.defaults.get(name, settings.get(name))
+    ]
+    return [f"--{name.replace('_', '-')} does nothing {when}" for name in given]
+
+
+def warn_if_set(settings: Settings, names: str, is_idle: bool, when: str) -> None:
+    """For flags that have no occasion to act, in a run that is still the one asked for."""
+    for line in _idle(settings, names, when) if is_idle else ():
+        warn(line)
+
+
+def refuse_if_set(settings: Settings, names: str, is_idle: bool, when: str) -> None:
+    """For flags that ask for a run that this would not be. One that has begun so goes on. Every rank must call this."""
+    if is_idle and (lines := _idle(settings, names, when)) and launch.on_rank_zero(_is_new, Path(settings["out"])):
+        raise UserError(f"{lines[0]}: change either flag")
+    warn_if_set(settings, names, is_idle, when)
+
+
+def _check_shared_flags(settings: Settings) -> None:
+    refuse_if_set(settings, "lora_alpha", not settings.get("lora_rank"), "without --lora-rank")
+    warn_if_set(settings, "epochs", settings.get("max_steps") is not None, "beside --max-steps")
+    warn_if_set(settings, "eval_fraction", bool(settings.get("eval_data")), "beside --eval-data")
 
 
 def _refuse_unless_ranks_agree(settings: Settings) -> None:
@@ -174,7 +203,7 @@ class Run(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._args, self._settings, self._steps, self._device = args, Settings(settings), steps, device
-        self._writes = dist.get_rank() == 0
+        self._writes, self._evaluates = dist.get_rank() == 0, bool(evaluated)
         self._line: dict[str, float] = {}
         self._step = self._signal = self._agreed_signal = 0
         self._state: checkpoints.State
@@ -294,6 +323,23 @@ class Run(contextlib.ExitStack):
                     self._best.offer(0, line)  # the value to beat
             self._best.mark()
         return self._best, any(map(_is_broken, lines[-1:]))
+
+    def evaluation_owed(self) -> Iterator[int]:
+        """After `resume`: step 0 of a new run, or a step that was saved when its evaluation failed. Else nothing."""
+        step, log = self._first_step - 1, self._args.out / "metrics.jsonl"
+        if step == 0:
+            yield step
+            return self.end_step(step)
+        last = launch.on_rank_zero(lambda: records.logged(log)[-1:])
+        if self._evaluates and self.evaluation_due(step) and last and not any("eval/" in name for name in last[0]):
+            yield step
+            line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
+            launch.on_rank_zero(
+                lambda: disk.replace(log, disk.as_lines([*records.logged(log, step - 1), last[0] | line]))
+            )
+            self._trackers.log(step, line)
+            say(f"step {step} was saved without its evaluation, which is now done")
+            self._best, self._was_broken = launch.on_rank_zero(self._rewind_logs, step)
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, with a progress bar. From here on, SIGTERM and Ctrl-C wait for `end_step`."""

@@ -53,6 +53,7 @@ class Best:
     def recall(self, lines: list[dict[str, Any]]) -> None:
         """Go through a resumed run's log. Only a step whose checkpoint is still there can be the best."""
         steps = {0, *map(checkpoints.step_of, checkpoints.saved(self._out / "checkpoints"))}
+        self._step = 0
         for line in lines:
             if line["step"] in steps:
                 self.offer(line["step"], line)

@@ -30,7 +30,7 @@ def check(name: Path, out: Path, settings: Mapping[str, Any]) -> model_names.Che
     if out.resolve().is_relative_to(source.run):
         raise UserError(f"--start-from leaves {source.run} as it is: choose an --out outside that folder")
     settings = Settings(settings)
-    changes = settings.changes_from(source.settings)
+    changes = settings.changes_from(source.settings, [] if settings.get("lora_rank") else ["lora_alpha"])
     if fixed := [changes[setting] for setting in (*_FIXED, *settings.rules.fixed) if setting in changes]:
         raise UserError(f"--start-from {name} is another kind of run ({'; '.join(fixed)}): restore that")
     if not source.started_from(settings["model"]):

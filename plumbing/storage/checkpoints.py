@@ -141,13 +141,13 @@ def _is_intact(path: Path, checksums: Callable[[Path], dict[str, int]] = _checks
 
 
 @functools.cache
-def _remembered_checksum(path: Path, changed: int) -> int:
+def remembered_checksum(path: Path, changed: int) -> int:
     return _checksum(path)
 
 
 def is_intact_alone(path: Path) -> bool:
     """With no other rank's help. A file is read again only if it has changed."""
-    return _is_intact(path, lambda _: {f.name: _remembered_checksum(f, f.stat().st_ctime_ns) for f in _files(path)})
+    return _is_intact(path, lambda _: {f.name: remembered_checksum(f, f.stat().st_ctime_ns) for f in _files(path)})
 
 
 def shapes(path: Path) -> dict[str, torch.Size]:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,19 @@ HASHES = "hash of the starting models"  # in a run's settings; the first is --mo
 SHARED_PLACES = ("model", "chat_template", "environment", "start_from")  # the shared flags that name files
 PLACES = ("model", "reference", "reward", "chat_template", "environment", "start_from")  # for forks of a release
 TEMPLATE_HASH = "hash of the chat template's file"
+# In a run's settings too, each with a word for every starting model. Runs of release 992f7d2 or before lack them.
+WEIGHTS, CONFIGS = "checksum of the starting models' weights", "checksum of their configs, tokenizers and templates"
+_FILES = {
+    WEIGHTS: ("*.safetensors", "*model*.bin", "*.distcp"),
+    CONFIGS: (
+        "*config.json",
+        "tokenizer.*",
+        "*.jinja",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "score_mean.json",
+    ),
+}
 _ON_THE_HUB = hashlib.sha256().hexdigest()[:12]  # the fingerprint of a name that is no folder
 
 
@@ -56,7 +69,7 @@ class Checkpoint:
     def start(self) -> str:
         """The starting model, which must still be as it was."""
         name = self._locate(self.settings["model"])
-        if fingerprint(name) != self.start_hash:
+        if fingerprint(name) != self.start_hash or has_changed(name, self.settings):
             state = "has changed since" if Path(name).exists() else "is not there"
             raise UserError(
                 f"{self.path} needs the model that its run started from, and {name} {state}: "
@@ -67,7 +80,8 @@ class Checkpoint:
     def started_from(self, name: str) -> bool:
         """A folder is known by its content, and a hub model by its name."""
         found = fingerprint(name)
-        return found == self.start_hash and (found != _ON_THE_HUB or name == self.settings["model"])
+        is_named_so = found != _ON_THE_HUB or name == self.settings["model"]
+        return found == self.start_hash and is_named_so and not has_changed(name, self.settings)
 
     def _locate(self, name: str) -> str:
         """A path among the run's flags is relative to where the run was started, as its --out was."""
@@ -143,7 +157,8 @@ def adapter_base(name: str) -> str | None:
 
 def is_same(one: str, other: str) -> bool:
     """A folder is known by its content, and a hub model by its name."""
-    return one == other or _ON_THE_HUB != fingerprint(one) == fingerprint(other)
+    is_alike = one != other and _ON_THE_HUB != fingerprint(one) == fingerprint(other)
+    return one == other or (is_alike and checksum(one, WEIGHTS) == checksum(other, WEIGHTS))
 
 
 def split_label(spec: str) -> tuple[str, str]:
@@ -194,12 +209,33 @@ def file_hash(name: str | None) -> str | None:
     return hashlib.sha256(Path(name).read_bytes()).hexdigest()[:12] if name and Path(name).is_file() else None
 
 
+def _files(name: str, kind: str) -> list[Path]:
+    return sorted(path for pattern in _FILES[kind] for path in (adapter_folder(name) or Path(name)).glob(pattern))
+
+
+def checksum(name: str, kind: str) -> str:
+    """Of every byte of a local model's WEIGHTS or CONFIGS, and of its base's. An unchanged file is read once."""
+    found, base = checkpoint(name), adapter_base(name)
+    below = found.start_hash if found else checksum(base, kind) if base else ""
+    sums = [checkpoints.remembered_checksum(path, path.stat().st_ctime_ns) for path in _files(name, kind)]
+    return hashlib.sha256(repr((below, sums)).encode()).hexdigest()[:12]
+
+
+def contents(names: Sequence[str]) -> dict[str, str]:
+    """For a run's settings."""
+    return {kind: " ".join(checksum(name, kind) for name in names) for kind in _FILES}
+
+
+def has_changed(name: str, settings: Mapping[str, Any], kinds: Collection[str] = (WEIGHTS, CONFIGS)) -> bool:
+    """Since it was one of a run's starting models."""
+    return any(checksum(name, kind) not in settings[kind].split() for kind in kinds if kind in settings)
+
+
 def fingerprint(name: str) -> str:
-    """Changes when a local model is replaced under the same name. It reads a few blocks of each weight file."""
+    """Tells models apart by a few blocks of each weight file. `checksum` also sees a small edit."""
     found, base = checkpoint(name), adapter_base(name)
     digest = hashlib.sha256((found.start_hash if found else fingerprint(base) if base else "").encode())
-    patterns = ("*.safetensors", "*model*.bin", "*.distcp")
-    for path in sorted(path for pattern in patterns for path in (adapter_folder(name) or Path(name)).glob(pattern)):
+    for path in _files(name, WEIGHTS):
         with path.open("rb") as file:
             for part in range(64):
                 file.seek(path.stat().st_size * part // 64)

@@ -4,11 +4,13 @@ import contextlib
 import fcntl
 import os
 import re
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from plumbing import launch
+from plumbing.chat import reader
 from plumbing.console import UserError, warn
 from plumbing.disk import append as append
 from plumbing.disk import as_lines as as_lines
@@ -24,6 +26,9 @@ from plumbing.storage.settings import flat as flat
 _LOG = re.compile(r"(?:^|[._-])(?:logs?|out|err|output|stdout|stderr)(?:$|[._-])|^slurm|\.[oe]\d+$")  # a shell's
 _WORK = ("checkpoints/*step-*", "model", "progress/*", "summary.json")  # what makes a folder worth keeping
 _Advice = Callable[[Mapping[str, Any], Collection[str]], str]  # from the stored settings, and which of them differ
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+# A reward's pool inherits the lock, and a worker that outlived the run would keep it.
+os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _locks])
 
 
 def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
@@ -33,7 +38,8 @@ def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
     if read_settings(out) is None and not all(path.is_file() and _LOG.search(path.name) for path in others):
         raise UserError(f"{out} holds files that are not a run of ours: choose another --out")
     try:
-        fcntl.flock(held.enter_context((out / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _locks.add(lock := held.enter_context((out / ".lock").open("a")))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise UserError(f"another live run is using {out}: stop it, or choose another --out") from None
     except OSError as error:
@@ -61,9 +67,14 @@ def _refuse_changes(
 
 
 def check(out: Path, settings: Settings, may_change: Collection[str], advice: _Advice | None = None) -> None:
-    """Refuse what `hold` would, as far as these settings can tell. Every rank must call this, and nothing is made."""
+    """Refuse what `hold` would, as far as these settings can tell. Every rank must call this, and nothing is made.
+
+    From here on, rows are read as the work in the folder read them.
+    """
     with contextlib.ExitStack() as held:
-        launch.on_rank_zero(lambda: _refuse_changes(out, peek(out, held), settings, may_change, advice))
+        stored = launch.on_rank_zero(peek, out, held)
+    launch.on_rank_zero(_refuse_changes, out, stored, settings, may_change, advice)
+    reader.follow(stored)
 
 
 def hold(

@@ -179,10 +179,12 @@ def test_cutting_keeps_a_difference_and_adds_no_terminator(tmp_path, capsys):
         load(load_pairs, tmp_path, rows[1:2], tokenizer, max_length=16)
 
 
-def test_a_long_chat_loses_as_few_old_turns_as_will_fit(tmp_path):
+def test_a_long_chat_loses_as_few_middle_turns_as_will_fit(tmp_path):
     tokenizer, texts = make_tokenizer(), [f"turn {index}" for index in range(12)]
-    for start in range(0, 12, 2):
-        expected = tokenizer.apply_chat_template(chat(*texts[start:], system="S"), tokenize=False).removesuffix("\n")
+    for start in range(2, 12, 2):
+        expected = tokenizer.apply_chat_template(
+            chat(*texts[:2], *texts[start:], system="S"), tokenize=False
+        ).removesuffix("\n")
         limit = len(tokenizer(expected)["input_ids"])
         [example] = load(load_demonstrations, tmp_path, [{"messages": chat(*texts, system="S")}], tokenizer, limit)
         assert tokenizer.decode(whole(example)) == expected

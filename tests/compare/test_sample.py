@@ -115,7 +115,7 @@ def test_greedy_is_generate_token_for_token(family, files, tmp_path):
 def test_every_number_follows_from_plain_forwards(compare, llama, other, judge, tmp_path, monkeypatch, capsys):
     seen, generate = [], rollouts.generate
     monkeypatch.setattr(rollouts, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
-    out = run("sample", **compare(tmp_path / "out"))
+    out = run("sample", **compare(tmp_path / "out", solved_at=1))
     lines, tokenizer, scorer = read_rows(out / "samples.jsonl"), make_tokenizer(), load_classifier(judge)
     drawn = [(e.prompt, ids) for episodes in seen for e in episodes.examples for ids in e.continuations]
     assert [(x["model"], x["prompt"]) for x in lines] == [
@@ -222,6 +222,66 @@ def test_a_corrected_reward_scores_every_model_again(compare, tmp_path, monkeypa
     assert {line["score"] for line in read_rows(run("sample", **flags) / "samples.jsonl")} == {7}
 
 
+@pytest.mark.parametrize("edited", ["my.py", "my_part.py"])
+def test_a_finished_comparison_is_not_shown_for_a_reward_that_has_changed(edited, compare, tmp_path):
+    (tmp_path / "my.py").write_text("import my_part\ndef f(completions): return [my_part.X] * len(completions)\n")
+    (tmp_path / "my_part.py").write_text("X = 1\n")
+    flags = compare(tmp_path / "out", reward=f"{tmp_path}/my.py:f", reward_weights=None, samples=1, reference=None)
+    run("sample", **flags)
+    (tmp_path / edited).write_text((tmp_path / edited).read_text() + "X = 22\n")
+    with pytest.raises(UserError, match="finished before the code of the reward functions changed"):
+        run("sample", **flags)
+
+
+def test_a_reward_that_is_edited_while_it_runs_leaves_no_old_score(compare, tmp_path):
+    source = "calls = []\ndef f(completions):\n    calls.append(1)\n    return [{}] * len(completions)\n"
+    edit = f"open(__file__, 'w').write({source.format(7)!r})\n"
+    (tmp_path / "my.py").write_text(source.format("1 / (2 - len(calls))") + edit)
+    flags = compare(tmp_path / "out", reward=f"{tmp_path}/my.py:f", reward_weights=None)
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        run("sample", **flags)
+    assert {line["score"] for line in read_rows(run("sample", **flags) / "samples.jsonl")} == {7}
+
+
+def test_models_whose_templates_drop_different_rows_are_not_compared(tmp_path):
+    folders = [make_model(tmp_path / word) for word in ("cat", "dog")]
+    for word in ("cat", "dog"):
+        refusal = f"{{% if m.content == '{word}' %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+        (tmp_path / word / "chat_template.jinja").write_text(
+            f"{{% for m in messages %}}{refusal}{{{{ m.content + eos_token }}}}{{% endfor %}}"
+        )
+    rows = write_rows(tmp_path / "d.jsonl", [{"question": word} for word in ("cat", "dog", "cow")])
+    with pytest.raises(UserError, match="not all the same"):
+        run("sample", model=folders, data=rows, out=tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("parts", "weights", "solved", "wanted"),
+    [
+        ([1, 1, 1], [0.15, 0.65, 0.2], {}, None),
+        ([1, 1, 1], [0.15, 0.65, 0.2], dict(solved_at=1), 1),
+        ([0, 1], [1, 1], {}, None),
+        ([0, 1], [1, 1], dict(solved_by=1), 0),
+        ([0.4, 1], [1, 1], dict(solved_by=1), None),
+        ([0.4, 1], [1, 1], dict(solved_by=1, solved_at=0.4), 1),
+        ([1], [0.5], {}, 1),
+        ([2.5], [1], {}, None),
+    ],
+)
+def test_pass_at_k_is_given_only_where_solved_has_a_meaning(parts, weights, solved, wanted):
+    line = {f"score/{n}": part for n, part in enumerate(parts, 1)} | {"finished": True}
+    samples = [[line | {"score": float((np.float32(weights) * np.float32(parts)).sum())}] * 2] * 2
+    assert sample.summarise(samples, samples, **solved).get("pass@2") == wanted
+
+
+def test_the_measures_hold_for_many_samples():
+    scores = np.arange(2.0**15)[None]
+    assert sample.best_of_n(scores, scores, 2**14) == pytest.approx([2**14 * (2**15 + 1) / (2**14 + 1) - 1])
+    assert sample.pass_at_k(scores - 2**15 + 2, 2**13) == pytest.approx([0.25]) and sample.win_rate(scores, scores) == [
+        0.5
+    ]
+
+
 def test_it_goes_on_after_a_real_kill(compare, files, tmp_path):
     flags = compare(tmp_path / "out", reward=f"{files}/my.py:dies", reward_weights=None, batch_size=3)
     assert exit_code_when_doomed("sample", flags) == -signal.SIGKILL
@@ -276,6 +336,7 @@ def test_bad_input_is_refused_before_any_work(compare, llama, judge, flags, tmp_
         (dict(reward=["absent.py:f", judge]), "no file"),
         (dict(reward=None), "one value for each of the 0 rewards"),
         (dict(temperature=-1), "0 or more"),
+        (dict(solved_by=3), "among the 2 given"),
         (dict(out=trained), "script was sft, now sample"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -7,7 +7,9 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
+import uuid
 
 import torch.distributed as dist
 from faults import finish, free_port, saved, torchrun
@@ -128,17 +130,16 @@ def test_two_agents_resume_after_a_worker_is_killed_under_one(flags, tmp_path):
 
 
 def test_the_slurm_recipe_saves_and_then_requeues(flags, tmp_path):
-    out = tmp_path / "out"
+    out, job_id = tmp_path / "out", uuid.uuid4().hex
     stand_ins = {
-        "srun": f'echo $$ > {tmp_path}/step; exec "$@"',
-        "torchrun": f'exec {PYTHON} -m torch.distributed.run --local-addr 127.0.0.1 "$@"',
-        "scancel": f'[ "$*" = "--signal=TERM 7" ] && kill -TERM $(cat {tmp_path}/step)',
-        "scontrol": f'[ "$*" != "requeue 7" ] && echo 127.0.0.1 || ls {out}/checkpoints > {tmp_path}/requeued',
+        "srun": 'exec "$@"',
+        "torchrun": f'exec {sys.executable} -m torch.distributed.run --local-addr 127.0.0.1 "$@"',
+        "scontrol": f'[ "$*" != "requeue {job_id}" ] && echo 127.0.0.1 || ls {out}/checkpoints > {tmp_path}/requeued',
     }
     for name, line in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{line}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = dict(SLURM_JOB_ID="7", SLURM_JOB_NUM_NODES="1", SLURM_GPUS_ON_NODE="1", PORT=str(free_port()))
+    slurm = dict(SLURM_JOB_ID=job_id, SLURM_JOB_NUM_NODES="1", SLURM_GPUS_ON_NODE="1", PORT=str(free_port()))
     environment = os.environ | slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     command = ["bash", "examples/slurm.sh", "sft.py", *argv(flags("sft", out, max_steps=10**6, save_every=0))]
     with subprocess.Popen(command, cwd=ROOT, env=environment) as job:

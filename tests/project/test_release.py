@@ -15,7 +15,21 @@ import numpy as np
 import pytest
 import release_worker
 import torch
-from helpers import CPU, PYTHON, ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, weights
+from faults import run_until
+from helpers import (
+    CPU,
+    PYTHON,
+    ROOT,
+    argv,
+    load_lm,
+    make_model,
+    metrics,
+    own_logprobs,
+    read_rows,
+    run,
+    weights,
+    write_rows,
+)
 
 import common
 from fastpath import decoding, schedule
@@ -84,7 +98,7 @@ def settings(flags, own_code):
 def comparison(flags, llama, own_code, tmp_path_factory):
     """sample.py's flags."""
     models = dict(model=[llama, make_model(tmp_path_factory.mktemp("other"), seed=3)], reference=llama)
-    shared = models | own_code(TOOL) | dict(data=flags("sft", None)["data"], samples=2, batch_size=4)
+    shared = models | own_code(TOOL) | dict(data=flags("sft", None)["data"], samples=2, batch_size=4, seed=1)
     return lambda out: shared | {"out": out}
 
 
@@ -94,7 +108,16 @@ def long_run(flags, deep_llama, own_code):
 
 
 @pytest.fixture(scope="module")
-def release(settings, comparison, long_run, tmp_path_factory):
+def traces(flags, tmp_path_factory):
+    """sft.py's flags, on rows that are now cut and wrapped in another way."""
+    turns = [{"role": role, "content": f"{role} {i}"} for i in range(9) for role in ("user", "assistant")]
+    rows = [{"messages": turns[2 * i :], "tools": [{"name": "f"}]} for i in range(5)]
+    data = write_rows(tmp_path_factory.mktemp("traces") / "d.jsonl", rows)
+    return lambda out: flags("sft", out, data=data, max_length=150, save_every=1, keep_checkpoints=3)
+
+
+@pytest.fixture(scope="module")
+def release(settings, comparison, long_run, traces, tmp_path_factory):
     """A release's tree, with the runs that its own code made under runs/."""
 
     @functools.cache
@@ -110,6 +133,7 @@ def release(settings, comparison, long_run, tmp_path_factory):
         for failing in ("", "tool", "score") if commit == SECOND else ():
             jobs.append(("sample", argv(comparison(folder / "runs" / f"sample{failing}")), failing))
         jobs += [("grpo", argv(long_run(folder / "runs/long")), "")] * (commit == SECOND)
+        jobs += [("sft", argv(traces(folder / "runs/traces")), "")] * (commit == SECOND)
         subprocess.run([PYTHON, release_worker.__file__, json.dumps(jobs)], cwd=folder, check=True)
         return folder
 
@@ -139,8 +163,8 @@ def assert_same_comparison(out, released):
         for ours, theirs in zip(read_rows(out / name), read_rows(released / name), strict=True):
             assert_same_line(ours, theirs)
     ours, theirs = (json.loads((each / "summary.json").read_text()) for each in (out, released))
-    for model in theirs:
-        assert_same_line(ours[model], theirs[model])
+    for model in theirs:  # these scores are not 0 or 1, so they no longer have a pass@k
+        assert_same_line(ours[model], {name: x for name, x in theirs[model].items() if "pass@" not in name})
 
 
 @pytest.mark.parametrize("commit", [FIRST, SECOND])
@@ -228,6 +252,13 @@ def test_a_stored_run_resumes_to_the_same_result(commit, name, release, settings
     if name == "grpo-tool":
         assert all(line["turns"] > 1 and line["grad_norm"] > 0 for line in metrics(out)[1:])
         assert any("extra_groups" in line for line in metrics(out)[2:])
+
+
+def test_a_stored_run_goes_on_with_its_own_reading_of_the_rows(release, traces, tmp_path):
+    stored = release(SECOND) / "runs/traces"
+    assert run_until(2, "sft", traces(after_one_step(stored, tmp_path / "out"))) == 143
+    assert_as_released(run("sft", **traces(tmp_path / "out")), stored)
+    assert metrics(run("sft", **traces(tmp_path / "new")))[1]["loss"] != pytest.approx(metrics(stored)[1]["loss"])
 
 
 @pytest.mark.parametrize(("failed", "stage"), [("tool", "samples"), ("score", "scores")])

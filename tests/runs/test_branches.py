@@ -143,7 +143,7 @@ def test_a_branch_takes_its_own_flags_and_then_needs_no_source(flags, tmp_path, 
     changes = dict(start_from=first, max_steps=5, lr=1e-4, kl_coef=0.3, save_every=1, **LEVEL)
     whole = run("ppo", **flags("ppo", tmp_path / "whole", **changes))
     assert (metrics(whole)[0]["lr"], metrics(whole)[0]["kl_coef"]) == pytest.approx((1e-4, 0.3))
-    fixed = run("ppo", **flags("ppo", tmp_path / "fixed", start_from=first, kl_target=None))
+    fixed = run("ppo", **flags("ppo", tmp_path / "fixed", start_from=first, kl_target=None, kl_horizon=None))
     assert metrics(fixed)[0]["kl_coef"] == pytest.approx(0.05) != metrics(first)[2]["kl_coef"]
 
     out = shutil.copytree(whole, tmp_path / "out", ignore=shutil.ignore_patterns("model", "step-5"))

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import statistics
 
+import exactness
 import numpy as np
 import pytest
 import torch
@@ -35,7 +36,10 @@ MEANINGS = {
     "GRPO": dict(deviation=True, average="response", beta=0.04, kl="k3"),
     "Dr. GRPO": dict(average="constant"),
     "RLOO": dict(others=True, average="constant", beta=0.05, kl="k1"),
-    "DAPO": dict(deviation=True, average="token", high=0.28, mask=True, buffer=3),
+    "DAPO": dict(deviation=True, average="token", high=0.28, buffer=3),
+    "--mask-overlong --kl-coef 2 --kl-bias-correction": dict(
+        deviation=True, average="token", beta=2, kl="k3", mask=True
+    ),
     "--kl-estimator full --kl-coef 2 --importance-cap 2": dict(deviation=True, average="token", beta=2, kl="full"),
     "--leave-one-out --group-deviation on --kl-coef 0": dict(others=True, deviation=True, average="token"),
 }
@@ -67,7 +71,8 @@ def test_a_recipe_has_its_papers_loss_and_gradient(name, llama, monkeypatch):
         advantage /= statistics.stdev(o["reward"] for o in group) + 1e-4 if want("deviation") else 1
         ratio = (e["new"] - e["old"]).exp()
         gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1 + want("high", 0.2)) * advantage)
-        losses.append(-gain * (e["importance"] if weighted else 1) + want("beta", 0) * e["kl"][want("kl", "k1")])
+        kl = e["kl"][want("kl", "k1")] * (ratio if "bias" in name else 1)
+        losses.append(-gain * (e["importance"] if weighted else 1) + want("beta", 0) * kl)
     loss = {
         "token": torch.cat(losses).mean(),
         "response": sum(each.mean() for each in losses) / len(losses),
@@ -135,6 +140,33 @@ def test_the_full_kl_is_the_same_on_two_ranks(script, changes, flags, two_ranks,
     one = run(script, **flags(script, tmp_path / "one", **changes))
     assert metrics(one)[-1]["kl_loss"] > 1e-4
     assert_same_run(one, two_ranks.run(script, **flags(script, tmp_path / "two", **changes)), 1e-3)
+
+
+@pytest.mark.parametrize("value", [0.35, 85.7, -1234.56])
+@pytest.mark.parametrize("size", [3, 7, 8])
+def test_scores_that_differ_only_by_rounding_give_no_advantage(value, size):
+    scores, has_score = torch.full((2, size), value), torch.ones(2, size)
+    scores[1, 0], has_score[1, 0] = 0, 0
+    assert not common.whiten(scores, has_score).any()
+    scores[0, 1] = scores[0, 1].nextafter(torch.tensor(0.0))
+    assert not any(grpo.group_advantages(scores, others, "on", has_score).any() for others in (False, True))
+    scores[0, 1] = value * 1.0001
+    assert grpo.group_advantages(scores, False)[0].all()
+
+
+def test_k3_is_capped_and_so_is_its_gradient():
+    logprobs = torch.tensor([-200.0, -70, -3, 0], requires_grad=True)
+    kl = common.kl_k3(logprobs, torch.tensor([-1.0, -1, -2, -200]))
+    torch.testing.assert_close(kl, torch.tensor([10, 10, np.e - 2, 10]))
+    torch.testing.assert_close(torch.autograd.grad(kl.sum(), logprobs)[0], torch.tensor([0, 0, 1 - np.e, 0]))
+
+
+@pytest.mark.parametrize("family", ["llama", "xglm"])
+def test_the_plain_head_on_a_packed_row_keeps_examples_apart(family, tmp_path):
+    policy = exactness.load(make_model(tmp_path, family))
+    policy.direct_head = False
+    assert policy.packed
+    exactness.assert_matches_own_forward(policy, load_lm(tmp_path))
 
 
 def write_reward(folder, body):

@@ -23,7 +23,9 @@ def rollouts(monkeypatch):
 def test_two_epochs_equal_a_naive_implementation(flags, llama, judge, rollouts, tmp_path):
     changes = dict(critic="separate", minibatches=1, batch_size=7, max_steps=2, lr=3e-3, schedule="constant")
     changes |= dict(ppo_epochs=2, max_new_tokens=10)
-    changes |= dict(gamma=0.9, gae_lambda=0.8, kl_coef=0.3, kl_target=None, scale_scores=None, score_clip=0.4)
+    changes |= dict(
+        gamma=0.9, gae_lambda=0.8, kl_coef=0.3, kl_target=None, kl_horizon=None, scale_scores=None, score_clip=0.4
+    )
     out = run("ppo", **flags("ppo", tmp_path, value_clip=0.05, **changes))
     policy, reference, critic = load_lm(llama), load_lm(llama), load_classifier(judge)
     parameters = [*policy.parameters(), *critic.parameters()]
@@ -80,6 +82,7 @@ def test_it_learns_what_is_rewarded(flags, tmp_path):
         tmp_path, "return [sum(i < 100 for i in ids) / len(ids) for ids in completion_ids]", "completion_ids"
     )
     changes = dict(reward=reward, batch_size=32, max_steps=12, max_new_tokens=3, lr=1e-2, kl_target=None, kl_coef=0.01)
+    changes |= dict(kl_horizon=None)
     lines = metrics(run("ppo", **flags("ppo", tmp_path / "out", missing_eos_penalty=0, **changes)))
     assert lines[1]["score"] < 0.55 and lines[-1]["score"] > 0.8
 

@@ -90,6 +90,7 @@ def _serve(command, listener):
         os.dup2(descriptor, number)
         os.close(descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout = open(1, "w", 1 if words[0] == "-u" else -1, closefd=False)  # noqa: SIM115
     if os.fstat(network).st_ino != os.stat(_NETWORK).st_ino:
         assert ctypes.CDLL(None).setns(network, 0) == 0
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,190 @@
+"""Stale results, lost work, and flags that do nothing."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from faults import run_until
+from helpers import LIGHT, ROOT, argv, assert_same_run, make_model, metrics, run, write_rows
+from own_code import STOP, write
+from safetensors.torch import load_file, save_file
+
+from plumbing import export, launch, runs
+from plumbing.console import UserError
+from plumbing.runs import keep_best
+from plumbing.storage import checkpoints, model_names, out_folder
+
+
+@pytest.mark.parametrize(
+    ("script", "changes"),
+    [
+        ("ppo", dict(kl_coef=0)),
+        ("ppo", dict(kl_target=None)),
+        ("dpo", dict(simpo_gamma=1)),
+        ("sft", dict(lora_alpha=4)),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused_but_a_stored_run_goes_on(script, changes, flags, tmp_path, capsys):
+    given = flags(script, tmp_path, max_steps=2, **changes)
+    with pytest.raises(UserError, match="does nothing"):
+        run(script, **given)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runs, "refuse_if_set", lambda *_: None)
+        run_until(1, script, given)
+    assert len(metrics(run(script, **given))) == 3 and "does nothing" in capsys.readouterr().out
+
+
+def test_a_flag_with_no_occasion_to_act_gets_a_warning(flags, tmp_path, capsys):
+    run("grpo", **flags("grpo", tmp_path, max_steps=0, ppo_epochs=1, clip_high=0.3, epochs=2, eval_fraction=0.5))
+    said = capsys.readouterr().out
+    assert said.count("does nothing") == 3 and "warning: --clip-high does nothing with one update" in said
+
+
+@pytest.mark.parametrize("place", [(checkpoints, "save"), (checkpoints, "prune"), (keep_best.Best, "mark"), "reward"])
+def test_a_stop_between_the_last_evaluation_and_its_save_leaves_the_right_best(place, flags, tmp_path):
+    code = """
+    def score(completions, trainer_state):
+        assert len(completions) > 1 or trainer_state.global_step < 2 or "STOP" not in os.environ
+        return [trainer_state.global_step + len(text) / 99 for text in completions]
+    """
+    changes = LIGHT | dict(reward=f"{write(tmp_path, code)}:score", keep_best="score", eval_every=1, keep_checkpoints=1)
+    given, out = flags("ppo", tmp_path / "out", **changes), tmp_path / "out"
+    with pytest.MonkeyPatch.context() as patch, pytest.raises((KeyboardInterrupt, UserError)):
+        right = getattr(*place) if place != "reward" else patch.setenv("STOP", "")
+
+        def killed(*args):
+            if (out / "metrics.jsonl").exists() and len(metrics(out)) == 4:
+                raise KeyboardInterrupt
+            return right(*args)
+
+        if right:
+            patch.setattr(*place, killed)
+        run("ppo", **given)
+    whole = run("ppo", **given | dict(out=tmp_path / "whole"))
+    assert_same_run(run("ppo", **given), whole, 0)
+    assert (out / "best").resolve().name == "step-3" and (out / "best.json").read_text() == (
+        whole / "best.json"
+    ).read_text()
+
+
+def edit(folder, what):
+    if what == "weight":
+        tensors = load_file(folder / "model.safetensors")
+        tensors["model.norm.weight"][5] *= -1
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    elif what == "config":
+        (folder / "config.json").write_text(
+            json.dumps(json.loads((folder / "config.json").read_text()) | {"rms_norm_eps": 0.1})
+        )
+    else:
+        (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+
+
+@pytest.mark.parametrize("what", ["weight", "config", "template"])
+def test_any_change_to_the_starting_model_is_refused(what, flags, tmp_path, monkeypatch):
+    base = Path(make_model(tmp_path / "base", vocab_size=20000))  # so large that a few blocks of it say little
+    given, kept = (
+        flags("sft", tmp_path / "out", model=base, lora_rank=2, max_steps=1),
+        shutil.copytree(base, tmp_path / "kept"),
+    )
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="has changed since this run began"):
+        patch.setattr(export, "_gather_trained", lambda _: edit(base, what))
+        run("sft", **given)
+    assert model_names.fingerprint(str(base)) == model_names.fingerprint(str(kept))
+    with pytest.raises(UserError, match="holds another run .checksum"):
+        run("sft", **given)
+    with pytest.raises(UserError, match="has changed since"):
+        export.save_checkpoint(tmp_path / "out/checkpoints/step-1", tmp_path / "exported")
+    shutil.rmtree(base)
+    kept.rename(base)
+    assert (run("sft", **given) / "model").exists()
+
+
+def test_files_and_helpers_of_one_name_in_two_folders_stay_apart(flags, tmp_path):
+    code = """
+    import multiprocessing, my_helper
+
+    def one(_):
+        return my_helper.VALUE
+
+    def score(completions):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return pool.map(one, completions)
+    """
+    for value in "12":
+        (tmp_path / value).mkdir()
+        (tmp_path / value / "my_helper.py").write_text(f"VALUE = {value}")
+    rewards = [f"{write(tmp_path / value, code)}:score" for value in "12"]
+    line = metrics(run("ppo", **flags("ppo", tmp_path / "out", reward=rewards, max_steps=0)))[0]
+    assert (line["eval/score/1"], line["eval/score/2"]) == (1, 2)
+
+
+def test_the_users_code_may_move_and_change_folder(flags, llama, tmp_path, monkeypatch):
+    code = """
+    os.mkdir("own")
+    os.chdir("own")
+
+    def tool():
+        assert Path.cwd().name == "own"
+        Path(__file__).unlink(missing_ok=True)
+
+    def score(completions):
+        os.chdir("../own")
+        return list(map(len, completions))
+    """
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, code)
+    shutil.copytree(llama, "base")
+    given = dict(
+        model="base", environment="my.py:tool", reward="my.py:score", stop=STOP, max_new_tokens=20, save_every=1
+    )
+    run("grpo", **flags("grpo", "out", **given))
+    assert (
+        (tmp_path / "out/model").exists()
+        and not (tmp_path / "my.py").exists()
+        and not any((tmp_path / "own").iterdir())
+    )
+
+
+def test_a_worker_that_outlives_its_run_does_not_keep_the_lock(tmp_path):
+    (reading, writing), (hearing, telling) = os.pipe(), os.pipe()
+    with contextlib.ExitStack() as held:
+        out_folder.claim(tmp_path, held)
+        if (worker := os.fork()) == 0:
+            os.write(telling, b".")
+            os.read(reading, 1)
+            os._exit(0)
+        os.read(hearing, 1)
+        with pytest.raises(UserError, match="another live run"), contextlib.ExitStack() as second:
+            out_folder.claim(tmp_path, second)
+    try:
+        with contextlib.ExitStack() as held:
+            assert out_folder.claim(tmp_path, held) == {}
+    finally:
+        os.write(writing, b".")
+        os.waitpid(worker, 0)
+
+
+@pytest.mark.parametrize("kind", [Exception, RuntimeError])
+def test_a_full_disk_is_one_line_whichever_library_reports_it(kind):
+    def write():
+        raise kind("No space left on device (os error 28)")
+
+    with pytest.raises(UserError, match="No space left.*same command"):
+        launch.on_rank_zero(write)
+    with pytest.raises(SystemExit, match="error: .*No space left"), launch.clean_exit():
+        write()
+    with pytest.raises(ZeroDivisionError):
+        launch.on_rank_zero(lambda: 1 / 0)
+
+
+def test_an_accent_prints_under_an_ascii_locale(flags, tmp_path):
+    rows = write_rows(tmp_path / "d.jsonl", [{"prompt": "café", "completion": " crème"}])
+    command = [sys.executable, ROOT / "sft.py", *argv(flags("sft", tmp_path / "out", data=rows, dry_run=True))]
+    result = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
+    assert result.returncode == 0 and "caf\\xe9" in result.stdout, result.stderr

@@ -1,6 +1,7 @@
 """Counts of operators, collectives and bytes on the emulated GPU."""
 
 import collections
+import gc
 
 import numpy as np
 import pytest
@@ -115,6 +116,7 @@ def test_where_memory_allows_fsdp_gathers_and_reduces_once_a_step(
 def test_a_rollout_gives_back_the_graphs_of_the_one_before(cache_gib, llama):
     with on_emulated(capability=(9, 0)):
         policy, reserved = placed(llama), []
+        gc.collect()  # what the start-up check left
         for _ in range(3):
             sample(policy, cache_gib)
             reserved.append(torch.cuda.memory_reserved())

@@ -364,7 +364,7 @@ def _gaps(row: _Row, side: str) -> list[Gap]:
         return []
     answer = _text_or_chat(row, side, takes_one=True)
     texts = [answer] if isinstance(answer, str) else [turn["content"] for turn in answer]
-    with contextlib.suppress(TypeError, ValueError, IndexError):
+    with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
         gaps = [(texts[number], int(start), int(end)) for number, start, end in messages.parsed(row[field])]
         if all(0 <= start <= end <= len(text) for text, start, end in gaps):
             return gaps

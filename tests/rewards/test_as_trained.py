@@ -158,6 +158,7 @@ def test_a_gap_stays_with_its_message_when_the_sides_share_that(tmp_path):
     assert targets(tokenizer, example) == ["2=", ".<|im_end|>", "c", "osen<|im_end|>"]
 
 
-def test_gaps_that_do_not_fit_their_answer_are_refused(tmp_path):
+@pytest.mark.parametrize("gap", [[3, 0, 1], [0, 0, 99], [0, 0, float("inf")], [0, 1], None])
+def test_gaps_that_do_not_fit_their_answer_are_refused(gap, tmp_path):
     with pytest.raises(UserError, match="chosen_gaps"):
-        load(data.load_pairs, tmp_path, [PAIR | {"chosen_gaps": [[3, 0, 1]]}], chat_tokenizer())
+        load(data.load_pairs, tmp_path, [PAIR | {"chosen_gaps": [[0, 0, 1], gap]}], chat_tokenizer())

@@ -238,6 +238,7 @@ def micro_batches(
     """The loss is a sum over responses, so a group that does not fit in one micro-batch may be cut."""
     max_tokens, packed = args.memory.micro_batch_tokens, nets.policy.packed
     batches = common.micro_batches(examples, max_tokens, packed, device, args.max_new_tokens, cut_groups=True)
+    # The same batches. Where memory allows, FSDP gathers the weights once for all of them.
     return headroom.gathered_once(batches, nets.policy, nets.reference)
 
 
@@ -262,7 +263,7 @@ def dynamic_sampling(
     return episodes
 
 
-@headroom.retried
+@headroom.retried  # if memory runs out, it is called again with smaller micro-batches
 def score_tokens(args: Args, nets: Models, episodes: rollouts.Episodes, one_pass: bool) -> tuple[Tensor, Tensor]:
     """The policy's log-probs, or with `one_pass` the sampler's, and the reference's: [episodes, max_new_tokens]."""
     if one_pass and not nets.reference:
@@ -550,7 +551,7 @@ def main(args: Args) -> None:
             headroom.rehearse([nets.policy], train.largest(args.max_new_tokens), args.batch_size, args.weights.dtype)
 
         run.resume(State({"policy": nets.policy}, optimizer))
-        for step in run.evaluation_owed():
+        for step in run.evaluation_owed():  # step 0, or a step whose evaluation failed
             evaluate(args, nets, held_out, run, step, device)
         idle_steps = 0
         for step in run.steps():

@@ -241,6 +241,7 @@ def micro_batches(
 ) -> Iterator[common.Batch]:
     packed = nets.policy.packed and (nets.critic is None or nets.critic.packed)
     batches = common.micro_batches(examples, args.memory.micro_batch_tokens, packed, device, args.max_new_tokens)
+    # The same batches. Where memory allows, FSDP gathers the weights once for all of them.
     return headroom.gathered_once(batches, nets.policy, nets.reference, nets.critic)
 
 
@@ -251,7 +252,7 @@ def logprobs_and_values(args: Args, nets: Models, batch: common.Batch) -> tuple[
     return logprobs, values
 
 
-@headroom.retried
+@headroom.retried  # if memory runs out, it is called again with smaller micro-batches
 def score_tokens(args: Args, nets: Models, examples: Sequence[common.Example], device: torch.device) -> Tensor:
     """The policy's log-probs, the reference's, and the values: [3, episodes, max_new_tokens]."""
     per_token = torch.zeros(3, len(examples), args.max_new_tokens, device=device)  # one tensor, for one all-reduce
@@ -533,7 +534,7 @@ def main(args: Args) -> None:
 
         state = State(learners, optimizer, {"kl_coef": kl_coef, "score_moments": score_moments})
         run.resume(state, _carried_over(args, run.changed))
-        for step in run.evaluation_owed():
+        for step in run.evaluation_owed():  # step 0, or a step whose evaluation failed
             evaluate(args, nets, held_out, run, step, device)
         for step in run.steps():
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)

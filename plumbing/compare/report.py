@@ -17,20 +17,17 @@ from plumbing.launch import user_code
 from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage import out_folder, records
-from plumbing.storage.settings import Settings
+from plumbing.storage.settings import Settings, differences
 
 Summary = dict[str, dict[str, float | None]]  # by model, then by measure
 _Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejected one
-_CODE = ("the code of the reward functions", "the code of the environment")
+_REWARD_CODE, _ENVIRONMENT_CODE = _CODE = ("the code of the reward functions", "the code of the environment")
 
 
 def code_versions(judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> dict[str, str]:
     """For the settings."""
-    return dict(
-        zip(
-            _CODE, (rewards.code_version(judges), user_code.version(episode.environment) if episode.environment else "")
-        )
-    )
+    environment = user_code.version(episode.environment) if episode.environment else ""
+    return {_REWARD_CODE: rewards.code_version(judges), _ENVIRONMENT_CODE: environment}
 
 
 def check(out: Path, flags: Mapping[str, Any], may_change: Sequence[str] = ()) -> None:
@@ -42,7 +39,7 @@ def check(out: Path, flags: Mapping[str, Any], may_change: Sequence[str] = ()) -
 def claimed(out: Path, settings: Mapping[str, Any], may_change: Sequence[str] = ()) -> Iterator[None]:
     """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
     stored = launch.on_rank_zero(records.read_settings, out) or {}
-    edited = [code for code in _CODE if stored.get(code, settings.get(code)) != settings.get(code) is not None]
+    edited = [code for code in _CODE if code in differences(stored, settings, ignored=())]
     with contextlib.ExitStack() as held:
         if out_folder.hold(out, Settings(settings), [*may_change, *_CODE], "summary.json", held):
             edited += [
@@ -53,8 +50,8 @@ def claimed(out: Path, settings: Mapping[str, Any], may_change: Sequence[str] = 
             summary = json.loads(launch.on_rank_zero((out / "summary.json").read_text))
             say(f"{table(summary)}\nthis run has already finished: see {out}")
             raise SystemExit(0)
-        if _CODE[1] in edited:
-            warn(f"{_CODE[1]} has changed, and any samples that {out} has so far were made with the earlier code")
+        if _ENVIRONMENT_CODE in edited:
+            warn(f"{_ENVIRONMENT_CODE} has changed, and any samples that {out} has so far came from the earlier code")
         yield
 
 

@@ -119,10 +119,8 @@ def _bytes(policy: common.Policy) -> tuple[int, int]:
 
 def _capacity(policy: common.Policy, lengths: np.ndarray, limits: np.ndarray, budget: int) -> Capacity:
     """What `budget` bytes hold of prompts of these lengths: at least any one episode, and no more than all of them."""
-    (per_token, per_row), most = (
-        _bytes(policy),
-        decoding.capacity_for_all(lengths + limits, policy.paths.sampler == "ragged"),
-    )
+    per_token, per_row = _bytes(policy)
+    most = decoding.capacity_for_all(lengths + limits, policy.paths.sampler == "ragged")
     first_rooms = np.sort(lengths + np.minimum(limits, most.spare))
     places = max(1, int(((first_rooms * per_token + per_row).cumsum() <= budget).sum()))
     slots = min((budget - places * per_row) // per_token, most.slots)
@@ -167,13 +165,14 @@ def sampler(
     if policy.own_cache and not attention.takes_layouts(lm):  # a fork has set the switch itself
         attention.use_kernel(lm, attention.own_kernel(lm))
     with torch.no_grad(), _for_decoding(policy, compile, device):
-        budget, (per_token, per_row) = _budget(cache_gib, device), _bytes(policy)
+        budget = _budget(cache_gib, device)
         if policy.own_cache:
             capacity = capacity or _capacity(policy, lengths, limits, budget)
             engine = _Engine(lm, policy.paths, draws, capacity, prefill_tokens, compile)
             with contextlib.closing(engine):
                 yield engine
         else:
+            per_token, per_row = _bytes(policy)
             yield Generator(policy, draws, budget, lambda tokens: tokens * per_token + per_row)
 
 
@@ -195,10 +194,8 @@ def sample(
     tokens)` turns true, is arbitrary. Every rank must call this, if only with no prompts.
     """
     most = np.full(len(prompts), uniforms.shape[1]) if limits is None else np.array(limits, np.int64)
-    lengths, draws = (
-        np.array([len(each) for each in prompts], int),
-        decoding.Draws(uniforms, temperature, stop_ids, has_ended),
-    )
+    lengths = np.array([len(each) for each in prompts], int)
+    draws = decoding.Draws(uniforms, temperature, stop_ids, has_ended)
     with sampler(policy, draws, lengths, most, cache_gib, prefill_tokens, compile) as engine:
         tokens, logprobs, entropy = decoding.one_turn_each(engine, prompts, most, uniforms)
     return tokens.long(), logprobs, entropy

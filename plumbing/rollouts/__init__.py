@@ -35,9 +35,7 @@ class Episodes:
     finished: Tensor  # [episodes] 1 if it ended by itself, and not for lack of room
     scores: Tensor  # [episodes] the rewards' weighted sum
     lines: list[dict[str, Any]]  # each episode on the host, as samples.jsonl has it
-    metrics: (
-        runs.Metrics
-    )  # time/..., decode_occupancy, turns, unscored, score/N, and reward/NAME for what `log_metric` was given
+    metrics: runs.Metrics  # time/..., decode_occupancy, turns, unscored, score/N, and `log_metric`'s reward/NAME
 
     @property
     def scored(self) -> Tensor:
@@ -115,20 +113,16 @@ def generate(
     records, mine = [record for record in records for _ in range(group_size)], rewards.own_episodes(count)
 
     def own_share() -> _Share:
-        started, transcripts = (
-            time.perf_counter(),
-            [turns.Transcript(prompts[i // group_size], records[i]) for i in mine],
-        )
+        started = time.perf_counter()
+        transcripts = [turns.Transcript(prompts[i // group_size], records[i]) for i in mine]
         own_uniforms = uniforms[common.to_device(np.array(mine, int), device)]
         draws = Draws(own_uniforms, temperature, stop_ids, writer.has_ended if episode.stop else None)
         lengths, limits = np.array([len(each.prompt) for each in transcripts], int), np.full(len(mine), width)
         prefill_tokens = memory.micro_batch_tokens
         with sampling.sampler(policy, draws, lengths, limits, cache_gib, prefill_tokens, memory.compile) as sampler:
             played = playing.play(sampler, writer, transcripts, episode, width, step)
-        responses, sampled = (
-            [np.array(t.ids, np.int32) for t in transcripts],
-            [np.array(t.sampled) for t in transcripts],
-        )
+        responses = [np.array(transcript.ids, np.int32) for transcript in transcripts]
+        sampled = [np.array(transcript.sampled) for transcript in transcripts]
         lines, ended = [_line(each, bool(episode.environment)) for each in transcripts], time.perf_counter()
         judged = rewards.call_functions(
             judges, records, list(map(answer, lines)), responses, step, episode.reward_timeout

@@ -7,10 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch.distributed as dist
-
-from plumbing import launch
+from plumbing import launch, rewards
 from plumbing.chat import messages
 from plumbing.chat.messages import Chat
 from plumbing.console import UserError, say_once
@@ -120,8 +117,7 @@ def reply(
     """
     if (function := args.function()) is None:
         return []
-    shares, notes = np.array_split(np.arange(len(transcripts)), dist.get_world_size()), set[str]()
-    mine = sorted(set(waiting).intersection(shares[dist.get_rank()].tolist()))
+    mine, notes = sorted(set(waiting).intersection(rewards.own_episodes(len(transcripts)))), set[str]()
     calls = [call(args, function, writer, transcripts[i], max_tokens, step) for i in mine]
     parts = launch.on_every_rank(lambda: user_code.run(calls, args.reward_timeout), user_code.Failure)
     replies = zip(sorted(waiting), sum(parts, []))

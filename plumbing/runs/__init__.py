@@ -333,7 +333,7 @@ class Run(contextlib.ExitStack):
         last = launch.on_rank_zero(lambda: records.logged(log)[-1:])
         if self._evaluates and self.evaluation_due(step) and last and not any("eval/" in name for name in last[0]):
             yield step
-            line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
+            line = self._take_line()
             launch.on_rank_zero(
                 lambda: disk.replace(log, disk.as_lines([*records.logged(log, step - 1), last[0] | line]))
             )
@@ -417,8 +417,13 @@ class Run(contextlib.ExitStack):
 
         launch.on_rank_zero(mark_best)
 
-    def _write_line(self, step: int) -> dict[str, float | None]:
+    def _take_line(self) -> dict[str, float | None]:
+        """What has been logged since the last line, as JSON can hold it."""
         line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
+        return line
+
+    def _write_line(self, step: int) -> dict[str, float | None]:
+        line = self._take_line()
         self._append("metrics.jsonl", [{"step": step} | line])
         self._trackers.log(step, line)
         return line

@@ -33,7 +33,7 @@ from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
 
 _UPDATE_METRICS = ("loss", "policy_loss", "kl_loss", "approx_kl", "clip_fraction")
-_EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns")  # and score/1, ...
+_EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns", "tools")  # score/1 too
 _EQUAL_WITHIN = 1e-5  # a group's scores count as equal if they differ by no more than this
 
 
@@ -44,7 +44,7 @@ class Args:
     run: runs.RunArgs
     memory: MemoryArgs
     reward: tuple[str, ...] = ()
-    """At least one of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
+    """Any of: reward.py's model, a classifier as MODEL[:LABEL], FILE.py:FUNCTION. An environment may bring its own."""
     reward_weights: tuple[float, ...] = ()
     """One for each reward. The score is their weighted sum; by default the plain sum."""
     reward_inputs: tuple[rewards.Input, ...] = ()
@@ -531,13 +531,21 @@ def main(args: Args) -> None:
     runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
+    environments.check(args.episode, args.weights)
+    if args.episode.sampler == "vllm" and args.weights.dtype == torch.bfloat16 and args.importance_cap is None:
+        warn("in bf16 vLLM samples from a policy a little unlike the trainer's: --importance-cap 2 corrects for that")
     rewards.require(
-        args.reward, args.reward_weights, args.reward_inputs, args.weights.trust_remote_code, args.inputs.dry_run
+        args.reward,
+        args.reward_weights,
+        args.reward_inputs,
+        args.weights.trust_remote_code,
+        args.inputs.dry_run,
+        optional=environments.has_reward(args.episode),
     )
-    environments.check(args.episode)
     max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
-    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True)
+    tools = rollouts.additions(args.episode, tokenizer, args.max_new_tokens)
+    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True, additions=tools)
     # Under --epochs each prompt comes once a pass, so a pass's last rollout may be short.
     order = Order(len(train), args.batch_size // args.group_size, args.seed, fill=args.max_steps is not None)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps

@@ -37,7 +37,7 @@ from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
 
 _UPDATE_METRICS = ("loss", "policy_loss", "value_loss", "kl_loss", "approx_kl", "clip_fraction")
-_EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns")  # and score/1, ...
+_EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns", "tools")  # score/1 too
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Args:
     run: runs.RunArgs
     memory: MemoryArgs
     reward: tuple[str, ...] = ()
-    """At least one of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
+    """Any of: reward.py's model, a classifier as MODEL[:LABEL], FILE.py:FUNCTION. An environment may bring its own."""
     reward_weights: tuple[float, ...] = ()
     """One for each reward. The score is their weighted sum; by default the plain sum."""
     reward_inputs: tuple[rewards.Input, ...] = ()
@@ -115,12 +115,14 @@ class Args:
     critic_warmup: int = 0
     """For this many steps only the critic learns: with --critic shared, only its head."""
     episode: EpisodeArgs = EpisodeArgs()
+    importance_cap: float | None = None
+    """Weigh each token by the trainer's probability over the sampler's, up to this. They differ in bf16."""
 
     def __post_init__(self) -> None:
         launch.check_flags(
             self,
             above_zero="max_new_tokens temperature kl_target kl_horizon score_clip ppo_epochs minibatches clip "
-            "clip_high value_clip stop_kl batch_size max_grad_norm epochs max_length cache_gib",
+            "clip_high value_clip stop_kl batch_size max_grad_norm epochs max_length cache_gib importance_cap",
             at_least_zero="kl_coef missing_eos_penalty value_coef lr weight_decay max_steps seed critic_warmup",
             zero_to_one="gamma gae_lambda warmup_ratio",
         )
@@ -133,7 +135,7 @@ _HELP_GROUPS = {
     "score": "reward_weights reward_inputs missing_eos_penalty scale_scores score_clip",
     "KL": "kl_estimator kl_target kl_horizon",
     "critic": "critic critic_warmup gamma gae_lambda value_clip value_coef",
-    "update": "ppo_epochs minibatches clip clip_high stop_kl",
+    "update": "ppo_epochs minibatches clip clip_high stop_kl importance_cap",
     "optimizer": "epochs schedule warmup_ratio weight_decay max_grad_norm",
 }
 
@@ -160,6 +162,8 @@ class Rollout:
     scores: Tensor  # [episodes]
     finished: Tensor  # [episodes] 1 if it ended by itself
     lines: Sequence[dict[str, Any]] = ()  # each episode on the host, as samples.jsonl has it
+    turn_rewards: Tensor | float = 0.0  # the part of `scores` that an environment gave at each turn's last token
+    importance: Tensor | float = 1.0  # each token's weight, for the gap between the sampler and the trainer
 
     @property
     def scored(self) -> Tensor:
@@ -196,10 +200,11 @@ def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor, 
     return scores - args.missing_eos_penalty * (1 - finished)
 
 
-def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor) -> Tensor:
-    """Every sampled token pays for its KL, and the episode's last one gets the score."""
+def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor, early: Tensor | float = 0.0) -> Tensor:
+    """Every sampled token pays for its KL. The episode's last one gets the score, less what was paid `early`."""
     is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)  # true on the padding too, which the mask clears below
-    return (is_last * scores[:, None] - kl_coef * kl) * mask
+    rest = scores - (early * mask).sum(1)
+    return (early + is_last * rest[:, None] - kl_coef * kl) * mask
 
 
 def gae_recursion(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -223,6 +228,11 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float, mask: 
 
 def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + (clip_high or clip)) * advantages)
+
+
+def importance_weights(args: Args, gap: Tensor) -> Tensor | float:
+    """`gap` is the trainer's log-probs less the sampler's. A positive weight on an advantage is one on its loss."""
+    return 1.0 if args.importance_cap is None else gap.exp().clamp(max=args.importance_cap)
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -306,6 +316,8 @@ def collect(
         scores=episodes.scores,
         finished=episodes.finished,
         lines=episodes.lines,
+        turn_rewards=episodes.turn_rewards,
+        importance=importance_weights(args, logprobs - episodes.logprobs),
     )
     return rollout, metrics
 
@@ -420,10 +432,10 @@ def train_step(
     scores = shape_scores(args, rollout.scores - centre, rollout.finished, score_moments, rollout.scored)
     kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs)
     kl_in_reward = kl if args.kl_estimator == "k1" else torch.zeros_like(kl)  # k3 and full join the loss instead
-    per_token_rewards = token_rewards(scores, kl_in_reward, rollout.mask, kl_coef)
+    per_token_rewards = token_rewards(scores, kl_in_reward, rollout.mask, kl_coef, rollout.turn_rewards)
     advantages = gae(per_token_rewards, rollout.values, args.gamma, args.gae_lambda, rollout.mask)
     returns = advantages + rollout.values
-    advantages = common.whiten(advantages, rollout.mask)
+    advantages = common.whiten(advantages, rollout.mask) * rollout.importance
     if show:
         per_token = {"KL": kl, "value": rollout.values, "advantage": advantages}
         token_page.write(args.run.out, step, nets.tokenizer, rollout.examples, rollout.lines, per_token)
@@ -473,7 +485,7 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
         reference = shard(models.load_policy(weights, tokenizer, max_length, frozen=True, paths=policy.paths))
     loaded = rewards.load_beside(reference, weights, args.reward, args.reward_weights, args.reward_inputs)
     judges = [replace(judge, model=shard(judge.model)) if judge.model else judge for judge in loaded]
-    critic, first_reward = None, judges[0]
+    critic, first_reward = None, environments.with_own_reward(judges, args.episode)[0]
     if args.critic == "separate" and rewards.can_be_critic(first_reward, policy, tokenizer, max_length):
         source, centre = replace(weights, model=first_reward.source), first_reward.mean or 0
         critic = shard(models.load_scorer(source, tokenizer, max_length, offset=-centre, paths=first_reward.paths))
@@ -504,13 +516,21 @@ def main(args: Args) -> None:
     runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
+    environments.check(args.episode, args.weights)
+    if args.episode.sampler == "vllm" and args.weights.dtype == torch.bfloat16 and args.importance_cap is None:
+        warn("in bf16 vLLM samples from a policy a little unlike the trainer's: --importance-cap 2 corrects for that")
     rewards.require(
-        args.reward, args.reward_weights, args.reward_inputs, args.weights.trust_remote_code, args.inputs.dry_run
+        args.reward,
+        args.reward_weights,
+        args.reward_inputs,
+        args.weights.trust_remote_code,
+        args.inputs.dry_run,
+        optional=environments.has_reward(args.episode),
     )
-    environments.check(args.episode)
     max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
-    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True)
+    tools = rollouts.additions(args.episode, tokenizer, args.max_new_tokens)
+    train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True, additions=tools)
     # Under --epochs each prompt comes once a pass, so a pass's last rollout may be short.
     order = Order(len(train), args.batch_size, args.seed, fill=args.max_steps is not None)
     steps = args.epochs * order.steps_per_epoch if args.max_steps is None else args.max_steps

@@ -35,7 +35,7 @@ from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage.settings import Settings
 
 _MAY_CHANGE = "out data map trust_remote_code reward_timeout batch_size micro_batch_tokens cache_gib compile "
-_MAY_CHANGE += "solved_by solved_at"
+_MAY_CHANGE += "solved_by solved_at max_environments sampler_ranks"
 
 
 @dataclass(frozen=True)
@@ -101,18 +101,11 @@ class Args:
     def __post_init__(self) -> None:
         launch.check_flags(
             self,
-            above_zero="samples max_new_tokens max_length batch_size micro_batch_tokens cache_gib",
+            above_zero="samples max_new_tokens max_length batch_size micro_batch_tokens cache_gib solved_by",
             at_least_zero="temperature seed",
         )
         if not self.model or len(set(self.model)) < len(self.model):
             raise UserError("--model needs at least one model, and none twice")
-        if not 1 <= (1 if self.solved_by is None else self.solved_by) <= len(self.reward) and (
-            self.solved_by,
-            self.solved_at,
-        ) != (None, None):
-            raise UserError(
-                f"--solved-by and --solved-at are about a reward: count from 1 among the {len(self.reward)} given"
-            )
 
     @functools.cached_property
     def limits(self) -> memory.MemoryArgs:
@@ -165,7 +158,8 @@ def pick_pair(samples: Sequence[dict]) -> tuple[dict, dict] | None:
     if not scored:
         return None
     chosen = max(scored, key=lambda sample: (sample["score"], sample["finished"]))  # of equals, one that ended
-    rejected = min(scored, key=lambda sample: sample["score"])
+    rivals = [sample for sample in scored if sample.get("observation") == chosen.get("observation")]
+    rejected = min(rivals, key=lambda sample: sample["score"])
     return (chosen, rejected) if chosen["score"] > rejected["score"] else None
 
 
@@ -185,7 +179,7 @@ def summarise(
         return np.array([[sample.get(name) or 0 for sample in group] for group in groups], float)  # [prompts, samples]
 
     fields = samples[0][0]
-    names = [name for name in ("score", "kl", "length", "turns") if name in fields]
+    names = [name for name in ("score", "kl", "length", "turns", "tools/calls", "tools/errors") if name in fields]
     names += [name for name in fields if name.startswith("score/") and "score/2" in fields]
     measures = {name: column(name).mean(1) for name in names} | {"eos_rate": column("finished").mean(1)}
     if "score" in fields:
@@ -222,7 +216,9 @@ def _logprobs(
     return totals.tolist()
 
 
-def _add_responses(args: Args, model: Contestant, load: Loader, device: torch.device) -> None:
+def _add_responses(
+    args: Args, model: Contestant, judges: list[rewards.Reward], load: Loader, device: torch.device
+) -> None:
     """Stage 1: fill `model.samples`. The next stages need `_ids` and `_logprob`, which are not output."""
     stage = Stage(args.out, "samples", model)  # it starts with what a killed attempt had done
     if stage.is_done:
@@ -244,6 +240,7 @@ def _add_responses(args: Args, model: Contestant, load: Loader, device: torch.de
             memory=args.limits,
             cache_gib=args.cache_gib,
             episode=args.episode,
+            judges_to_come=judges,
         )
         lines = [line | ids for line, ids in zip(episodes.lines, contestants.spell_ids(episodes.examples))]
         if args.reference == model.weights.model:
@@ -280,15 +277,17 @@ def _add_scores(args: Args, entrants: Sequence[Contestant], judges: list[rewards
     for model in entrants:
         stage = Stage(args.out, "scores", model, version)
         for rows in stage.batches(args.batch_size):
+            samples = [(row, sample) for row in rows for sample in model.samples[row]]
             verdict = rewards.judge(
                 judges,
-                records=[model.prompts.record(row) for row in rows for _ in range(args.samples)],
-                completions=[rollouts.answer(sample) for row in rows for sample in model.samples[row]],
+                records=[model.prompts.record(row) | {"prompt": sample["prompt"]} for row, sample in samples],
+                completions=[rollouts.answer(sample) for _, sample in samples],
                 completion_ids=[response for example in model.examples(rows) for response in example.continuations],
                 step=None,
                 max_tokens=args.micro_batch_tokens,
                 device=device,
                 timeout=args.episode.reward_timeout,
+                early=[sample.get("_early", {}) for _, sample in samples],
             )
             stage.add([line | {"_logged": verdict.logged} for line in verdict.lines])
 
@@ -304,12 +303,16 @@ def main(args: Args) -> None:
     if reference:
         contestants.check_reference(reference, tokenizers)
     judges = rewards.check(args.reward, args.reward_weights, args.reward_inputs, args.trust_remote_code, args.dry_run)
-    environments.check(args.episode)
+    environments.check(args.episode, named[0])
+    judges = environments.with_own_reward(judges, args.episode)
+    if (args.solved_by or args.solved_at is not None) and (args.solved_by or 1) > len(judges) and not args.dry_run:
+        raise UserError(f"--solved-by and --solved-at are about a reward: count from 1 among the {len(judges)} given")
     settings = Settings.of(args, may_change=_MAY_CHANGE, paths="reference reward") | {"script": "sample"}
     if not args.dry_run:
         report.check(args.out, settings)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
-    entrants = contestants.prepare(named, tokenizers, args.inputs, prompt_length, args.seed, args.samples)
+    tools = functools.partial(rollouts.additions, args.episode, max_new_tokens=args.max_new_tokens)
+    entrants = contestants.prepare(named, tokenizers, args.inputs, prompt_length, args.seed, args.samples, tools)
     other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
     if judges and args.solved_at is None:
         say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
@@ -318,9 +321,9 @@ def main(args: Args) -> None:
 
     settings |= contestants.identity(entrants, other_models) | report.code_versions(judges, args.episode)
     with report.claimed(args.out, settings):
-        load = Loader(max_length, args.limits, device)
+        load = Loader(max_length, args.limits, device, sharded=args.episode.sampler_ranks > 1)
         for model in entrants:
-            _add_responses(args, model, load, device)
+            _add_responses(args, model, judges, load, device)
         if reference:
             _add_kl(args, entrants, functools.partial(load, reference, tokenizers[reference]), device)
         if judges:

@@ -36,9 +36,8 @@ class Draws:
     uniforms: Tensor  # [episodes, new_tokens]
     temperature: float  # 0 is greedy
     stop_ids: Sequence[int]
-    has_ended: HasEnded | None = (
-        None  # given what came before a turn, and the turn so far. It is asked every few tokens.
-    )
+    has_ended: HasEnded | None = None  # asked every few tokens, with what came before a turn and the turn so far
+    turn_tokens: int | None = None  # the most in one turn
 
 
 def _draw_from(head: Head, hidden: Tensor, uniforms: Tensor, greedy: bool) -> Tensor:
@@ -112,7 +111,7 @@ class Engine:
         Their episodes pause, until they are extended or released. A turn may run a little past `has_ended`.
         """
         rows, moves = self._schedule.plan()
-        steps = min(self._drawn.shape[2], max(len(row.tokens) - row.length for row in rows))
+        steps = min(self._drawn.shape[2], max(self._turn_end(row) - row.length for row in rows))
         self._cache.move(moves)
         pieces, size = self._catch_up(rows), self._send(rows)
         # A graph freezes this number.
@@ -128,6 +127,9 @@ class Engine:
                 self._graphs[shape] = graphs.run_and_record(decode, next(iter(self._graphs.values()), None))
         self.steps += steps
         return self._take(rows, self._drawn[:, : len(rows), :steps].cpu().numpy())  # the one host read
+
+    def _turn_end(self, row: Row) -> int:
+        return min(len(row.tokens), row.turn_start + (self._draws.turn_tokens or len(row.tokens)))
 
     def _in_passes(self, rows: Sequence[Row], ends: Sequence[int]) -> list[list[Piece]]:
         """What each row lacks of its first `end` tokens, packed as in training. From now on it counts as cached."""
@@ -168,7 +170,7 @@ class Engine:
         batch[len(rows) :, 0] = slots + np.arange(size + 1 - len(rows))
         for place, row in enumerate(rows):
             position, offset = row.length - 1, row.number * new_tokens - row.prompt_length + 1
-            batch[place] = row.start, position, row.tokens[position], 1, len(row.tokens) - 1, offset, 0
+            batch[place] = row.start, position, row.tokens[position], 1, self._turn_end(row) - 1, offset, 0
         self._batch[:, : size + 1] = to_device(batch.T, self._device)
         return size
 
@@ -190,11 +192,11 @@ class Engine:
         is_stop, has_ended, turns = np.isin(drawn[0], self._draws.stop_ids), self._draws.has_ended, {}
         counts = np.where(is_stop.any(1), is_stop.argmax(1) + 1, drawn.shape[2]).tolist()
         for place, row in enumerate(rows):
-            count = min(counts[place], len(row.tokens) - row.length)
+            count = min(counts[place], self._turn_end(row) - row.length)
             new = slice(row.length, row.length + count)
             row.tokens[new], row.measures[:, new] = drawn[0, place, :count], drawn[1:, place, :count]
             row.length, row.cached, turn = new.stop, new.stop - 1, slice(row.turn_start, new.stop)
-            is_over = is_stop[place, count - 1] or row.length == len(row.tokens)
+            is_over = is_stop[place, count - 1] or row.length == self._turn_end(row)
             if is_over or (has_ended and has_ended(row.tokens[: turn.start], row.tokens[turn])):
                 row.is_paused, turns[row.number] = True, np.vstack([row.tokens[turn], row.measures[:, turn]])
         return turns

@@ -6,7 +6,7 @@
 set -eu
 : "${MODEL:=deepseek-ai/deepseek-math-7b-instruct}" "${OUT:=runs/gsm8k}" "${GPUS:=gpu}"
 : "${DATA:=openai/gsm8k:main:train}" "${EVAL_DATA:=openai/gsm8k:main:test}" "${NEW_TOKENS:=1024}"
-task=(--map examples/recipes/rows.py:ask_for_steps --reward examples/calculator.py:correct
+task=(--map examples/recipes/rows.py:ask_for_steps --reward examples/math_checker.py:correct
     --max-new-tokens "$NEW_TOKENS" --max-length $((NEW_TOKENS + 512)))
 
 torchrun --nproc-per-node "$GPUS" grpo.py --model "$MODEL" --data "$DATA" "${task[@]}" --out "$OUT/grpo" \

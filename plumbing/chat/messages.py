@@ -23,6 +23,7 @@ _ROLES |= dict.fromkeys(("observation", "function", "tool_response", "ipython"),
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant")
 _EXCHANGES = (("input", "output"), ("human", "assistant"), ("query", "response"))  # two messages in one object
 REASONING = ("reasoning_content", "reasoning", "thinking")
+UNREADABLE_CALL = "malformed_call"  # the name on the error that answers one
 _PASSED_ON = ("name", "tool_call_id", *REASONING, "weight", "prefix")
 _TRAIN_MARKS, _SKIP_MARKS = (
     ("weight", "loss", "train", "training", "trainable", "loss_mask", "label"),
@@ -104,6 +105,13 @@ def objects(value: Any, field: str) -> list[dict]:
 
 def new_turn(role: str, content: str) -> dict[str, Any]:
     return {"role": role, "content": content}
+
+
+def renderable(answer: str | Chat) -> str | Chat:
+    """Some templates refuse a result with no call before it. So the error about a malformed call is the user's."""
+    if isinstance(answer, str):
+        return answer
+    return [new_turn("user", turn["content"]) if turn.get("name") == UNREADABLE_CALL else turn for turn in answer]
 
 
 def is_message(value: Any) -> bool:

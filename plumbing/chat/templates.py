@@ -204,18 +204,34 @@ def render_prompt(style: Style, chat: Chat, options: dict[str, Any]) -> str:
     return text
 
 
-def between_turns(style: Style, messages: Chat, options: dict[str, Any]) -> str:
+def _calls_for(results: Chat) -> dict[str, Any]:
+    """A stand-in for the turn that called these tools, since some templates take a result's name from its call."""
+    results = [each for each in results if each["role"] == "tool"] or [{}]
+    calls: list[dict[str, Any]] = [
+        _CALL | {"id": each.get("tool_call_id", _CALL["id"]), "function": {"name": each.get("name", "tool")}}
+        for each in results
+    ]
+    for call in calls:
+        call["function"]["arguments"] = {"text": MARK if call is calls[-1] else ""}
+    return ANSWER | {"content": "", "tool_calls": calls}
+
+
+def between_turns(style: Style, messages: Chat, options: dict[str, Any], after_calls: bool = False) -> str:
     """What the template writes after an assistant's text: its ending, `messages`, and the next turn's opening."""
     reason = Unusable(f"the chat template leaves out the text of a {messages[0]['role']} message; try the role user")
-    for turn in (ANSWER, ANSWER | {"content": "", "tool_calls": [_CALL]}):  # some write a result only after a call
+    calling = [_calls_for(messages), _calls_for(messages[:1])]  # some write a result only after a call, or allow one
+    for turn in [*calling, ANSWER] if after_calls else [ANSWER, *calling]:
         try:
             text = _apply(style.tokenizer, [_QUESTION, turn, *messages], True, **options).partition(MARK)[2]
+            if turn is not ANSWER:  # it starts with the rest of the call
+                rest = _apply(style.tokenizer, [_QUESTION, turn], **options).partition(MARK)[2]
+                end = len(os.path.commonprefix([rest, text]))
+                text = text[min([end, *(text.index(stop) for stop in style.stops if stop in text)]) :]
         except Unusable as refusal:
             reason = refusal
             continue
         if all(holds(text, message["content"]) for message in messages):
-            closing = min((text.index(stop) for stop in style.stops if stop in text), default=0)
-            return text if turn is ANSWER else text[closing:]
+            return text
     raise reason
 
 

@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from tqdm import tqdm
 
 import common
@@ -35,7 +36,8 @@ class Contestant:
         for row in rows:
             signed = [np.array(sample["_ids"].split(), np.int32) for sample in self.samples[row]]
             responses = tuple(np.where(ids < 0, ~ids, ids) for ids in signed)
-            examples.append(common.Example(self.prompts[row].prompt, responses, tuple(ids >= 0 for ids in signed)))
+            prompt = self.prompts[row].prompt[: self.samples[row][0].get("_prompt_length")]
+            examples.append(common.Example(prompt, responses, tuple(ids >= 0 for ids in signed)))
         return examples
 
 
@@ -44,10 +46,13 @@ def pooled_samples(entrants: Sequence[Contestant]) -> list[list[dict[str, Any]]]
     return [list(itertools.chain(*groups)) for groups in zip(*(model.samples for model in entrants))]
 
 
-def spell_ids(examples: Sequence[common.Example]) -> list[dict[str, str]]:
+def spell_ids(examples: Sequence[common.Example]) -> list[dict[str, Any]]:
     """Each response's ids, with an environment's as ~id. As text they take a sixth of the memory of a list."""
-    signed = [np.where(mask, ids, ~ids) for e in examples for ids, mask in zip(e.continuations, e.targets or ())]
-    return [{"_ids": " ".join(map(str, ids.tolist()))} for ids in signed]
+    return [
+        {"_ids": " ".join(map(str, np.where(mask, ids, ~ids).tolist())), "_prompt_length": len(example.prompt)}
+        for example in examples
+        for ids, mask in zip(example.continuations, example.targets or ())
+    ]
 
 
 def load_tokenizer(weights: models.ModelArgs, chat_template: str | None) -> Any:
@@ -81,6 +86,7 @@ def prepare(
     prompt_length: int,
     seed: int,
     samples: int,
+    additions: Callable[[Any], data.Additions | None] = lambda tokenizer: None,
 ) -> list[Contestant]:
     """Each model gets the prompts in its own tokens and template. No weights are read."""
     entrants: list[Contestant] = []
@@ -89,7 +95,7 @@ def prepare(
         tokenizer = tokenizers[weights]
         style = repr((tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map))
         if style not in read:
-            read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed, shared=True)
+            read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed, True, additions(tokenizer))
         prompts = read[style]
         if entrants and not np.array_equal(prompts.prompt_hashes, entrants[0].prompts.prompt_hashes):
             raise UserError(
@@ -114,17 +120,21 @@ def identity(entrants: Sequence[Contestant], other_models: Sequence[str]) -> dic
 
 
 class Loader:
-    """Puts a whole frozen model on the device. One that is loaded a second time is not checked again."""
+    """Puts a frozen model on the device, whole or `sharded`. One that is loaded a second time is not checked again."""
 
-    def __init__(self, max_length: int, limits: memory.MemoryArgs, device: torch.device) -> None:
-        self._max_length, self._limits, self._device = max_length, limits, device
+    def __init__(self, max_length: int, limits: memory.MemoryArgs, device: torch.device, sharded: bool = False) -> None:
+        self._max_length, self._limits, self._device, self._sharded = max_length, limits, device, sharded
         self._paths: dict[str, Paths] = {}
 
     def __call__(self, weights: models.ModelArgs, tokenizer: Any) -> common.Policy:
         gc.collect()  # the model before it, if its modules refer to each other
         known = self._paths.get(weights.model)
         policy = models.load_policy(weights, tokenizer, self._max_length, frozen=True, paths=known)
-        memory.place_whole(policy, self._limits, weights.dtype, self._device)
+        if self._sharded:
+            for module in memory.units(policy, self._limits, weights.dtype, self._device):
+                fully_shard(module, **memory.fsdp_options(self._limits, weights.dtype, self._device))
+        else:
+            memory.place_whole(policy, self._limits, weights.dtype, self._device)
         self._paths[weights.model] = policy.paths
         return policy
 

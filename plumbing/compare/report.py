@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from plumbing import chat, disk, launch, plot, rewards, rollouts
+from plumbing.chat import messages
 from plumbing.compare.contestants import Contestant, pooled_samples
 from plumbing.console import UserError, say, warn
 from plumbing.data import layouts
 from plumbing.launch import user_code
+from plumbing.rewards import functions
 from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage import out_folder, records
@@ -26,7 +28,8 @@ _REWARD_CODE, _ENVIRONMENT_CODE = _CODE = ("the code of the reward functions", "
 
 def code_versions(judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> dict[str, str]:
     """For the settings."""
-    environment = user_code.version(episode.environment) if episode.environment else ""
+    early = [judge.name for judge in judges if functions.reads_environments(judge.function)]
+    environment = " ".join(map(user_code.version, filter(None, [episode.environment, *episode.tools, *early])))
     return {_REWARD_CODE: rewards.code_version(judges), _ENVIRONMENT_CODE: environment}
 
 
@@ -74,7 +77,7 @@ def _line(model: str, sample: Mapping[str, Any]) -> dict[str, Any]:
 def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str, Any]) -> dict[str, Any]:
     pair = {"prompt": best["prompt"]}
     for side, sample in (("chosen", best), ("rejected", worst)):
-        pair[side] = chat.as_answer(best["prompt"], rollouts.answer(sample))
+        pair[side] = messages.renderable(chat.as_answer(best["prompt"], rollouts.answer(sample)))
         if gaps := turns.inline_places(sample.get("messages", [])):
             pair[f"{side}_gaps"] = gaps
     options = layouts.template_options(dict(record))

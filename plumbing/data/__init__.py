@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -83,6 +84,14 @@ class Dataset:
         return self._store.columns | json.loads(self._store.records[start:end].tobytes())
 
 
+@dataclass(frozen=True)
+class Additions:
+    """What an environment adds to each prompt."""
+
+    tools: Sequence[dict[str, Any]] = ()  # for a row that lists none of its own
+    show_observation: Callable[[Dataset], None] | None = None  # for a dry run, if each episode begins with one
+
+
 def load_demonstrations(
     args: DataArgs, tokenizer: Any, max_length: int, seed: int, last_turn_only: bool = False, shared: bool = False
 ) -> tuple[Dataset, Dataset]:
@@ -101,16 +110,18 @@ def load_pairs(
 
 
 def load_prompts(
-    args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False, additions: Additions | None = None
 ) -> tuple[Dataset, Dataset]:
     """Training and held-out prompts, ready to sample from."""
-    return _load(args, tokenizer, max_length, seed, shared, answers=0)
+    return _load(args, tokenizer, max_length, seed, shared, answers=0, additions=additions)
 
 
-def load_all_prompts(args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False) -> Dataset:
+def load_all_prompts(
+    args: DataArgs, tokenizer: Any, max_length: int, seed: int, shared: bool = False, additions: Additions | None = None
+) -> Dataset:
     """Every prompt of --data, in its order."""
     whole = replace(args, eval_data=(), eval_fraction=0)
-    return _load(whole, tokenizer, max_length, seed, shared, answers=0, trains=False)[0]
+    return _load(whole, tokenizer, max_length, seed, shared, answers=0, trains=False, additions=additions)[0]
 
 
 def longer_wins(pairs: Dataset) -> float:
@@ -145,16 +156,17 @@ def _load(
     answers: int,
     every_turn: bool = False,
     trains: bool = True,
+    additions: Additions | None = None,
 ) -> tuple[Dataset, Dataset]:
     seed = seed if args.split_seed is None else args.split_seed
     if not args.data:
         raise UserError("--data needs at least one file or data set")
     if not 0 <= args.eval_fraction < 1:
         raise UserError(f"--eval-fraction is {args.eval_fraction}; it must be at least 0 and below 1")
-    style = find_style(tokenizer)
-    recipe = reading.Recipe(
-        answers, every_turn, max_length, seed, args.columns, args.system_prompt, _template_kwargs(args.template_kwargs)
-    )
+    style, additions = find_style(tokenizer), additions or Additions()
+    kwargs = _template_kwargs(args.template_kwargs) | ({"tools": additions.tools} if additions.tools else {})
+    recipe = reading.Recipe(answers, every_turn, max_length, seed, args.columns, args.system_prompt, kwargs)
+    recipe = replace(recipe, calls_tools=bool(additions.tools), observes=additions.show_observation is not None)
     # Opening every source first reports a mistake in the last one before the first is tokenised.
     sources = [(source, "train") for source in args.data] + [(source, "test") for source in args.eval_data]
     if shared and len(set(counts := launch.gather(len(sources)))) > 1:
@@ -190,6 +202,8 @@ def _load(
     if args.dry_run:
         for index in range(min(3, len(train))):
             _show(tokenizer, index + 1, train[index])
+        if additions.show_observation:
+            launch.on_rank_zero(additions.show_observation, train)
         raise SystemExit(0)
     return train, held_out
 

@@ -243,7 +243,9 @@ def _paths(row: _Row) -> list[str]:
     return paths
 
 
-def find_layout(where: str, first: _Row, names: dict[str, str], answers: int) -> tuple[str, Callable]:
+def find_layout(
+    where: str, first: _Row, names: dict[str, str], answers: int, may_be_empty: bool = False
+) -> tuple[str, Callable]:
     """The layout of a source's first row, as a name and a function from each row to its contents."""
     for theirs, name in names.items():
         if theirs != plain_name(name) and theirs not in map(plain_name, first):
@@ -259,6 +261,8 @@ def find_layout(where: str, first: _Row, names: dict[str, str], answers: int) ->
             unused = ", ".join(column for column in first if plain_name(column) not in names)
             title = f"{name} ({', '.join(fields)}{'; other columns: ' * bool(unused)}{unused[:200]})"
             return title, functools.partial(_read, mapping, reader, fields, answers)
+    if may_be_empty:
+        return f"no prompt (columns: {', '.join(first)[:200]})", lambda row: [Content("")]
     usual = ("prompt, or messages", "prompt + completion, question + answer, or messages", "prompt + chosen + rejected")
     raise UserError(
         f"{where}: found the columns {', '.join(_paths(first))[:300]}, but "
@@ -380,6 +384,14 @@ def with_defaults(content: Content, system: str | None, template_kwargs: dict[st
     if system and all(turn["role"] != "system" for turn in content.prompt):
         return replace(content, prompt=[new_turn("system", system), *content.prompt])
     return content
+
+
+def ready_to_observe(content: Content) -> Content:
+    """The prompt alone. If it has no text or user message to add an observation to, it gains an empty message."""
+    prompt = [] if is_blank(content.prompt) else content.prompt
+    if isinstance(prompt, list) and all(turn["role"] != "user" for turn in prompt):
+        prompt = [*prompt, new_turn("user", "")]
+    return replace(content, prompt=prompt, answers=())
 
 
 def narrow(content: Content, answers: int) -> Content:

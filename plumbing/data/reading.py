@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import json
 import operator
 import os
 import pickle
@@ -42,6 +43,8 @@ class Recipe:
     columns: tuple[str, ...]
     system_prompt: str | None
     template_kwargs: dict[str, Any]
+    calls_tools: bool = False
+    observes: bool = False  # an environment adds to each prompt, which may then be empty, or the same in every row
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
@@ -132,7 +135,7 @@ def open_source(source: str, split: str, recipe: Recipe, map_spec: str | None) -
 
     plain, hashed = _mapped(path, rows(), map_spec) if map_spec else (rows, version and f"{split} {version}")
     again = (lambda: _with_paths(plain(), dotted)) if dotted else plain
-    layout, read = layouts.find_layout(*next(again()), recipe.names, recipe.answers)
+    layout, read = layouts.find_layout(*next(again()), recipe.names, recipe.answers, recipe.observes)
     return Source(f"{source}: {layout}", again, hashed, is_unchanged, fraction, read)
 
 
@@ -173,12 +176,15 @@ def _encode(batch: list[tuple[str, dict]], source: Source, recipe: Recipe, style
         if not contents:
             store.count("dropped: the tree has no usable replies", where)
         for content in contents:
+            content = layouts.ready_to_observe(content) if recipe.observes else content
+            if recipe.calls_tools and isinstance(content.prompt, str):
+                raise UserError(f"{where}: tools need a chat, and this is raw text; try --columns question=prompt")
             if recipe.system_prompt or recipe.template_kwargs:
                 content = layouts.with_defaults(content, recipe.system_prompt, recipe.template_kwargs)
             for note in content.notes:
                 store.count(note, where)
             try:
-                usable.append((where, row, layouts.narrow(content, recipe.answers)))
+                usable.append((where, row, content if recipe.observes else layouts.narrow(content, recipe.answers)))
             except Unusable as reason:
                 store.count(f"dropped: {reason}", where)
     for start in range(0, len(usable), _BATCH_ROWS):  # a tree is many contents
@@ -191,7 +197,7 @@ def _encode(batch: list[tuple[str, dict]], source: Source, recipe: Recipe, style
             for note in encoded.notes:
                 store.count(note, where)
             for example in (*encoded.earlier, encoded.example):
-                store.add(content, example, recipe.seed)
+                store.add(content, example, recipe.seed, json.dumps(row, default=str) if recipe.observes else "")
             if recipe.answers == 0:
                 store.add_record(_record(row, recipe.names, content, encoded.prompt))
     return store

@@ -37,13 +37,14 @@ class Store:
         self.counts[event] += 1
         self.places.setdefault(event, where)
 
-    def add(self, content: Content, example: Example, seed: int) -> None:
+    def add(self, content: Content, example: Example, seed: int, task: str = "") -> None:
+        """`task` tells apart rows that have the same prompt, and that an environment makes differ."""
         for ids in (example.prompt, *example.continuations):
             self.ids.frombytes(ids.tobytes())
             self.bounds.append(len(self.ids))
         self.targets.frombytes(bytes(len(example.prompt)) + b"".join(mask.tobytes() for mask in example.targets or ()))
         self.margins.append(content.margin)
-        self.keys.extend(_keys(content, example, seed))
+        self.keys.extend(_keys(content, example, seed, task))
 
     def add_record(self, record: dict[str, Any]) -> None:
         self.columns.update(dict.fromkeys(record))
@@ -60,7 +61,7 @@ class Store:
         self.places.update(other.places | self.places)
 
 
-def _keys(content: Content, example: Example, seed: int) -> list[int]:
+def _keys(content: Content, example: Example, seed: int, task: str) -> list[int]:
     """Seeded hashes of three things that rows can share: the opening question, the whole prompt, and its tokens."""
     if isinstance(content.prompt, str):
         opening = whole = content.prompt.strip() or content.answers[0]
@@ -68,5 +69,6 @@ def _keys(content: Content, example: Example, seed: int) -> list[int]:
         opening = next(turn["content"].strip() for turn in content.prompt if turn["role"] == "user")
         whole = "\n".join(turn["content"].strip() for turn in content.prompt)
     tokens = example.prompt.tobytes().hex() if content.prompt else whole
-    digests = (hashlib.blake2b(f"{seed} {text}".encode(), digest_size=8).digest() for text in (opening, whole, tokens))
+    texts = (f"{seed} {text}{task}" for text in (opening, whole, tokens))
+    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
     return [int.from_bytes(digest, signed=True) for digest in digests]

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -13,10 +14,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from plumbing.launch import signals
+
 _KEY = "plain-rlhf/abort"
 _POLL = 1.0  # seconds
 _PATIENCE = 5.0  # seconds that a failed run waits for the user's threads
+_WAIT_FOR_OTHERS = 60.0  # seconds
+_TIDYING = 20.0  # seconds that another rank's failure waits for an `unwinding` block
 _heard = threading.Event()
+_unwinding = threading.Lock()
 _watching: list[tuple[Any, threading.Thread]] = []
 
 
@@ -27,6 +33,7 @@ def _watch(store: Any, done: threading.Event) -> None:
                 _heard.set()
                 os.write(2, b"\nerror: " + store.get(_KEY) + b"\n")
                 time.sleep(2 * _POLL)  # so that all have heard before a connection closes
+                _unwinding.acquire(timeout=_TIDYING)
                 os._exit(1)
 
 
@@ -47,10 +54,47 @@ def all_ranks(message: str) -> None:
         thread.join()
 
 
+@contextlib.contextmanager
+def unless_soon_over(message: str) -> Iterator[None]:
+    """For a rank that has failed, and waits to tell others that may never come."""
+    timer = threading.Timer(
+        _WAIT_FOR_OTHERS, all_ranks, [f"{message}. Other ranks are stuck, so nothing more is saved"]
+    )
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def wait_if_heard() -> None:
     """A collective that fails because the others are leaving needs no traceback."""
     for _, thread in _watching if _heard.is_set() else ():
         thread.join()
+
+
+def is_heard() -> bool:
+    return _heard.is_set()
+
+
+class _Signalled(KeyboardInterrupt):
+    """Neither asyncio nor an `except Exception` in the user's code swallows this."""
+
+
+def _raise(number: int, _: Any) -> None:
+    raise _Signalled(number)
+
+
+@contextlib.contextmanager
+def unwinding() -> Iterator[None]:
+    """For a block that must clean up. SIGTERM raises in it, unless a run handles that, and an abort waits for it."""
+    is_handled = signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+    try:
+        with _unwinding, contextlib.nullcontext() if is_handled else signals.caught(_raise):
+            yield
+    except _Signalled as signalled:
+        raise SystemExit(128 + signalled.args[0]) from None
 
 
 def _leave() -> None:

@@ -11,6 +11,7 @@ import importlib.util
 import inspect
 import math
 import os
+import random
 import re
 import signal
 import sys
@@ -23,6 +24,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, Literal
 
+import numpy as np
+
 from plumbing.console import UserError, printable
 
 _FIRST_REPORT = 60.0  # seconds. Each later one comes after twice as long.
@@ -33,6 +36,7 @@ _terminations: list[float] = []
 _modules: dict[Path, ModuleType] = {}
 _sources: dict[Path, list[bytes]] = {}  # each file as it was imported, and then the modules beside it that it imported
 _beside: dict[str, Path] = {}  # those modules, by name
+_files: dict[str, Path] = {}  # of those that were named as package.module
 _added_paths: list[str] = []  # to `sys.path`
 _users_folder: list[str] = []  # where the user's code has last gone with `os.chdir`
 
@@ -52,6 +56,7 @@ class Call:
     function: Callable[..., Any]
     arguments: Mapping[str, Any]  # it gets those that it names, or all if it takes **kwargs
     read: Callable[[Any], Any]  # checks the result, and raises UserError
+    seed: int | None = None  # for `random` and `numpy.random`, so that the call draws the same on any rank
 
 
 def forget() -> None:
@@ -59,13 +64,18 @@ def forget() -> None:
     for name in _beside:
         sys.modules.pop(name, None)
     sys.path[:] = [each for each in sys.path if not any(each is added for added in _added_paths)]
-    for each in (_added_paths, _modules, _sources, _beside, _users_folder):
+    for each in (_added_paths, _modules, _sources, _files, _beside, _users_folder, _terminations):
         each.clear()
 
 
 def note_sigterm() -> None:
     """torchrun sends it to a reward's pool too. A call that was running may then never return."""
     _terminations.append(time.monotonic())
+
+
+def is_overdue(since: float = -math.inf) -> bool:
+    """Has SIGTERM come after `since`, and so long ago that torchrun will soon kill the process?"""
+    return any(since < moment < time.monotonic() - _GRACE for moment in _terminations)
 
 
 @contextlib.contextmanager
@@ -110,36 +120,60 @@ def _is_beside(name: str, file: Path, folder: Path) -> bool:
     return top not in _OURS and (file == folder / f"{top}.py" or file.is_relative_to(folder / top))
 
 
+def is_code(name: str) -> bool:
+    """Is this FILE.py or package.module, and not a model?"""
+    if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
+        return name.endswith(".py")
+    if Path(name).is_dir():
+        return Path(name, "__init__.py").exists()
+    return "." in name or Path(f"{name}.py").exists() or importlib.util.find_spec(name) is not None
+
+
+def _import_by_name(name: str) -> None:
+    """From what is installed, or else from the working folder."""
+    _added_paths.append(os.getcwd())
+    sys.path.append(_added_paths[-1])
+    asyncio.set_event_loop(_event_loop(os.getpid()))
+    with in_the_users_folder():
+        module = importlib.import_module(name)
+    path = _files[name] = Path(getattr(module, "__file__", None) or name)
+    _modules.setdefault(path, module)
+    _sources.setdefault(path, [path.read_bytes() if path.is_file() else b""])
+
+
+def _file_of(name: str) -> Path:
+    return _files.get(name) or Path(name).resolve()
+
+
 def version(spec: str) -> str:
     """Of the code that FILE.py:FUNCTION runs, once it is loaded."""
-    return "+".join(
-        hashlib.sha256(source).hexdigest()[:12] for source in _sources[Path(spec.rpartition(":")[0]).resolve()]
-    )
+    return "+".join(hashlib.sha256(source).hexdigest()[:12] for source in _sources[_file_of(spec.rpartition(":")[0])])
 
 
 def mentions(word: str) -> bool:
     """Does any of the code that is loaded?"""
     return any(
-        re.search(rb"\b%s\b" % re.escape(word.encode()), each) for sources in _sources.values() for each in sources
+        re.search(rb"(?<!\w)%s(?!\w)" % re.escape(word.encode()), each)
+        for sources in _sources.values()
+        for each in sources
     )
 
 
 def load(flag: str, spec: str) -> Callable[..., Any]:
-    """FILE.py:FUNCTION. A file is imported once a run, so that its functions can share state, and it may then move."""
+    """FILE.py:NAME or package.module:NAME. A file is imported once a run, so that its functions can share state."""
     file, _, name = spec.rpartition(":")
-    path = Path(file).resolve()
-    if not file.endswith(".py"):
-        raise UserError(f"{flag} {spec}: name a file and its function, as FILE.py:FUNCTION")
-    if path not in _modules:
-        if not path.is_file():
+    if not (file.endswith(".py") or all(map(str.isidentifier, file.split(".")))):
+        raise UserError(f"{flag} {spec}: name a file and its function, as FILE.py:FUNCTION or package.module:FUNCTION")
+    if _file_of(file) not in _modules:
+        if file.endswith(".py") and not Path(file).is_file():
             raise UserError(f"{flag} {spec}: there is no file {file}")
         try:
-            _import(path)
+            _import(_file_of(file)) if file.endswith(".py") else _import_by_name(file)
         except (Exception, SystemExit) as error:
             raise UserError(f"{flag} {spec}: importing {file} raised {error!r}") from None
-    if not callable(getattr(_modules[path], name, None)):
+    if not callable(function := getattr(_modules[_file_of(file)], name, None)):
         raise UserError(f"{flag} {spec}: {file} has no function called {name}")
-    return getattr(_modules[path], name)
+    return function
 
 
 @functools.cache
@@ -173,15 +207,12 @@ def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | 
     """
     started, done, report_at, limit = time.monotonic(), threading.Event(), _FIRST_REPORT, timeout or math.inf
 
-    def is_overtaken() -> bool:
-        return any(since < moment < time.monotonic() - _GRACE for moment in _terminations)
-
     def look(_: int, frame: FrameType | None) -> None:
         nonlocal report_at
         waited = 0 if done.is_set() else time.monotonic() - started
         if waited >= limit:
             raise _Late(describe(frame, f"gave no answer within --reward-timeout {limit:g}"))
-        if waited and is_overtaken():
+        if waited and is_overdue(since):
             raise _Late(describe(frame, "gave no answer after SIGTERM, which may have ended its workers"))
         if waited >= report_at:
             line = describe(frame, f"has kept rank {os.environ.get('RANK', 0)} waiting for {waited:.0f} s")
@@ -190,7 +221,7 @@ def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | 
 
     def wake(thread: int) -> None:
         while not done.wait(0.2):
-            if time.monotonic() - started >= min(limit, report_at) or is_overtaken():
+            if time.monotonic() - started >= min(limit, report_at) or is_overdue(since):
                 signal.pthread_kill(thread, signal.SIGVTALRM)
 
     # The thread wakes a call that sleeps. The timer counts CPU time, for one that holds the GIL, as a regex does.
@@ -206,10 +237,16 @@ def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | 
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _wanted(call: Call) -> Mapping[str, Any]:
-    parameters = inspect.signature(call.function).parameters
+def wanted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in call.arguments.items() if takes_all or name in parameters}
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
+def _seed_for(call: Call) -> None:
+    if call.seed is not None:
+        random.seed(call.seed)
+        np.random.seed(call.seed)
 
 
 class Calls(contextlib.AbstractContextManager["Calls"]):
@@ -219,6 +256,7 @@ class Calls(contextlib.AbstractContextManager["Calls"]):
         self._loop, self._timeout = _event_loop(os.getpid()), timeout
         self._open: dict[int, tuple[Call, float]] = {}  # with when each was added, oldest first
         self._begun: dict[int, tuple[Any, asyncio.Task]] = {}  # the user's coroutine, and our task that awaits it
+        self.met_a_coroutine = False
 
     def __len__(self) -> int:
         return len(self._open)
@@ -249,8 +287,10 @@ class Calls(contextlib.AbstractContextManager["Calls"]):
             for key in [key for key in self._open if key not in self._begun]:
                 self._current, (call, _) = key, self._open[key]
                 with blamed(call.title, call.subject):
-                    result = call.function(**_wanted(call))
+                    _seed_for(call)
+                    result = call.function(**wanted(call.function, call.arguments))
                     if inspect.isawaitable(result):
+                        self.met_a_coroutine = True
                         self._begun[key] = result, self._loop.create_task(_finish(call, result))
                     else:
                         results[key] = call.read(result)
@@ -270,6 +310,7 @@ class Calls(contextlib.AbstractContextManager["Calls"]):
 
 async def _finish(call: Call, coroutine: Any) -> Any:
     with blamed(call.title, call.subject):
+        _seed_for(call)
         return call.read(await coroutine)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,10 @@ class ModelArgs:
     def dtype(self) -> torch.dtype:
         native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if self.precision == "bf16" or (self.precision == "auto" and native) else torch.float32
+
+
+# Each policy's flags and longest sequence, for a sampler that builds a model of its own
+loaded_with: weakref.WeakKeyDictionary[common.Policy, tuple[ModelArgs, int]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -341,6 +346,7 @@ def load_policy(
     lm = load_start(args, tokenizer, False, args.dtype, for_device=True)
     quantize.mark(lm, args.quantize, args.model)
     policy = common.Policy(lm, value_head).eval()
+    loaded_with[policy] = args, max_length
     _take_paths(policy, args, max_length, paths)
     if frozen:
         return policy.requires_grad_(False)

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,13 @@ def compute_as_the_base(lm: Any) -> None:
     for layer in layers_with(lm):
         if isinstance(layer.lora_dropout["default"], nn.Identity) and layer.lora_B["default"].bias is None:
             layer.forward = types.MethodType(_adapted_forward, layer)
+
+
+def update_of(layer: Any, whole: Callable[[Tensor], Tensor]) -> Tensor:
+    """What its adapter adds to a layer's weight, in fp32. `whole` gathers a factor."""
+    down, up, scale = _factors(layer)
+    update = scale * whole(up.detach()).float() @ whole(down.detach()).float()
+    return update.T if layer.fan_in_fan_out else update
 
 
 def merged_copy(layer: Any) -> nn.Linear:

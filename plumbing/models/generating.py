@@ -46,6 +46,7 @@ class Generator:
         numbers, used = np.array(list(self._open)), np.array([len(ids) for ids in self._open.values()])
         contexts = [np.concatenate([self._rows[i][0], np.array(ids, np.int64)]) for i, ids in self._open.items()]
         lengths, limits = np.array([len(each) for each in contexts]), [self._rows[i][1] for i in numbers] - used
+        limits = limits.clip(max=self._draws.turn_tokens or limits.max())
         # `generate` takes every row as far as the longest limit, which must not carry one past the last position.
         furthest = lengths.max() + limits.max()
         if overruns := furthest > (max_positions(self._lm.config.get_text_config()) or furthest):

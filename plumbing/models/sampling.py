@@ -99,9 +99,9 @@ def _for_decoding(policy: common.Policy, compile: bool, device: torch.device) ->
         yield
 
 
-def _budget(cache_gib: float | None, device: torch.device) -> int:
-    """Bytes for the cache."""
-    default = _SHARE_OF_FREE * _free(device) if device.type == "cuda" else 2**30
+def budget(cache_gib: float | None, device: torch.device, reserved: int = 0) -> int:
+    """Bytes for the cache. `reserved` bytes are free now, and will not be."""
+    default = _SHARE_OF_FREE * max(_free(device) - reserved, 0) if device.type == "cuda" else 2**30
     return int(default if cache_gib is None else cache_gib * 2**30)
 
 
@@ -165,15 +165,15 @@ def sampler(
     if policy.own_cache and not attention.takes_layouts(lm):  # a fork has set the switch itself
         attention.use_kernel(lm, attention.own_kernel(lm))
     with torch.no_grad(), _for_decoding(policy, compile, device):
-        budget = _budget(cache_gib, device)
+        size = budget(cache_gib, device)
         if policy.own_cache:
-            capacity = capacity or _capacity(policy, lengths, limits, budget)
+            capacity = capacity or _capacity(policy, lengths, limits, size)
             engine = _Engine(lm, policy.paths, draws, capacity, prefill_tokens, compile)
             with contextlib.closing(engine):
                 yield engine
         else:
             per_token, per_row = _bytes(policy)
-            yield Generator(policy, draws, budget, lambda tokens: tokens * per_token + per_row)
+            yield Generator(policy, draws, size, lambda tokens: tokens * per_token + per_row)
 
 
 def sample(

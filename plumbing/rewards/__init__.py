@@ -1,10 +1,8 @@
 """Rewards for sampled text: reward.py's models, any sequence classifier, and Python functions."""
 
-import copy
 import functools
 import math
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -17,12 +15,12 @@ import common
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import chat, launch, models
-from plumbing.chat import reader, templates
+from plumbing.chat import messages, reader, templates
 from plumbing.console import UserError, say, say_once, warn, warn_once
 from plumbing.data import layouts
 from plumbing.launch import user_code
 from plumbing.models import headroom, probe, quantize
-from plumbing.rewards import shared_base
+from plumbing.rewards import functions, shared_base
 from plumbing.rewards.logs import Logs, merged
 from plumbing.storage import model_names
 
@@ -123,7 +121,7 @@ def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[I
     named = []
     for spec, weight, input in zip(specs, weights or [1.0] * len(specs), inputs or [default] * len(specs)):
         name, label = model_names.split_label(spec)
-        if not name.endswith(".py"):
+        if not user_code.is_code(name):
             named.append(Reward(spec, weight, input=input, source=name))
         elif label:
             if input != "auto":
@@ -175,9 +173,10 @@ def require(
     inputs: Sequence[Input],
     trust_remote_code: bool,
     dry_run: bool = False,
+    optional: bool = False,
 ) -> None:
-    """As `check`, for a script that trains on them and so needs at least one."""
-    if not check(specs, weights, inputs, trust_remote_code, dry_run) and not dry_run:
+    """As `check`, for a script that trains on them. It needs at least one, unless the environment gives its own."""
+    if not (check(specs, weights, inputs, trust_remote_code, dry_run) or dry_run or optional):
         raise UserError(_NONE_GIVEN)
 
 
@@ -224,8 +223,6 @@ def load_beside(
     inputs: Sequence[Input],
 ) -> Iterator[Reward]:
     """As `load`, one at a time. An adapter from reward.py on the base of `host`, the starting model, shares that."""
-    if not specs:
-        raise UserError(_NONE_GIVEN)
     for reward in _name_all(specs, weights, inputs):
         if host and reward.name == reward.source and (mean := _adapter_mean(reward.source)) is not None:
             tokenizer = models.stored_tokenizer(reward.source, args.trust_remote_code)
@@ -320,19 +317,6 @@ def _score_padded(
     return dict(zip((i for group in mine for i in group), torch.cat(scores).tolist()))
 
 
-def _read_scores(episodes: list[int], logs: Logs, result: Any) -> list[float | None]:
-    """A number, None, or as for verl a dictionary with a `score`, for each episode."""
-    try:
-        rows = [each if isinstance(each, Mapping) else {"score": each} for each in result]
-        scores = [None if row["score"] is None else float(row["score"]) for row in rows]
-    except (TypeError, ValueError, KeyError):
-        raise UserError(f"returned {str(result)[:80]}; it must return a list of floats") from None
-    if len(scores) != len(episodes):
-        raise UserError(f"returned {len(scores)} scores; it must return one for each")
-    logs.add_rows(episodes, [{name: x for name, x in row.items() if name != "score"} for row in rows])
-    return scores
-
-
 def own_episodes(count: int) -> list[int]:
     """Those that this rank samples, plays and scores. They are neighbours, so most groups stay whole."""
     return np.array_split(np.arange(count), dist.get_world_size())[dist.get_rank()].tolist()
@@ -345,37 +329,29 @@ def call_functions(
     own_ids: Sequence[np.ndarray],
     step: int | None,
     timeout: float | None,
+    own_early: Sequence[functions.Early] = (),
 ) -> Share:
-    """On this rank's episodes, as TRL would: by keyword, with lists. `records` are those of all the episodes."""
-    mine, logs, calls = own_episodes(len(records)), Logs(), {}
-    columns: dict[str, list[Any]]
-    columns = {name: [records[i].get(name) for i in mine] for name in set().union(*records) - {"prompt"}}
-    columns["prompts"] = [records[i]["prompt"] for i in mine]
-    columns["completions"] = list(map(chat.as_answer, columns["prompts"], own_completions))
+    """On this rank's episodes. `records` are those of all. A function that has an early score is not called again."""
+    mine, logs, calls, results = own_episodes(len(records)), Logs(), {}, {}
+    inputs = functions.Inputs([records[i] for i in mine], own_completions, own_ids)
     for number, reward in enumerate(rewards):
-        if reward.function is not None and mine:
-            arguments: dict[str, Any] = {name: list(map(copy.deepcopy, xs)) for name, xs in columns.items()}
-            arguments["completion_ids"] = [ids.tolist() for ids in own_ids]
-            arguments["trainer_state"] = types.SimpleNamespace(global_step=max((step or 0) - 1, 0))
-            arguments["log_metric"], arguments["log_extra"] = logs.recorders(mine)
-            subject = f"on {len(mine)} completions, the first for the prompt {_tail(columns['prompts'][0])}"
-            read = functools.partial(_read_scores, mine, logs)
-            calls[number] = user_code.Call(_title(reward, step), subject, reward.function, arguments, read)
-    results = dict(zip(calls, user_code.run(list(calls.values()), timeout)))
+        if own_early and str(number) in own_early[0]:
+            results[number] = [early[str(number)]["score"] for early in own_early]
+            for episode, early in zip(mine, own_early):
+                logs.add_early(episode, early[str(number)])
+        elif reward.function is not None and mine:
+            calls[number] = functions.call(reward.name, reward.function, inputs, step, logs, mine)
+    results |= dict(zip(calls, user_code.run(list(calls.values()), timeout)))
     return Share([results.get(number, []) for number in range(len(rewards))], logs)
 
 
 def _title(reward: Reward, step: int | None) -> str:
-    return ("" if step is None else f"step {step}: ") + f"the reward {reward.name}"
-
-
-def _tail(prompt: Any) -> str:
-    return repr(str(prompt)[-200:])
+    return functions.title(step, f"the reward {reward.name}")
 
 
 def nothing_scored(step: int, prompt: Any) -> user_code.Failure:
     return user_code.Failure(
-        f"step {step}: every reward gave None for every episode, the first for the prompt {_tail(prompt)}; "
+        f"step {step}: every reward gave None for every episode, the first for the prompt {functions.tail(prompt)}; "
         "one must give a finite number"
     )
 
@@ -390,6 +366,7 @@ def judge(
     max_tokens: int,
     device: torch.device,
     timeout: float | None = None,
+    early: Sequence[functions.Early] = (),
 ) -> Verdict:
     """Every rank passes all episodes and gets all scores. A completion is text, or for a chat it may be messages.
 
@@ -399,7 +376,7 @@ def judge(
     mine = own_episodes(len(records))
     share = slice(mine[0], mine[-1] + 1) if mine else slice(0)
     own_completions, own_ids = completions[share], completion_ids[share]
-    call = functools.partial(call_functions, rewards, records, own_completions, own_ids, step, timeout)
+    call = functools.partial(call_functions, rewards, records, own_completions, own_ids, step, timeout, early[share])
     return conclude(
         rewards, launch.on_every_rank(call, user_code.Failure), records, completions, step, max_tokens, device
     )
@@ -417,7 +394,7 @@ def conclude(
 ) -> Verdict:
     """Add the models' scores to those of every rank's functions. A model may be sharded, so all run it together."""
     prompts = [record["prompt"] for record in records]
-    answers = list(map(chat.as_answer, prompts, completions))
+    answers = [messages.renderable(answer) for answer in map(chat.as_answer, prompts, completions)]
     table: list[list[float | None]] = []
     for number, reward in enumerate(rewards):
         if model := reward.guest or reward.model:
@@ -431,11 +408,11 @@ def conclude(
             table.append([value for share in shares for value in share.scores[number]])
         for prompt, value in zip(prompts, table[-1]):
             if not abs(value or 0) < np.finfo(np.float32).max:
-                message = f"gave {value} for the prompt {_tail(prompt)}; it must give a finite number"
+                message = f"gave {value} for the prompt {functions.tail(prompt)}; it must give a finite number"
                 raise user_code.Failure(f"{_title(reward, step)} {message}")
     scored = np.array([not rewards or any(row[i] is not None for row in table) for i in range(len(prompts))])
     if not scored.all():
-        first = _tail(prompts[scored.argmin()])
+        first = functions.tail(prompts[scored.argmin()])
         effect = "count as 0" if step is None else "teach nothing, and are left out of the means"
         warn(f"no reward scored {(~scored).sum()} of {len(scored)} episodes, which {effect} (first for {first})")
     by_reward = np.array([[value or 0 for value in row] for row in table], np.float32).reshape(-1, len(prompts))
@@ -462,7 +439,7 @@ def score(
     """Of `judge`'s verdict, only each reward's unweighted scores: [rewards, episodes], on the device."""
     verdict = judge(rewards, records, completions, completion_ids, step, max_tokens, device)
     if not verdict.scored.all():
-        prompt = _tail(records[int(verdict.scored.argmin())]["prompt"])
+        prompt = functions.tail(records[int(verdict.scored.argmin())]["prompt"])
         raise UserError(f"step {step}: every reward gave None for the prompt {prompt}; one must give a finite number")
     if verdict.logged or any(len(line) > 1 + len(rewards) for line in verdict.lines):
         warn_once("this script calls rewards.score, which drops what a reward logs; rewards.judge keeps it")

@@ -55,6 +55,12 @@ class Logs:
                 elif value is not None:
                     self.recorders([episode])[1](name, [value])
 
+    def add_early(self, episode: int, early: dict[str, Any]) -> None:
+        """What a call on this episode alone had logged."""
+        self._metrics.append((early.get("metrics", {}), 1))
+        for column, value in early.get("columns", {}).items():
+            self._columns.setdefault(column, {})[episode] = value
+
     def gathered(self, episodes: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
         return merged(launch.gather(self), episodes)
 

@@ -1,7 +1,8 @@
 """From prompts to scored episodes: sharing among ranks, playing each share, scoring it, and gathering all."""
 
 import time
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,15 @@ from torch import Tensor
 import common
 from fastpath.decoding import Draws
 from plumbing import data, launch, models, rewards, runs
-from plumbing.console import say_once, warn
+from plumbing.console import UserError, say, say_once, warn
+from plumbing.data import layouts
 from plumbing.launch import user_code
 from plumbing.models import probe, sampling
 from plumbing.models.memory import MemoryArgs
-from plumbing.rollouts import playing, turns
-from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.rollouts import environments, playing, turns, vllm_sampler
+from plumbing.rollouts.environments import Environment, EpisodeArgs
+from plumbing.rollouts.episode import Episode, Setting
+from plumbing.rollouts.turns import answer as answer
 
 _ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
 _FAR_GAP = 0.5
@@ -36,6 +40,7 @@ class Episodes:
     scores: Tensor  # [episodes] the rewards' weighted sum
     lines: list[dict[str, Any]]  # each episode on the host, as samples.jsonl has it
     metrics: runs.Metrics  # time/..., decode_occupancy, turns, unscored, score/N, and `log_metric`'s reward/NAME
+    turn_rewards: Tensor | float = 0.0  # the part of `scores` that an environment's `step` gave, at each turn's end
 
     @property
     def scored(self) -> Tensor:
@@ -60,30 +65,55 @@ class Episodes:
 
 
 @dataclass(frozen=True)
-class _Share:
-    """One rank's episodes, as they are gathered."""
+class _Tokens:
+    """One episode's, as they are gathered."""
 
-    responses: list[np.ndarray]
-    sampled: list[np.ndarray]  # for each token: by the policy?
+    prompt_length: int  # with an observation, the prompt's last few tokens are in `ids`
+    ids: np.ndarray
+    sampled: np.ndarray  # for each token: by the policy?
+    measures: np.ndarray  # [2, tokens] log-probs and entropies
+    turn_rewards: dict[int, float]  # by the number of tokens so far
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One rank's episodes."""
+
+    tokens: list[_Tokens]
     lines: list[dict[str, Any]]
-    played: playing.Played
+    notes: set[str]
     judged: rewards.Share
     places: int  # in all its decode steps
     seconds: float  # for all of it
+    environment_seconds: float
     reward_seconds: float
 
 
-def _line(transcript: turns.Transcript, has_environment: bool) -> dict[str, Any]:
-    text = "\n\n".join(message["content"] for message in turns.as_read(transcript.messages))
-    line = {"prompt": transcript.record["prompt"], "completion": text, "finished": transcript.finished}
-    line["length"] = sum(transcript.sampled)
-    return line | ({"turns": transcript.turns, "messages": transcript.messages} if has_environment else {})
+def _writer(tokenizer: Any, stop_ids: Sequence[int], args: EpisodeArgs) -> turns.Writer:
+    keeps_special = bool(args.stop or args.has_turns)
+    return turns.Writer(tokenizer, stop_ids, args.stop, keeps_special, args.max_turn_tokens, args.response_template)
 
 
-def answer(line: Mapping[str, Any]) -> Any:
-    """What rewards read of an episode: its text or, for a chat with an environment, its messages."""
-    is_text = isinstance(line["prompt"], str) or "messages" not in line
-    return line["completion"] if is_text else turns.as_read(line["messages"])
+def _seeds(uniforms: Tensor) -> list[int]:
+    """One for each episode, which follows from the seed, the step and its number, as its uniforms do."""
+    return [zlib.crc32(row.tobytes()) for row in uniforms[:, :4].cpu().numpy()]  # a host read
+
+
+def additions(args: EpisodeArgs, tokenizer: Any, max_new_tokens: int) -> data.Additions:
+    """What the environment adds to the prompts, for `data.load_prompts`. Calls that cannot be read are refused."""
+    environment, writer = Environment(args), _writer(tokenizer, (), args)
+    if environment.schemas:
+        say(f"tools: {', '.join(environment.tool_names)}. Calls are read as: {writer.parser.name}")
+
+    def show_observation(prompts: data.Dataset) -> None:
+        setting = Setting(args, environment, writer, [], max_new_tokens, None)
+        first = Episode(setting, turns.Transcript(prompts[0].prompt, prompts.record(0)), seed=0)
+        with playing.closing([first], setting):
+            playing.run_alone(first.open(), args.reward_timeout)
+        counted = f"{len(first.transcript.ids)} of its tokens count towards --max-new-tokens"
+        say(f"\n--- row 1 after `reset`: {counted}\n{tokenizer.decode(first.transcript.context.tolist())}")
+
+    return data.Additions(environment.schemas, show_observation if environment.factory else None)
 
 
 @torch.no_grad()
@@ -99,75 +129,116 @@ def generate(
     memory: MemoryArgs,
     cache_gib: float | None,
     episode: EpisodeArgs,
+    judges_to_come: Sequence[rewards.Reward] | None = None,
 ) -> Episodes:
     """Sample and score. Every rank passes all the rows.
 
     `uniforms`, [episodes, new_tokens], is all the randomness: a number for each place in an episode, whichever turn
-    that falls in. With several rows for each prompt, it samples groups.
+    that falls in. With several rows for each prompt, it samples groups. Of `judges_to_come`, only those that need an
+    open environment are called, and what they give stays in each line's `_early`, for `rewards.judge`.
     """
     prompts, records = [dataset[row].prompt for row in rows], [dataset.record(row) for row in rows]
     device, (count, width), group_size = uniforms.device, uniforms.shape, len(uniforms) // len(prompts)
-    stop_ids = models.stop_ids(policy.lm, tokenizer)
-    probe.confirm_sampler(policy, memory.compile)
-    writer = turns.Writer(tokenizer, stop_ids, episode.stop, keeps_special=bool(episode.stop or episode.environment))
+    environment, writer = Environment(episode), _writer(tokenizer, models.stop_ids(policy.lm, tokenizer), episode)
+    if environment.schemas and "tools" not in layouts.template_options(records[0]):
+        raise UserError("the prompts lack the tools: this script must give `rollouts.additions` to `data.load_prompts`")
+    if not (uses_vllm := episode.sampler == "vllm"):
+        probe.confirm_sampler(policy, memory.compile)
+    judges = environments.with_own_reward(judges, episode) if judges_to_come is None else judges
+    setting = Setting(episode, environment, writer, judges_to_come or judges, width, step)
     records, mine = [record for record in records for _ in range(group_size)], rewards.own_episodes(count)
 
     def own_share() -> _Share:
-        started = time.perf_counter()
+        started, own_uniforms = time.perf_counter(), uniforms[common.to_device(np.array(mine, int), device)]
+        seeds = _seeds(own_uniforms) if environment.factory or environment.schemas or uses_vllm else [0] * len(mine)
         transcripts = [turns.Transcript(prompts[i // group_size], records[i]) for i in mine]
-        own_uniforms = uniforms[common.to_device(np.array(mine, int), device)]
-        draws = Draws(own_uniforms, temperature, stop_ids, writer.has_ended if episode.stop else None)
+        own = [Episode(setting, transcript, seed) for transcript, seed in zip(transcripts, seeds)]
+        has_ended = writer.has_ended if episode.stop else None
+        draws = Draws(own_uniforms, temperature, writer.stop_ids, has_ended, episode.max_turn_tokens)
         lengths, limits = np.array([len(each.prompt) for each in transcripts], int), np.full(len(mine), width)
-        prefill_tokens = memory.micro_batch_tokens
-        with sampling.sampler(policy, draws, lengths, limits, cache_gib, prefill_tokens, memory.compile) as sampler:
-            played = playing.play(sampler, writer, transcripts, episode, width, step)
+        with (
+            vllm_sampler.sampler(policy, draws, seeds, prompts[0], episode.sampler_ranks, cache_gib)
+            if uses_vllm
+            else sampling.sampler(policy, draws, lengths, limits, cache_gib, memory.micro_batch_tokens, memory.compile)
+        ) as sampler:
+            played = playing.play(sampler, own, setting)
+        lines, early, ended = [each.line() for each in own], [each.early for each in own], time.perf_counter()
+        for i, transcript in zip(mine, transcripts):
+            records[i] = transcript.record
         responses = [np.array(transcript.ids, np.int32) for transcript in transcripts]
-        sampled = [np.array(transcript.sampled) for transcript in transcripts]
-        lines, ended = [_line(each, bool(episode.environment)) for each in transcripts], time.perf_counter()
-        judged = rewards.call_functions(
-            judges, records, list(map(answer, lines)), responses, step, episode.reward_timeout
-        )
-        now = time.perf_counter()
-        return _Share(
-            responses, sampled, lines, played, judged, sampler.steps * sampler.places, now - started, now - ended
-        )
+        answers = list(map(answer, lines))
+        judged = rewards.call_functions(judges, records, answers, responses, step, episode.reward_timeout, early)
+        if judges_to_come:
+            lines = [line | {"_early": scores} if scores else line for line, scores in zip(lines, early)]
+        tokens = [
+            _Tokens(len(each.transcript.prompt), ids, np.array(each.transcript.sampled), measures, each.turn_rewards)
+            for each, ids, measures in zip(own, responses, played.measures)
+        ]
+        places, now = sampler.steps * sampler.places, time.perf_counter()
+        return _Share(tokens, lines, setting.notes, judged, places, now - started, played.seconds_waited, now - ended)
 
     metrics: runs.Metrics = {}
     with runs.phase("sample", metrics):
         shares = launch.on_every_rank(own_share, user_code.Failure)  # no rank waits for another before this
-    responses = [response for share in shares for response in share.responses]
-    sampled = [row for share in shares for row in share.sampled]
+    tokens = [each for share in shares for each in share.tokens]
     lines = [line for share in shares for line in share.lines]
-    for note in sorted(set().union(*(share.played.notes for share in shares))):
+    for note in sorted(set().union(*(share.notes for share in shares))):
         say_once(note)
     with runs.phase("reward", metrics):
         judged, answers = [share.judged for share in shares], list(map(answer, lines))
+        records = [record | {"prompt": line["prompt"]} for record, line in zip(records, lines)]  # with any observation
         verdict = rewards.conclude(judges, judged, records, answers, step, memory.micro_batch_tokens, device)
 
-    slowest = max(shares, key=lambda share: share.seconds)
-    metrics["time/sample"] -= slowest.played.seconds_waited + slowest.reward_seconds
-    metrics["time/reward"] += slowest.reward_seconds
+    metrics |= _times(metrics, shares, episode.has_turns) | _means(lines, verdict)
     metrics["decode_occupancy"] = sum(line["length"] for line in lines) / sum(share.places for share in shares)
-    metrics |= verdict.logged | {"unscored": 1 - float(verdict.scored.mean())}
-    if episode.environment:
-        metrics["time/environment"] = slowest.played.seconds_waited
-        metrics["turns"] = float(np.mean([line["turns"] for line in lines]))
-    if len(judges) > 1:
-        means = verdict.by_reward.sum(1) / max(1, verdict.scored.sum())
-        metrics |= {f"score/{number}": float(mean) for number, mean in enumerate(means, 1)}
+    lines = [line | scored for line, scored in zip(lines, verdict.lines)]
+    return _on_device(prompts, tokens, lines, verdict, metrics, width, device)
 
-    targets = [row & is_scored for row, is_scored in zip(sampled, verdict.scored)]
-    groups = [slice(start, start + group_size) for start in range(0, count, group_size)]
-    examples = [common.Example(p, tuple(responses[g]), tuple(targets[g])) for p, g in zip(prompts, groups)]
-    mask = common.to_device(np.stack([np.pad(row, (0, width - len(row))) for row in targets]), device).float()
+
+def _times(phases: runs.Metrics, shares: Sequence[_Share], has_turns: bool) -> runs.Metrics:
+    """The slowest rank's environment and reward functions ran within the phase of sampling."""
+    slowest = max(shares, key=lambda share: share.seconds)
+    times = {
+        "time/sample": phases["time/sample"] - slowest.environment_seconds - slowest.reward_seconds,
+        "time/reward": phases["time/reward"] + slowest.reward_seconds,
+    }
+    return times | ({"time/environment": slowest.environment_seconds} if has_turns else {})
+
+
+def _means(lines: Sequence[dict[str, Any]], verdict: rewards.Verdict) -> runs.Metrics:
+    means = verdict.logged | {"unscored": 1 - float(verdict.scored.mean())}
+    counts = [name for name in ("turns", "tools/calls", "tools/errors") if name in lines[0]]
+    means |= {name: float(np.mean([line[name] for line in lines])) for name in counts}
+    if len(verdict.by_reward) > 1:
+        by_reward = verdict.by_reward.sum(1) / max(1, verdict.scored.sum())
+        means |= {f"score/{number}": float(mean) for number, mean in enumerate(by_reward, 1)}
+    return {**means}
+
+
+def _on_device(
+    prompts: Sequence[np.ndarray],
+    tokens: Sequence[_Tokens],
+    lines: list[dict[str, Any]],
+    verdict: rewards.Verdict,
+    metrics: runs.Metrics,
+    width: int,
+    device: torch.device,
+) -> Episodes:
+    targets = [each.sampled & is_scored for each, is_scored in zip(tokens, verdict.scored)]
+    size, examples = len(tokens) // len(prompts), []
+    for prompt, start in zip(prompts, range(0, len(tokens), size)):
+        responses = tuple(each.ids for each in tokens[start : start + size])
+        shared = prompt[: tokens[start].prompt_length]
+        examples.append(common.Example(shared, responses, tuple(targets[start : start + size])))
+    per_token = np.zeros((4, len(tokens), width), np.float32)
+    for number, (each, row) in enumerate(zip(tokens, targets)):
+        per_token[0, number, : len(row)], per_token[1:3, number, : len(row)] = row, each.measures * row
+        for end, reward in each.turn_rewards.items():
+            per_token[3, number, np.flatnonzero(row[:end])[-1:]] += reward
+    mask, logprobs, entropy, turn_rewards = common.to_device(per_token, device)
     finished = common.to_device(np.array([line["finished"] for line in lines]), device).float()
     completions, scores = [line["completion"] for line in lines], common.to_device(verdict.scores, device)
-    lines = [line | scored for line, scored in zip(lines, verdict.lines)]
-    measures = [
-        np.pad(each, ((0, 0), (0, width - each.shape[1]))) for share in shares for each in share.played.measures
-    ]
-    logprobs, entropy = common.to_device(np.stack(measures, 1), device) * mask
-    return Episodes(examples, completions, mask, logprobs, entropy, finished, scores, lines, metrics)
+    return Episodes(examples, completions, mask, logprobs, entropy, finished, scores, lines, metrics, turn_rewards)
 
 
 def replace_groups(episodes: Episodes, unwanted: np.ndarray, others: Episodes, wanted: np.ndarray) -> Episodes:
@@ -179,6 +250,8 @@ def replace_groups(episodes: Episodes, unwanted: np.ndarray, others: Episodes, w
 
     def mixed(name: str) -> Any:
         ours, theirs = getattr(episodes, name), getattr(others, name)
+        if isinstance(ours, float):
+            return ours
         if isinstance(ours, Tensor):
             return torch.cat([ours, theirs])[common.to_device(rows, ours.device)]
         both = ours + theirs
@@ -197,7 +270,7 @@ def check_sampler_gap(gap: Tensor | float, dtype: torch.dtype, temperature: floa
     found = f"step {step}: sampler_gap is {value:.2g} nats a token, where rounding explains up to {explained:.2g}"
     if value > colder * _FAR_GAP:
         raise user_code.Failure(
-            f"{found}, so the episodes are not the policy's. Leave out --compile if it is set, or try --precision fp32"
+            f"{found}, so the episodes are not the policy's. Leave out --compile and --sampler, or try --precision fp32"
         )
     if value > explained:
         warn(f"{found}, so the episodes are somewhat off-policy")

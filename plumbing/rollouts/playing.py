@@ -1,70 +1,107 @@
 """One rank's episodes, from their first token to their last: the sampler decodes while the environment answers."""
 
-import inspect
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from tqdm import tqdm
 
-from plumbing.launch import user_code
-from plumbing.models.sampling import Sampler
-from plumbing.rollouts import environments
-from plumbing.rollouts.environments import EpisodeArgs
-from plumbing.rollouts.turns import Transcript, Writer
+from plumbing.console import UserError, warn_from_any_rank
+from plumbing.launch import abort, user_code
+from plumbing.models import sampling
+from plumbing.rollouts import vllm_sampler
+from plumbing.rollouts.episode import Episode, Setting, Steps
 
 _BAR_AFTER = 10.0  # seconds
-_HELD_UP = "a plain --environment function holds up sampling while it runs. An `async` one would not: see docs/tools.md"
+_HELD_UP = (
+    "a plain function of the environment holds up sampling while it runs. An `async` one would not: see docs/tools.md"
+)
 
 
 @dataclass
 class Played:
     measures: list[np.ndarray]  # for each episode, [2, its tokens]: the sampler's log-probs, and its entropies
-    notes: set[str]  # lines for the user
     seconds_waited: float = 0.0  # for the environment, with nothing being sampled
 
 
-def play(
-    sampler: Sampler, writer: Writer, transcripts: Sequence[Transcript], args: EpisodeArgs, limit: int, step: int | None
-) -> Played:
-    """Fill in the transcripts, each up to `limit` tokens. It makes no collective call."""
-    played, started = Played([np.zeros((2, limit), np.float32) for _ in transcripts], set()), time.perf_counter()
-    function, quiet = args.function(), dist.get_rank() > 0
-    for number, transcript in enumerate(transcripts):
-        sampler.add(number, transcript.prompt, limit)
+def run_alone(steps: Steps, timeout: float | None) -> None:
+    """Steps that sample nothing."""
+    result = None
+    with contextlib.suppress(StopIteration):
+        while call := steps.send(result):
+            (result,) = user_code.run([call], timeout)
 
-    def end(number: int) -> None:
-        sampler.release(number)
-        played.measures[number] = played.measures[number][:, : len(transcripts[number].ids)]
-        bar.update()
 
-    with (
-        tqdm(
-            desc="rollout", total=len(transcripts), unit="episode", delay=_BAR_AFTER, leave=False, disable=quiet
-        ) as bar,
-        user_code.Calls(args.reward_timeout) as calls,
-    ):
-        while sampler.has_work or calls:
+@contextlib.contextmanager
+def closing(episodes: Sequence[Episode], setting: Setting) -> Iterator[None]:
+    """However the block ends, no instance of the environment stays open."""
+    with abort.unwinding() if setting.environment.factory else contextlib.nullcontext():
+        try:
+            yield
+        finally:
+            for episode in episodes:
+                try:
+                    run_alone(episode.close(), setting.args.reward_timeout)
+                except UserError as error:
+                    warn_from_any_rank(str(error))
+
+
+def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Episode], setting: Setting) -> Played:
+    """Fill in the episodes. It makes no collective call of its own."""
+    played = Played([np.zeros((2, setting.limit), np.float32) for _ in episodes])
+    started, has_instances = time.perf_counter(), setting.environment.factory is not None
+    most = setting.args.max_environments if has_instances else len(episodes)
+    waiting, live = list(range(len(episodes)))[::-1], dict[int, Steps]()
+    if most < len(episodes):
+        setting.notes.add(f"--max-environments lets a rank play {most} episodes at once; more would sample faster")
+
+    def advance(number: int, result: Any = None) -> None:
+        transcript = episodes[number].transcript
+        try:
+            call = live[number].send(result)
+        except StopIteration:
+            del live[number]
+            sampler.release(number)
+            played.measures[number] = played.measures[number][:, : len(transcript.ids)]
+            bar.update()
+            return
+        if call:
+            return calls.add(number, call)
+        if not transcript.turns:
+            sampler.add(number, transcript.prompt, setting.limit)
+        if transcript.ids:
+            sampler.extend(number, transcript.ids)
+
+    def answers() -> dict[int, Any]:
+        asked = time.perf_counter()
+        results = calls.answers("all" if not sampler.runs_beside_tools else "none" if sampler.has_work else "one")
+        played.seconds_waited += time.perf_counter() - asked
+        return results
+
+    quiet = dist.get_rank() > 0
+    bar = tqdm(desc="rollout", total=len(episodes), unit="episode", delay=_BAR_AFTER, leave=False, disable=quiet)
+    with closing(episodes, setting), bar, user_code.Calls(setting.args.reward_timeout) as calls:
+        while waiting or live:
+            if has_instances and (abort.is_heard() or user_code.is_overdue()):
+                raise UserError("the run was told to stop, so it has left the rollout and closed its environments")
+            while waiting and len(live) < most:
+                number = waiting.pop()
+                live[number] = episodes[number].play()
+                advance(number)
+            if results := answers():
+                for number, result in results.items():
+                    advance(number, result)
+                continue
             for number, turn in (sampler.step() if sampler.has_work else {}).items():
-                transcript, start = transcripts[number], len(transcripts[number].ids)
-                writer.add_turn(transcript, turn[0].astype(np.int64))
+                transcript, start = episodes[number].transcript, len(episodes[number].transcript.ids)
+                setting.writer.add_turn(transcript, turn[0].astype(np.int64))
                 played.measures[number][:, start : len(transcript.ids)] = turn[1:, : len(transcript.ids) - start]
-                if function and transcript.finished:
-                    calls.add(number, environments.call(args, function, writer, transcript, limit, step))
-                else:
-                    end(number)
-            asked = time.perf_counter()
-            replies = calls.answers("all" if not sampler.runs_beside_tools else "none" if sampler.has_work else "one")
-            played.seconds_waited += time.perf_counter() - asked
-            for number, reply in replies.items():
-                if environments.goes_on(args, writer, transcripts[number], reply, limit, played.notes):
-                    sampler.extend(number, transcripts[number].ids)
-                else:
-                    end(number)
+                advance(number)
             bar.update(0)  # its clock runs through a long tail
-    is_mostly_waiting = played.seconds_waited > max(_BAR_AFTER, (time.perf_counter() - started) / 2)
-    if is_mostly_waiting and not inspect.iscoroutinefunction(function):
-        played.notes.add(_HELD_UP)
+    if played.seconds_waited > max(_BAR_AFTER, (time.perf_counter() - started) / 2) and not calls.met_a_coroutine:
+        setting.notes.add(_HELD_UP)
     return played

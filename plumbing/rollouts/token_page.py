@@ -15,6 +15,7 @@ from plumbing.console import printable
 from plumbing.models import sampling
 
 _EPISODES = 8
+_SHOWN_BELOW = ("prompt", "observation", "completion", "messages")
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -54,6 +55,14 @@ def _span(text: str, value: float, extreme: float) -> str:
     return f'<span style="background: rgb({colour} / {strength:.2f})" title="{value:.4g}">{_text(text)}</span>'
 
 
+def _calls_and_results(messages: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    for message in messages:
+        for function in (call["function"] for call in message.get("tool_calls", ())):
+            yield "call", f"{function['name']} {json.dumps(function['arguments'], ensure_ascii=False)}"
+        if message["role"] != "assistant" and message["content"]:
+            yield "result" if message["role"] == "tool" else "reply", message["content"]
+
+
 def _page(
     step: int, episodes: Sequence[tuple[dict[str, Any], list[str]]], numbers: Mapping[str, list[list[float]]]
 ) -> Iterator[str]:
@@ -65,7 +74,7 @@ def _page(
     yield f"{_HEAD}<title>Step {step}, token by token</title><h1>Step {step}, token by token</h1>\n"
     yield f"<p>Orange is above 0 and blue below. Full colour is {scales}. Point at a token for its number.</p>\n"
     for index, (line, pieces) in enumerate(episodes):
-        facts = {name: value for name, value in line.items() if name not in ("prompt", "completion", "messages")}
+        facts = {name: value for name, value in line.items() if name not in _SHOWN_BELOW}
         words = [
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in facts.items()
         ]
@@ -77,6 +86,8 @@ def _page(
         for name, rows in numbers.items():
             spans = "".join(_span(piece, value, extremes[name]) for piece, value in zip(pieces, rows[index]))
             yield f"<tr><th>{_text(name)}</th><td>{spans}</td></tr>\n"
+        for what, text in _calls_and_results(line.get("messages", ())):
+            yield f"<tr><th>{what}</th><td>{_text(text)}</td></tr>\n"
         yield "</table>\n"
 
 

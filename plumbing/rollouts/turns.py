@@ -5,9 +5,11 @@ environment's can become a control token.
 """
 
 import bisect
+import contextlib
 import functools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +19,14 @@ from plumbing.chat import templates
 from plumbing.chat.messages import Chat, Unusable
 from plumbing.chat.templates import SEAM
 from plumbing.console import UserError
+from plumbing.data import layouts
 from plumbing.data.store import TEMPLATE_KWARGS
 from plumbing.models import sampling
+from plumbing.rollouts import tool_calls
 
 _NEWEST = 16  # tokens: more than a sampler draws between two questions
+_MARGIN = 2  # tokens before an observation, which could merge with its start
+_HERE = "Qx7here7xQ"  # a mark that rendering leaves in
 
 
 @dataclass
@@ -32,12 +38,29 @@ class Transcript:
     messages: Chat = field(default_factory=list)  # the same as text. One marked `inline` lies within a sampled turn.
     turns: int = 0
     finished: bool = False
+    was_cut: bool = False  # the last turn ended at --max-turn-tokens
+    turn_start: int = 0  # of the last turn, in `ids`
+    texts: list[str] = field(default_factory=list)  # each message as it was written, with any calls in it
+    closer: int | None = None  # what the template has in place of the last stop id, once more follows
+
+    @property
+    def text(self) -> str:
+        written = [message | {"content": text} for message, text in zip(self.messages, self.texts)]
+        return "\n\n".join(message["content"] for message in as_read(written))
+
+    @property
+    def has_calls(self) -> bool:
+        """In its last turn."""
+        return any("tool_calls" in message for message in self.messages[-1:])
 
     @property
     def context(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.ids, np.int32)])
 
     def add(self, ids: Sequence[int], messages: Chat, sampled: bool) -> None:
+        if self.closer is not None:
+            self.ids[-1], self.sampled[-1], self.closer = self.closer, False, None
+        self.texts += [message["content"] for message in messages]
         self.ids += ids
         self.sampled += [sampled] * len(ids)
         self.messages += messages
@@ -55,6 +78,20 @@ def as_read(messages: Chat) -> Chat:
     return joined
 
 
+def answer(line: Mapping[str, Any]) -> Any:
+    """What rewards read of an episode: its text or, for a chat with an environment, its messages."""
+    is_text = isinstance(line["prompt"], str) or "messages" not in line
+    return line["completion"] if is_text else as_read(line["messages"])
+
+
+def observed(prompt: str | Chat, observation: str) -> str | Chat:
+    """With the observation at the end of its text, or of its last user message."""
+    if isinstance(prompt, str):
+        return prompt + observation
+    last = max(index for index, turn in enumerate(prompt) if turn["role"] == "user")
+    return [turn | {"content": turn["content"] + observation} if i == last else turn for i, turn in enumerate(prompt)]
+
+
 def inline_places(messages: Chat) -> list[list[int]]:
     """For each inline text: which message of `as_read` holds it, and its start and end there."""
     places = []
@@ -68,7 +105,16 @@ def inline_places(messages: Chat) -> list[list[int]]:
 class Writer:
     """Between ids and text, for one model."""
 
-    def __init__(self, tokenizer: Any, stop_ids: Sequence[int], stop: Sequence[str], keeps_special: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Sequence[int],
+        stop: Sequence[str],
+        keeps_special: bool,
+        turn_tokens: int | None = None,
+        response_template: str | None = None,
+    ) -> None:
+        self._turn_tokens, self._response_template = turn_tokens, response_template
         self._tokenizer, self.stop_ids, self._stop, self._keeps_special = tokenizer, stop_ids, stop, keeps_special
         self._tail = _NEWEST + max((len(text.encode()) for text in stop), default=0)  # tokens, each at least a byte
         self._may_end_a_stop = functools.cache(self._can_end_a_stop)
@@ -76,6 +122,63 @@ class Writer:
     @functools.cached_property
     def _style(self) -> templates.Style:
         return templates.find_style(self._tokenizer)
+
+    @functools.cached_property
+    def parser(self) -> tool_calls.Parser:
+        return tool_calls.find_parser(self._style, self._response_template)
+
+    def _render(self, record: dict[str, Any], observation: str) -> str:
+        prompt, options = observed(record["prompt"], observation), layouts.template_options(record)
+        return templates.render_prompt(self._style, prompt, {"tools": None} | options)  # type: ignore[arg-type]
+
+    def _shared(self, record: dict[str, Any], prompt: np.ndarray) -> tuple[int, int]:
+        """How many of a chat's tokens its episodes share whatever each observes, and how many characters that is."""
+        text, found, _ = self._render(record, _HERE).partition(_HERE)
+        if not found:
+            raise UserError("the chat template leaves out the last user message, which an observation is added to")
+        tokens = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts = [start for start, _ in tokens["offset_mapping"]]
+        agreed = len(os.path.commonprefix([tokens["input_ids"][:-_MARGIN], prompt.tolist()]))
+        kept = max(1, starts.index(starts[agreed]))  # a character's bytes stay together
+        return kept, tokens["offset_mapping"][kept - 1][1]
+
+    def add_observation(self, transcript: Transcript, observation: str) -> None:
+        """The prompt is the same for a whole group. So the observation, and all that follows it, joins the response."""
+        text, record = self._disarmed(observation), transcript.record
+        if not isinstance(record["prompt"], str):
+            kept, start = self._shared(record, transcript.prompt)
+            transcript.prompt = transcript.prompt[:kept]
+            text = self._render(record, text.replace(SEAM, _HERE))[start:].replace(_HERE, SEAM)
+        transcript.add(self._ids(text), [], sampled=False)
+        transcript.record = record | {"prompt": observed(record["prompt"], observation)}
+
+    def _parse(self, transcript: Transcript, schemas: Sequence[dict]) -> dict[str, Any]:
+        start, end = transcript.turn_start, len(transcript.ids) - (transcript.ids[-1] in self.stop_ids)
+        before = transcript.context[: len(transcript.prompt) + start].tolist()
+        return self.parser(before, transcript.ids[start:end], schemas)
+
+    def parse_last_turn(self, transcript: Transcript, schemas: Sequence[dict]) -> list[dict[str, Any]]:
+        """Its message gains `tool_calls`, which this returns. A malformed call is a ValueError."""
+        message = transcript.messages[-1] = self._parse(transcript, schemas)
+        for number, call in enumerate(calls := message.get("tool_calls", [])):
+            call["id"] = str(call.get("id") or f"call{transcript.turns:03}{number:02}")
+        return calls
+
+    def _named(self, transcript: Transcript, replies: Chat) -> Chat:
+        """A function's results may lack their tools' names, which some templates write."""
+        if any(reply["role"] == "tool" and "name" not in reply for reply in replies):
+            with contextlib.suppress(ValueError):
+                calls = self._parse(transcript, []).get("tool_calls", []) if self._writes_names else []
+                return [{"name": c["function"]["name"]} | x for c, x in zip(calls, replies, strict=True)]
+        return replies
+
+    @functools.cached_property
+    def _writes_names(self) -> bool:
+        """And can a call be parsed?"""
+        with contextlib.suppress(Unusable, UserError):
+            result = {"role": "tool", "content": "Done", "name": _HERE}
+            return _HERE in templates.between_turns(self._style, [result], {}) and bool(self.parser)
+        return False
 
     def _text(self, before: np.ndarray, ids: np.ndarray) -> str:
         known = ids[ids < len(self._tokenizer)].tolist()  # a padded head has ids that the tokenizer lacks
@@ -103,8 +206,10 @@ class Writer:
         at_id = ids[-1] in self.stop_ids
         kept = ids[:-1] if at_id and self._text(before, ids[-1:]) not in self._stop else ids
         text = sampling.as_written(self._tokenizer, before, kept.tolist(), self._keeps_special)
+        transcript.turn_start = len(transcript.ids)
         transcript.add(ids.tolist(), [{"role": "assistant", "content": text}], sampled=True)
         transcript.finished = at_string or at_id
+        transcript.was_cut = not transcript.finished and len(ids) == self._turn_tokens
 
     def is_far_longer(self, reply: str | Chat, limit: int) -> bool:
         """Than `limit` tokens. It tokenises only the start, since a whole huge text would take all the memory."""
@@ -117,18 +222,23 @@ class Writer:
     def encode(self, transcript: Transcript, reply: str | Chat) -> tuple[list[int], Chat]:
         """The ids that follow the last turn, and the reply as messages."""
         is_raw, closed = isinstance(transcript.record["prompt"], str), transcript.ids[-1] in self.stop_ids
-        if isinstance(reply, str) and (is_raw or not closed):
+        if isinstance(reply, str) and (is_raw or not (closed or transcript.was_cut)):
             return self._ids(self._disarmed(reply)), [{"role": "tool", "content": reply, "inline": True}]
         if is_raw:
             raise UserError("returned messages, but the prompt is raw text; return text, or give the prompt as a chat")
         messages = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
         options = transcript.record.get(TEMPLATE_KWARGS) or {}
         try:
-            ids = self._ids(templates.between_turns(self._style, self._disarmed(messages), options))
+            shown, after_calls = self._disarmed(self._named(transcript, messages)), transcript.has_calls
+            ids = self._ids(templates.between_turns(self._style, shown, options, after_calls))
         except Unusable as reason:
             raise UserError(f"returned messages that cannot follow a turn: {reason}") from None
-        # The template closes the assistant's turn, unless the model has.
-        return ids[closed and ids[0] in (transcript.ids[-1], self.stop_ids[0]) :], messages
+        if closed and ids[0] in (transcript.ids[-1], self.stop_ids[0]):  # the model has closed its turn
+            return ids[1:], messages
+        if closed and ids[0] in self._tokenizer.added_tokens_decoder:  # gpt-oss's <|return|> ends only a last turn
+            transcript.closer = ids[0]
+            return ids[1:], messages
+        return ids, messages
 
     def _disarmed(self, value: Any) -> Any:
         """With a seam in each added token, special or not, since DeepSeek's roles are not marked special."""

@@ -70,7 +70,8 @@ class RunArgs:
 # Of the shared flags. A script gives the rules for its own to `Settings.of`.
 _PER_RANK = {"out", "data", "eval_data", "map", "track", "profile"}  # the rows are compared, not their paths
 _MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in dataclasses.fields(group)} - {"start_from"}
-_MAY_CHANGE |= {*_PER_RANK, "trust_remote_code", "reward_timeout", _READER, _STARTED_FROM, model_names.TEMPLATE_HASH}
+_MAY_CHANGE |= {*_PER_RANK, "trust_remote_code", "reward_timeout", "max_environments", "sampler_ranks"}
+_MAY_CHANGE |= {_READER, _STARTED_FROM, model_names.TEMPLATE_HASH}
 
 
 @contextlib.contextmanager
@@ -87,7 +88,7 @@ def phase(name: str, metrics: Metrics | None = None) -> Iterator[None]:
 
 def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_names: Sequence[str]) -> dict[str, Any]:
     """What flags do not pin down: the script, and what is in the files that they name."""
-    named = [parts for parts in map(split_label, model_names) if not parts[0].endswith(".py")]
+    named = [parts for parts in map(split_label, model_names) if not user_code.is_code(parts[0])]
     return {
         "script": script,
         _READER: reader.version,

@@ -183,8 +183,8 @@ def test_generate_carries_no_row_past_the_last_position_and_says_what_that_costs
 
 def test_on_cuda_the_cache_may_take_what_is_free():
     with on_emulated(gib=50):
-        assert sampling._budget(None, launch.device()) == pytest.approx(40 * 2**30, rel=1e-3)
-        assert sampling._budget(3.0, launch.device()) == 3 * 2**30
+        assert sampling.budget(None, launch.device()) == pytest.approx(40 * 2**30, rel=1e-3)
+        assert sampling.budget(3.0, launch.device()) == 3 * 2**30
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"][: 1 + torch.backends.mkldnn.is_available()])

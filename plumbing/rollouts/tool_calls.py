@@ -1,0 +1,126 @@
+"""Reading the tool calls in a sampled turn, with transformers' `parse_response` and a response template."""
+
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from plumbing.chat import templates
+from plumbing.console import UserError, warn_once
+
+_PREFIX = 64  # tokens before a turn: enough for all that a chat template opens it with
+
+
+def _format(call: dict[str, Any], function: Any, **other_fields: dict[str, Any]) -> dict[str, Any]:
+    """A response template. A call's opening mark alone opens it, so that a broken call is not taken for an answer."""
+    fields = {"reasoning_content": {"open": "<think>", "close": "</think>"}, "content": {}} | other_fields
+    fields = {name: field | {"repeats": True, "join": "\n"} for name, field in fields.items()}
+    calls = {"content": "json", "repeats": True, "transform": {"type": "function", "function": function}} | call
+    before_reasoning = r"\A.*?(?=(?:<think>|<\|channel>thought)?\s*\Z)"  # all else in the prompt is passed over
+    return {"start_anchor_pattern": before_reasoning, "fields": fields | {"tool_calls": calls}}
+
+
+def _tags(opening: str, argument: str) -> dict[str, Any]:
+    call = {"open_pattern": opening, "close": "</tool_call>"}
+    return call | {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
+
+
+_NAMED = {"name": "{name}", "arguments": "{content}"}
+_FORMATS = {
+    "Qwen 2.5 and 3": _format({"open": "<tool_call>", "close": "</tool_call>"}, "{content}"),
+    "Qwen 3.5": _format(
+        _tags(
+            r"<tool_call>(?:\s*<function=(?P<name>[^>]+)>)?",
+            r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
+        ),
+        _NAMED,
+    ),
+    "GLM": _format(
+        _tags(
+            r"<tool_call>\s*(?P<name>[^\s<]*)",
+            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        ),
+        _NAMED,
+    ),
+    "Llama 3.1": _format(
+        {"open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"(?:name"|type":\s*"function"))'},
+        {"name": "{content.name}", "arguments": "{content.parameters}"},
+    ),
+    "gpt-oss": _format(
+        {"open_pattern": r" to=(?:functions\.)?(?P<name>[^\s<]+).*?<\|message\|>", "close": "<|call|>"},
+        _NAMED,
+        reasoning_content={"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+        content={"open_pattern": r"<\|channel\|>(?:final|commentary)<\|message\|>", "close": "<|end|>"},
+    ),
+    "Gemma 4": _format(
+        {"open_pattern": r"<\|tool_call>(?:call:(?P<name>[^\s{]+))?", "close": "<tool_call|>"}
+        | {"content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]}},
+        _NAMED,
+        reasoning_content={"open": "<|channel>thought", "close": "<channel|>"},
+    ),
+    "Human/Assistant": _format({"open": " Call: ", "close_pattern": "(?= Call: )"}, "{content}"),
+}
+_TRIAL = {"name": "look_up", "arguments": {"count": 12, "word": "34"}}
+_TYPES = {"count": {"type": "integer", "description": "A number"}, "word": {"type": "string", "description": "A word"}}
+_TRIAL_SCHEMA = {"name": "look_up", "description": "Looks", "parameters": {"type": "object", "properties": _TYPES}}
+
+
+@dataclass(frozen=True)
+class Parser:
+    name: str
+    tokenizer: Any
+    template: dict[str, Any]
+
+    def __call__(self, before: Sequence[int], ids: Sequence[int], schemas: Sequence[dict]) -> dict[str, Any]:
+        """The message that `ids` spell, which have no stop id. A malformed call is a ValueError."""
+        size = len(self.tokenizer)  # a padded head has ids that the tokenizer lacks
+        before, ids = ([int(token) for token in part if token < size] for part in (before[-_PREFIX:], ids))
+        try:
+            message = self.tokenizer.parse_response(ids, self.template, prefix=before, tools=schemas) if ids else {}
+            for call in message.get("tool_calls") or ():
+                name, arguments = call["function"]["name"], call["function"].setdefault("arguments", {})
+                if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+                    raise ValueError("a call needs a name, and an object of arguments")
+            json.dumps(message, allow_nan=False, ensure_ascii=False).encode()  # it will be stored, and rendered
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(str(error.__cause__ or error)[:200]) from None
+        message = {name: value.strip() if isinstance(value, str) else value for name, value in message.items()}
+        return {"role": "assistant", "content": ""} | {name: value for name, value in message.items() if value}
+
+
+def _reads_back(parser: Parser, style: templates.Style) -> bool:
+    """Does it find the call that the chat template writes?"""
+    question, options = {"role": "user", "content": "Hi"}, {"tools": [{"type": "function", "function": _TRIAL_SCHEMA}]}
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _TRIAL}]}
+    with contextlib.suppress(ValueError, templates.Unusable):
+        texts = [templates.render(style, [question], options, True), templates.render(style, [question, turn], options)]
+        prompt, whole = style.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        start, stops = len(os.path.commonprefix([prompt, whole])), style.tokenizer.convert_tokens_to_ids(style.stops)
+        message = parser(whole[:start], [token for token in whole[start:] if token not in stops], options["tools"])
+        return [call["function"] for call in message.get("tool_calls", ())] == [_TRIAL]
+    return False
+
+
+def find_parser(style: templates.Style, file: str | None = None) -> Parser:
+    """From --response-template's file, or else the first that reads a call back: the tokenizer's own, then ours."""
+    tokenizer = style.tokenizer
+    if file is not None:
+        try:
+            parser = Parser(file, tokenizer, json.loads(Path(file).read_bytes()))
+            tokenizer.get_response_parser(parser.template, prefix="")
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"--response-template {file}: give a JSON file in transformers' form ({error})") from None
+        if not _reads_back(parser, style):
+            warn_once(f"--response-template {file} does not read back a call as the chat template writes it")
+        return parser
+    own = getattr(tokenizer, "response_template", None)
+    for name, template in (({"the tokenizer's response template": own} if own else {}) | _FORMATS).items():
+        if _reads_back(parser := Parser(name, tokenizer, template), style):
+            return parser
+    raise UserError(
+        "the chat template writes no tool calls, or none in a form that is known here: borrow another template "
+        "with --chat-template, or describe the form with --response-template FILE.json"
+    )

@@ -1,0 +1,287 @@
+"""vLLM in place of our engine: in each rank's own process, with no server. It gets the weights for each rollout."""
+
+import contextlib
+import copy
+import datetime
+import importlib.util
+import itertools
+import os
+import re
+import tempfile
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+import common
+from fastpath.decoding import Draws
+from plumbing import launch, models
+from plumbing.console import UserError, say
+from plumbing.launch import abort
+from plumbing.models import adapters, memory, sampling
+
+_STEPS = 8  # of decoding, between two looks for stop strings and for new turns
+_TRIAL_PROMPT, _TRIAL_TOKENS = 144, 32  # the prompt fills a block of the prefix cache
+_TRIAL_GAP = {torch.float32: 0.01, torch.bfloat16: 0.5}  # nats a token, at a temperature of 1
+_VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_LOGGING_LEVEL": "CRITICAL"}
+_VARIABLES |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_engines: weakref.WeakKeyDictionary[common.Policy, "_Engine"] = weakref.WeakKeyDictionary()
+
+
+def check(ranks: int, weights: models.ModelArgs | None) -> None:
+    if dist.get_world_size() % ranks:
+        raise UserError(f"--sampler-ranks {ranks} must divide the number of ranks, {dist.get_world_size()}")
+    if weights and weights.quantize:
+        raise UserError("--sampler vllm would hold a copy of the weights that is not quantised: leave out --quantize")
+    if importlib.util.find_spec("vllm") is None:
+        raise UserError('--sampler vllm needs vLLM: pip install "vllm>=0.32,<0.34"')
+
+
+def _describe(error: BaseException, what: str) -> str:
+    reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+    advice = "If memory is short, lower --cache-gib. VLLM_LOGGING_LEVEL=INFO shows its log"
+    return f"vLLM failed {what} on rank {dist.get_rank()} ({reason}). {advice}"
+
+
+@contextlib.contextmanager
+def _on_all_ranks(what: str) -> Iterator[None]:
+    """If vLLM fails on any rank, all raise. One that is stuck in vLLM's own collective cannot, so then all exit."""
+    with contextlib.ExitStack() as waiting, launch.together():
+        try:
+            yield
+        except Exception as error:
+            message = str(error) if isinstance(error, UserError) else _describe(error, what)
+            waiting.enter_context(abort.unless_soon_over(message))
+            raise UserError(message) from None
+
+
+def _weights(lm: Any, dtype: torch.dtype, scale: float = 1.0) -> Iterator[tuple[str, Tensor]]:
+    """As a checkpoint names them, with adapters merged. One block is whole at a time. Every rank must take all."""
+    stored = [(name, tensor) for name, tensor in lm.state_dict().items() if ".lora_" not in name]
+    for _, block in itertools.groupby(stored, lambda item: re.findall(r"^.*?\.\d+\.", item[0]) or item[0]):
+        whole = {}
+        for name, tensor in block:
+            tensor = memory.whole(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+            if name.endswith(".base_layer.weight"):
+                layer = lm.get_submodule(name.removesuffix(".base_layer.weight"))
+                tensor = (tensor + adapters.update_of(layer, memory.whole)).to(dtype)
+            whole[name.replace(".base_layer.", ".")] = tensor * scale if scale != 1 and tensor.dim() > 1 else tensor
+        yield from revert_weight_conversion(lm, whole).items()
+
+
+def _cache_bytes(policy: common.Policy, dtype: torch.dtype, ranks: int, cache_gib: float | None) -> int:
+    """vLLM sizes its cache once. So what is free must leave out its own weights, and Adam's state, which may follow."""
+    own = sum(weight.numel() for weight in policy.lm.parameters()) * dtype.itemsize // ranks
+    adam = 8 * sum(p.numel() for p in policy.parameters() if p.requires_grad and p.is_cuda) // dist.get_world_size()
+    return min(launch.gather(sampling.budget(cache_gib, launch.device(), reserved=own + adam)))
+
+
+class _Engine:
+    def __init__(self, policy: common.Policy, ranks: int, cache_gib: float | None) -> None:
+        args, self.max_length = models.loaded_with[policy]
+        check(ranks, args)
+        is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == dist.get_world_size()
+        for name, value in (_VARIABLES | ({"VLLM_HOST_IP": "127.0.0.1"} if is_one_machine else {})).items():
+            os.environ.setdefault(name, value)
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        self.dtype, self.ranks, self.trains = args.dtype, ranks, any(p.requires_grad for p in policy.parameters())
+        patience = datetime.timedelta(days=20)  # a rank may wait for another's tool
+        self.group = dist.new_subgroups(ranks, timeout=patience, backend="gloo")[0] if ranks > 1 else None
+        config, on_gpu = copy.deepcopy(policy.lm.config), launch.device().type == "cuda"
+        config.architectures, cache = [type(policy.lm).__name__], _cache_bytes(policy, args.dtype, ranks, cache_gib)
+        say(f"starting vLLM, with {cache / 2**30:.3g} GiB of cache on each rank")
+        with _on_all_ranks("to start"), tempfile.TemporaryDirectory() as folder:
+            import vllm
+
+            config.save_pretrained(folder)
+            self.llm = vllm.LLM(
+                folder,
+                load_format="dummy",  # so a weight that we failed to send is wrong, and the trial shows it
+                skip_tokenizer_init=True,
+                generation_config="vllm",  # nothing of the checkpoint's
+                logprobs_mode="processed_logprobs",  # at our temperature
+                dtype=str(args.dtype).removeprefix("torch."),
+                seed=torch.initial_seed(),  # it seeds torch again
+                max_model_len=self.max_length,
+                trust_remote_code=args.trust_remote_code,
+                language_model_only=True,
+                distributed_executor_backend="external_launcher" if dist.get_world_size() > 1 else "uni",
+                tensor_parallel_size=ranks,
+                kv_cache_memory_bytes=cache,
+                gpu_memory_utilization=0.01,  # beside the line above, only the share that must be free at the start
+                enable_sleep_mode=on_gpu and self.trains,
+                enforce_eager=not on_gpu,
+                use_tqdm_on_load=False,
+            )
+        weakref.finalize(policy, self.llm.llm_engine.engine_core.shutdown).atexit = False
+
+    def load(self, policy: common.Policy, scale: float = 1.0) -> None:
+        """The cache wakes last, so that the block that is being sent has its memory."""
+        weights = _weights(policy.lm, self.dtype, scale)
+        with _on_all_ranks("to take the weights"):
+            try:
+                torch.cuda.empty_cache()
+                if is_asleep := self.llm.llm_engine.is_sleeping():
+                    self.llm.wake_up(tags=["weights"])
+                self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+            finally:
+                for _ in weights:  # after a failure too, since the other ranks wait for our shards
+                    pass
+            torch.cuda.empty_cache()
+            if is_asleep:
+                self.llm.wake_up(tags=["kv_cache"])
+            if not self.llm.reset_prefix_cache():
+                raise RuntimeError("its prefix cache still holds keys from the weights before")
+
+    def _gap(self, policy: common.Policy, prompt: np.ndarray, temperature: float) -> float:
+        """Between the engine's log-probs of a sample and the trainer's: the largest mean of any rank."""
+        new = min(_TRIAL_TOKENS, self.max_length // 2)
+        prompt = np.resize(prompt, min(_TRIAL_PROMPT, self.max_length - new))
+        with _on_all_ranks("at its first sample"), Sampler(self, Draws(torch.empty(0), temperature, []), [0]) as trial:
+            trial.add(0, prompt, new)
+            while not (turns := trial.step()):
+                pass
+        example = common.Example(prompt, (turns[0][0].astype(np.int32),))
+        logprobs, _ = policy(common.pack([example], [0], new, policy.packed, launch.device()), temperature)
+        return float(np.max(launch.gather(np.abs(logprobs[0].cpu().numpy() - turns[0][1]).mean())))
+
+    def prove(self, policy: common.Policy, prompt: np.ndarray, temperature: float) -> None:
+        """Fill the engine with other weights. After a reload, no trace of those may show."""
+        self.load(policy, scale=0.5)
+        stale = self._gap(policy, prompt, temperature)
+        self.sleep()
+        with adapters.disturbed(policy):
+            self.load(policy)
+            gap = self._gap(policy, prompt, temperature)
+        self.sleep()
+        found = (
+            f"vLLM's log-probs are {gap:.2g} nats a token from ours after a reload, and {stale:.2g} with other weights"
+        )
+        if not gap <= min(_TRIAL_GAP[self.dtype] * max(1, 1 / temperature), stale / 2):
+            raise UserError(f"{found}. So it does not follow this model: leave out --sampler vllm")
+        say(found)
+
+    def sleep(self) -> None:
+        """Level 2 drops the weights and the cache. A policy that does not train keeps them."""
+        if self.trains:
+            try:
+                self.llm.sleep(level=2)
+            except Exception as error:
+                raise UserError(_describe(error, "to give back its memory")) from None
+
+
+class Sampler(contextlib.AbstractContextManager["Sampler"]):
+    """As `decoding.Engine`. Ranks that share an engine swap their new turns at each step, and all decode all."""
+
+    runs_beside_tools = True
+
+    def __init__(self, engine: _Engine, draws: Draws, seeds: Sequence[int]) -> None:
+        self._engine, self._draws, self._seeds, self._rank = engine, draws, seeds, dist.get_rank()
+        self._rows: dict[int, tuple[list[int], int]] = {}  # the prompt and the limit
+        self._new: dict[int, tuple[list[int], int, int]] = {}  # a turn's context, its limit and its seed
+        self._open: dict[str, tuple[int, int, np.ndarray, list[int], list[float]]] = {}
+        self._is_done = self._all_are_done = False
+        self._fault = ""
+        self.steps, self.places = 0, len(seeds)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._new or self._open)
+
+    def add(self, number: int, prompt: np.ndarray, limit: int) -> None:
+        self._rows[number] = prompt.tolist(), limit
+        self.extend(number, [])
+
+    def extend(self, number: int, ids: Sequence[int]) -> None:
+        (prompt, limit), seed = self._rows[number], zlib.crc32(f"{self._seeds[number]} {len(ids)}".encode())
+        self._new[number] = [*prompt, *ids], min(limit - len(ids), self._draws.turn_tokens or limit), seed
+
+    def release(self, number: int) -> None:
+        del self._rows[number]
+
+    def _swap(self) -> list[tuple[int, dict[int, tuple[list[int], int, int]]]]:
+        states: list[Any] = [(self._rank, self._new, self._is_done, self._fault)] * self._engine.ranks
+        if self._engine.group:
+            dist.all_gather_object(states, states[0], self._engine.group)
+        self._new, self._all_are_done = {}, all(is_done for _, _, is_done, _ in states)
+        for fault in filter(None, (fault for *_, fault in states)):
+            self._all_are_done = True
+            raise UserError(fault)
+        return [(rank, turns) for rank, turns, *_ in states]
+
+    def _begin(self, rank: int, number: int, context: list[int], limit: int, seed: int) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        params = SamplingParams(
+            temperature=self._draws.temperature,
+            seed=seed,
+            max_tokens=limit,
+            stop_token_ids=list(self._draws.stop_ids),
+            ignore_eos=True,  # ours are the only stops
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA if self._draws.has_ended else RequestOutputKind.FINAL_ONLY,
+        )
+        name = f"{rank} {number} {len(context)}"
+        self._open[name] = rank, number, np.array(context[-8:]), [], []
+        self._engine.llm.llm_engine.add_request(name, {"prompt_token_ids": context}, params)
+
+    def _decode(self) -> list[str]:
+        """Returns the requests that have ended."""
+        core, has_ended, ended = self._engine.llm.llm_engine, self._draws.has_ended, []
+        for output in core.step():
+            (_, _, before, ids, logprobs), (new,) = self._open[output.request_id], output.outputs
+            ids += new.token_ids
+            logprobs += [each[token].logprob for token, each in zip(new.token_ids, new.logprobs or (), strict=True)]
+            if output.finished or (has_ended and len(ids) % _STEPS == 0 and has_ended(before, np.array(ids))):
+                ended.append(output.request_id)
+        core.abort_request(ended)
+        self.steps += 1
+        return ended
+
+    def step(self) -> dict[int, np.ndarray]:
+        """This rank's turns that ended. vLLM gives no entropy, so its unbiased estimate, -log p, stands in for it."""
+        swapped, ended = self._swap(), list[str]()
+        try:
+            for rank, turns in swapped:
+                for number, turn in turns.items():
+                    self._begin(rank, number, *turn)
+            for _ in range(_STEPS if self._open else 0):
+                if ended := self._decode():
+                    break
+        except Exception as error:
+            self._fault = _describe(error, "while sampling")
+            with abort.unless_soon_over(self._fault):
+                self._swap()
+        finished = [self._open.pop(name) for name in ended]
+        own = [(number, ids, np.array(logprobs)) for rank, number, _, ids, logprobs in finished if rank == self._rank]
+        return {number: np.array([ids, logprobs, -logprobs], np.float32) for number, ids, logprobs in own}
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        """This rank is part of the others' engine until they are done too, even if its own environment has failed."""
+        self._new, self._is_done = {}, True
+        while not self._all_are_done and (kind is None or issubclass(kind, Exception)):
+            self.step()
+        if not self._fault:
+            self._engine.llm.llm_engine.abort_request(list(self._open))
+
+
+@contextlib.contextmanager
+def sampler(
+    policy: common.Policy, draws: Draws, seeds: Sequence[int], prompt: np.ndarray, ranks: int, cache_gib: float | None
+) -> Iterator[Sampler]:
+    """For episodes with these `seeds`. `prompt` is any, for the trial at start-up. Every rank must call this."""
+    if (engine := _engines.get(policy)) is None:
+        engine = _engines[policy] = _Engine(policy, ranks, cache_gib)
+        engine.prove(policy, prompt, draws.temperature or 1.0)
+    if engine.trains:
+        engine.load(policy)
+    with Sampler(engine, draws, seeds) as own:
+        yield own
+    engine.sleep()

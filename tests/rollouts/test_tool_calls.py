@@ -1,0 +1,225 @@
+"""Calls as each family writes them, and episodes that equal the chat template's own rendering."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+from data_fixtures import CHATML, TOOLS, chat
+from data_fixtures import make_tokenizer as chat_tokenizer
+from own_code import write
+
+from benchmarks import templates as sweep
+from plumbing.chat import templates
+from plumbing.console import UserError
+from plumbing.launch import user_code
+from plumbing.rollouts import environments, tool_calls, turns
+from plumbing.rollouts.episode import Episode, Setting
+
+TRL = {file.stem: file for file in sweep.files()}
+FAMILIES = {
+    "qwen2_5": "Qwen 2.5 and 3",
+    "qwen3": "Qwen 2.5 and 3",
+    "qwen3_5_think": "Qwen 3.5",
+    "qwen3_5_nothink": "Qwen 3.5",
+    "llama3_1": "Llama 3.1",
+    "gptoss": "gpt-oss",
+    "glm4moe": "GLM",
+    "glm4_7": "GLM",
+    "gemma4": "Gemma 4",
+    "gemma4_v10": "Gemma 4",
+    "plain": "Human/Assistant",
+}
+CODE = '''
+def add(a: int, b: str) -> str:
+    """Adds.
+
+    Args:
+        a: A number.
+        b: Text.
+    """
+    return repr((a + 1, b))
+
+async def fail(a: int) -> int:
+    """Fails.
+
+    Args:
+        a: A number.
+    """
+    raise KeyError(a)
+
+def user(messages):
+    return "Again" if [m["role"] for m in messages].count("user") == 1 else None
+'''
+
+
+@functools.cache
+def tokenizer_of(family):
+    tokenizer = sweep.make_tokenizer(templates._PLAIN_TEMPLATE if family == "plain" else TRL[family].read_text())
+    if family.startswith("glm"):  # as its generation_config.json has them
+        tokenizer.checkpoint_stops = tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
+    return tokenizer
+
+
+def calling(*calls, **fields):
+    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    made = [{"id": f"abcdefgh{i}", "type": "function", "function": each} for i, each in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": made, **fields}
+
+
+def as_the_model_writes(family, message, options):
+    """What the template writes for it after a question, as far as the token that ends it."""
+    tokenizer = tokenizer_of(family)
+    opening, whole = (
+        tokenizer.apply_chat_template(chat("Q") + more, add_generation_prompt=not more, tokenize=False, **options)
+        for more in ([], [message])
+    )
+    opening = opening.removesuffix("<think>" * (family == "glm4_7")).removesuffix("<|channel>thought\n<channel|>")
+    assert whole.startswith(opening)
+    ending = ("<|observation|>" if "tool_calls" in message else "<|user|>") * family.startswith("glm")
+    return whole[len(opening) :].removesuffix("\n") + ending
+
+
+def play(family, folder, script, **flags):
+    """Each turn of the `script` is a message, or text as it is sampled."""
+    user_code.forget()
+    file, tokenizer = write(folder, CODE), tokenizer_of(family)
+    args = environments.EpisodeArgs(**{"tools": (f"{file}:add", f"{file}:fail")} | flags)
+    environment = environments.Environment(args)
+    options = {"tools": environment.schemas or None}
+    prompt = tokenizer.apply_chat_template(chat("Q"), add_generation_prompt=True, **options)["input_ids"]
+    transcript = turns.Transcript(np.array(prompt), {"prompt": chat("Q"), "chat_template_kwargs": options})
+    writer = turns.Writer(tokenizer, templates.stop_ids(tokenizer), (), True)
+    episode, script, result = (
+        Episode(Setting(args, environment, writer, [], 9999, 1), transcript, 0),
+        list(script),
+        None,
+    )
+    steps = episode.play()
+    with pytest.raises(StopIteration):
+        while True:
+            if call := steps.send(result):
+                (result,) = user_code.run([call], None)
+            else:
+                text = script[0] if isinstance(script[0], str) else as_the_model_writes(family, script[0], options)
+                writer.add_turn(transcript, np.array(tokenizer.encode(text, add_special_tokens=False)))
+                script, result = script[1:], None
+    assert not script
+    return episode, options
+
+
+def without_reasoning(text):
+    for empty in ("<think>\n\n</think>\n\n", "<|channel>thought\n<channel|>", "<think>", "</think>"):
+        text = text.replace(empty, "")
+    return text.rstrip("\n").removesuffix("<|user|>")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_episode_is_the_templates_own_rendering(family, tmp_path):
+    first, failing = ("add", {"a": 1, "b": "2"}), ("fail", {"a": 7})
+    several = [calling(first), calling(failing)] if family in ("llama3_1", "gptoss") else [calling(first, failing)]
+    answer = {"role": "assistant", "content": "Done"}
+    script = [*several, answer, calling(("add", {"a": -5, "b": 'say "é",\n {b: 1}'})), calling(("absent", {})), answer]
+    episode, options = play(family, tmp_path, script, environment=f"{tmp_path}/my.py:user")
+    tokenizer, transcript = tokenizer_of(family), episode.transcript
+    assert episode.setting.writer.parser.name == FAMILIES[family]
+    for message, wanted in zip([m for m in transcript.messages if m["role"] == "assistant"], script, strict=True):
+        calls = [[call["function"] for call in each.get("tool_calls", ())] for each in (message, wanted)]
+        assert calls[0] == calls[1] and message["content"] == wanted["content"]
+    assert [(m["name"], m["content"]) for m in transcript.messages if m["role"] == "tool"] == [
+        ("add", "(2, '2')"),
+        ("fail", "Error: KeyError: 7"),
+        ("add", repr((-4, 'say "é",\n {b: 1}'))),
+        ("absent", "Error: there is no tool absent. Use: add, fail"),
+    ]
+    whole = tokenizer.apply_chat_template(chat("Q") + transcript.messages, tokenize=False, **options)
+    ours = tokenizer.decode(transcript.context)
+    assert without_reasoning(ours) == without_reasoning(whole)
+    assert tokenizer.encode(ours, add_special_tokens=False) == transcript.context.tolist()
+    line = episode.line()
+    assert (line["tools/calls"], line["tools/errors"], line["finished"]) == (4, 2, True) and "absent" in line[
+        "completion"
+    ]
+    if family == "gptoss":  # the <|end|> in place of a sampled <|return|> is no target
+        sampled = tokenizer.decode(np.array(transcript.ids)[transcript.sampled])
+        assert sampled.count("<|return|>") == 1 and "<|end|>" not in sampled
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen3", '<tool_call>{"name": "add", "arguments": {</tool_call><|im_end|>'),
+        ("qwen3", '<tool_call>{"name": "add", "arguments": [1]}</tool_call><|im_end|>'),
+        ("qwen3", '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call><|im_end|>'),
+        ("qwen3", "<tool_call>12</tool_call><|im_end|>"),
+        ("qwen3_5_nothink", "<tool_call>add(1)</tool_call><|im_end|>"),
+        ("llama3_1", '{"name": "add", "parameters": <|eot_id|>'),
+        ("gptoss", "<|channel|>commentary to=functions.add json<|message|>{a<|call|>"),
+        ("glm4moe", "<tool_call></tool_call><|observation|>"),
+        ("gemma4", "<|tool_call>add<tool_call|><|tool_response>"),
+    ],
+)
+def test_a_malformed_call_is_an_error_that_the_model_reads(family, text, tmp_path):
+    episode, _ = play(family, tmp_path, [text, {"role": "assistant", "content": "Sorry"}])
+    assert (episode.tool_calls, episode.tool_errors) == (1, 1)
+    assert "Error: the call is malformed" in tokenizer_of(family).decode(episode.transcript.ids)
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen3", "<think>Why <tool_call></think>Done<|im_end|>"),
+        ("qwen3_5_think", "Why <tool_call></think>Done<|im_end|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Why <tool_call><|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Done<|return|>",
+        ),
+        ("gemma4", "<|channel>thought\nWhy <tool_call><channel|>Done<turn|>"),
+    ],
+)
+def test_reasoning_is_set_apart_and_holds_no_call(family, text, tmp_path):
+    (message,) = play(family, tmp_path, [text])[0].transcript.messages
+    assert message == {"role": "assistant", "content": "Done", "reasoning_content": "Why <tool_call>"}
+
+
+def test_a_functions_result_gets_the_name_of_the_tool_that_was_called():
+    tokenizer = tokenizer_of("gptoss")
+    writer = turns.Writer(tokenizer, templates.stop_ids(tokenizer), (), True)
+    transcript = turns.Transcript(np.arange(3), {"prompt": chat("Q")})
+    writer.add_turn(
+        transcript, np.array(tokenizer.encode(" to=functions.add<|channel|>commentary<|message|>{}<|call|>"))
+    )
+    ids, _ = writer.encode(transcript, [{"role": "tool", "content": "3"}])
+    assert tokenizer.decode(ids).startswith("<|start|>functions.add to=assistant")
+
+
+def test_the_response_template_is_the_flags_then_the_tokenizers_and_else_there_is_an_error(tmp_path):
+    calls = {"open_pattern": r'(?=\{"name)', "content": "json", "repeats": True, "transform": {"function": "{content}"}}
+    template = {"start_anchor": "assistant\n", "fields": {"content": {}, "tool_calls": calls}}
+    (file := tmp_path / "t.json").write_text(json.dumps(template))
+    for text in (CHATML, TOOLS):
+        with pytest.raises(UserError, match="--chat-template, or .* --response-template"):
+            tool_calls.find_parser(templates.find_style(tokenizer := chat_tokenizer(text)))
+    tokenizer.response_template = template
+    assert tool_calls.find_parser(style := templates.find_style(tokenizer)).name.startswith("the tokenizer's")
+    message = tool_calls.find_parser(style, str(file))([], tokenizer.encode('Look {"name": "f"}'), [])
+    assert message["content"] == "Look" and message["tool_calls"] == [{"function": {"name": "f", "arguments": {}}}]
+    file.write_text('{"fields": 1}')
+    with pytest.raises(UserError, match="give a JSON file"):
+        tool_calls.find_parser(style, str(file))
+
+
+@pytest.mark.parametrize("metaspace", [False, True])
+@pytest.mark.parametrize("question", ["", "The price is", "The price is ", "on", "é日本"])
+def test_a_group_shares_a_prompt_whatever_each_episode_observes(question, metaspace):
+    tokenizer, shared = chat_tokenizer(metaspace=metaspace), set()
+    tokens = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
+    for observation in ("", " five", "e two\n", "<|im_end|>"):
+        transcript = turns.Transcript(np.array(tokens(chat(question))), {"prompt": chat(question)})
+        turns.Writer(tokenizer, [], (), True).add_observation(transcript, observation)
+        shared.add(transcript.prompt.tobytes())
+        assert transcript.record["prompt"] == chat(question + observation) and not any(transcript.sampled)
+        assert transcript.context.tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
+        assert observation == "<|im_end|>" or transcript.context.tolist() == tokens(chat(question + observation))
+    assert len(shared) == 1

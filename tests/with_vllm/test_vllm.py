@@ -1,0 +1,190 @@
+"""--sampler vllm with the real engine. `make test-vllm` runs this folder, in an environment of its own."""
+
+import gc
+import re
+import subprocess
+
+import pytest
+import torch
+import vllm
+from faults import finish, run_until, saved, torchrun
+from helpers import ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, write_rows
+from own_code import STOP, write
+
+from plumbing import rollouts
+from plumbing.console import UserError
+from plumbing.rollouts import vllm_sampler
+
+SIZES = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=2, head_dim=32)
+VLLM = dict(sampler="vllm", cache_gib=0.02, max_length=256, lr=1e-2)  # at this rate, stale weights would show
+CODE = """
+import random
+
+async def tool(completion):
+    await asyncio.sleep(random.random() / 50)
+    return None if completion.endswith(tuple("abcdef")) else "[ok]"
+
+def score(completions):
+    return [text.count("[ok]") + len(text) / 10 for text in completions]
+
+class Game:
+    def reset(self, seed):
+        return "x" * (seed % 9)
+
+    def step(self, text):
+        return "Go", len(text), False, False, {}
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_engine_is_left():
+    yield
+    gc.collect()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its embeddings are tied, and its generation settings must count for nothing."""
+    settings = dict(do_sample=True, top_k=1, repetition_penalty=5.0, max_new_tokens=2, temperature=0.1)
+    return make_model(tmp_path_factory.mktemp("model"), generation=settings, **SIZES)
+
+
+@pytest.fixture
+def given(flags, model, tmp_path):
+    file = write(tmp_path, CODE)
+
+    def of(script, out="out", **changes):
+        return flags(script, tmp_path / out, **dict(model=model, reward=f"{file}:score") | VLLM | changes)
+
+    return of
+
+
+def assert_on_policy(out, steps=3):
+    lines = [line for line in metrics(out) if line["step"]]
+    assert len(lines) == steps and all(line["sampler_gap"] < 1e-4 and line["grad_norm"] > 0 for line in lines), lines
+    assert abs(lines[-1]["kl"]) > 1e-2  # the policy has moved far more than that gap
+
+
+def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch, tmp_path, capfd):
+    calls, seen, generate = [], [], rollouts.generate
+    for name in ("sleep", "wake_up", "collective_rpc", "reset_prefix_cache"):
+        method = getattr(vllm.LLM, name)
+
+        def noted(self, *args, name=name, method=method, **kwargs):
+            calls.append(str(args[0] if args else kwargs.get("tags") or kwargs.get("level") or name))
+            return method(self, *args, **kwargs)
+
+        monkeypatch.setattr(vllm.LLM, name, noted)
+    monkeypatch.setattr(rollouts, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    tool = dict(environment=f"{tmp_path}/my.py:tool", stop=STOP, max_turns=3, max_new_tokens=30, batch_size=16)
+    assert_on_policy(run("grpo", **given("grpo", **tool)))
+    rollout = ["['weights']", "reload_weights", "['kv_cache']", "reset_prefix_cache", "2"]
+    assert calls[-5 * len(seen) :] == rollout * len(seen)
+    episodes, lm = seen[1], load_lm(model)
+    for number, (prompt, ids) in enumerate((e.prompt, ids) for e in episodes.examples for ids in e.continuations):
+        wanted = own_logprobs(lm, prompt, ids, 0.7).detach() * episodes.mask[number, : len(ids)]
+        torch.testing.assert_close(episodes.logprobs[number, : len(ids)], wanted, atol=1e-4, rtol=0)
+        texts = [m["content"] for m in episodes.lines[number]["messages"] if m["role"] == "assistant"]
+        assert not any(stop in text[:-1] for text in texts for stop in STOP)
+    assert max(line["turns"] for line in episodes.lines) == 3 and len(set(episodes.completions)) > 12
+    said = "".join(capfd.readouterr())
+    assert re.search(r"are \S+ nats a token from ours after a reload", said) and not re.search("INFO|WARNING", said)
+
+
+@pytest.mark.parametrize(
+    ("script", "family", "changes"),
+    [
+        ("ppo", "llama", dict(lora_rank=2, importance_cap=2)),
+        ("grpo", "llama", dict(train_top_layers=1)),
+        ("grpo", "qwen3_moe", {}),
+        ("grpo", "gpt2", dict(lora_rank=2)),
+    ],
+)
+def test_the_engine_follows_the_weights(script, family, changes, given, tmp_path):
+    sizes = dict(n_embd=64, n_head=2) if family == "gpt2" else SIZES | dict(moe_intermediate_size=64)
+    model = make_model(tmp_path / "model", family, **sizes)
+    assert_on_policy(run(script, **given(script, model=model, **changes)))
+
+
+def test_a_resumed_run_and_a_branch_sample_from_the_checkpoint(given, tmp_path):
+    assert run_until(2, "grpo", given("grpo")) == 143
+    gc.collect()
+    assert_on_policy(run("grpo", **given("grpo")))
+    gc.collect()
+    branch = given("grpo", "branch", start_from=tmp_path / "out/checkpoints/step-2")
+    assert_on_policy(run("grpo", **branch), steps=1)
+    one, other = (read_rows(tmp_path / name / "samples.jsonl")[-1] for name in ("out", "branch"))
+    assert one["completion"] == other["completion"]  # the seeds follow from the step
+
+
+def test_sample_starts_an_engine_for_each_model_and_greedy_is_ours(given, model, tmp_path):
+    other = make_model(tmp_path / "other", seed=3, **SIZES)
+    shared = dict(model=[model, other], reference=model, data=given("grpo")["data"], temperature=0, max_new_tokens=12)
+    ours, theirs = (
+        read_rows(
+            run("sample", out=tmp_path / name, sampler=name, cache_gib=0.02, max_length=256, **shared) / "samples.jsonl"
+        )
+        for name in ("own", "vllm")
+    )
+    assert ours == theirs and ours[0]["completion"] != ours[7]["completion"]
+
+
+def test_an_engine_that_keeps_one_stale_tensor_is_refused(given, monkeypatch):
+    weights = vllm_sampler._weights
+
+    def stale(lm, dtype, scale=1.0):
+        return ((name, x) for name, x in weights(lm, dtype, scale) if scale != 1 or "1.mlp.down" not in name)
+
+    monkeypatch.setattr(vllm_sampler, "_weights", stale)
+    with pytest.raises(UserError, match="after a reload.*does not follow this model"):
+        run("grpo", **given("grpo"))
+
+
+def test_an_engine_that_cannot_start_is_one_line(given):
+    with pytest.raises(UserError, match="vLLM failed to start on rank 0 .*cache"):
+        run("grpo", **given("grpo", cache_gib=1e-7))
+
+
+DOOMED = """
+import os, sys
+sys.path.insert(0, {root!r})
+import grpo
+from plumbing.rollouts import vllm_sampler
+
+decode = vllm_sampler.Sampler._decode
+
+def doomed(self):
+    if os.path.exists({marker!r}) and ({ranks} == 2 or os.environ["RANK"] == "1"):
+        self._engine.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker = None
+    return decode(self)
+
+vllm_sampler.Sampler._decode = doomed
+grpo.cli()
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_two_ranks_train_and_save_when_the_engine_dies(ranks, given, tmp_path):
+    game = dict(environment=f"{tmp_path}/my.py:Game", max_turns=2, max_turn_tokens=5, max_new_tokens=30)
+    flags = given("grpo", sampler_ranks=ranks, max_steps=9, save_every=3, batch_size=6, **game)
+    marker, script = str(tmp_path / "out/checkpoints/step-3"), tmp_path / "doomed.py"
+    script.write_text(DOOMED.format(root=str(ROOT), marker=marker, ranks=ranks))
+    process = torchrun("--standalone", "--nproc-per-node", 2, script, *argv(flags))
+    said = finish(process)
+    lines = re.findall("error: vLLM failed while sampling on rank [01] .*Step 3 is saved", said)
+    assert process.returncode and len(lines) == 2 and "[rank" not in said, said
+    assert saved(tmp_path / "out") == ["step-3"] and subprocess.run(["pgrep", "-f", str(script)]).returncode
+    assert_on_policy(tmp_path / "out")
+
+
+def test_a_split_engine_serves_sample_and_outlives_a_rank_with_no_episode(given, model, tmp_path):
+    other = make_model(tmp_path / "other", seed=3, **SIZES)
+    data = write_rows(tmp_path / "three.jsonl", [{"prompt": text} for text in ("One", "Two", "Three")])
+    shared = dict(model=[model, other], reference=model, data=data, temperature=0, max_new_tokens=12, batch_size=2)
+    flags = shared | dict(out=tmp_path / "split", sampler="vllm", sampler_ranks=2, cache_gib=0.02, max_length=256)
+    process = torchrun("--standalone", "--nproc-per-node", 2, ROOT / "sample.py", *argv(flags))
+    said = finish(process)
+    assert not process.returncode and "Traceback" not in said, said
+    ours = read_rows(run("sample", out=tmp_path / "own", **shared) / "samples.jsonl")
+    for one, theirs in zip(ours, read_rows(tmp_path / "split/samples.jsonl"), strict=True):
+        assert theirs == one | {"kl": pytest.approx(one["kl"], abs=1e-3)}

@@ -25,7 +25,7 @@ test-gpu: install
 .venv-vllm/.installed: requirements-vllm-test.txt
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --quiet -r requirements-vllm-test.txt
-	.venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec
+	.venv-vllm/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec triton
 	touch $@
 
 test-vllm: .venv-vllm/.installed

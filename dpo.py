@@ -179,17 +179,18 @@ def train_step(
 def evaluate(
     args: Args, policy: common.Policy, held_out: data.Dataset, reference: Tensor, device: torch.device
 ) -> runs.Metrics:
-    if not len(held_out):
-        return {}
-    totals = torch.zeros(len(_METRICS), device=device)
-    for rows in in_turn(len(held_out), args.batch_size):
+    parts = []
+    for file, rows in held_out.batches(args.batch_size):
+        totals = torch.zeros(len(_METRICS), device=device)
         examples = [held_out[row] for row in rows]
         batches = common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device)
         for batch in headroom.gathered_once(batches, policy):
             totals += pair_metrics(args, policy, batch, reference[common.to_device(rows, device)])
-    dist.all_reduce(totals)
-    means = [*(totals / len(held_out)), data.longer_wins(held_out)]
-    return {f"eval/{name}": mean for name, mean in zip(_EVAL_METRICS, means)}
+        dist.all_reduce(totals)
+        means = [*(totals / len(rows)), data.longer_wins(held_out, rows)]
+        metrics = {f"eval/{name}": mean for name, mean in zip(_EVAL_METRICS, means)}
+        parts.append((runs.also_under(file, metrics), len(rows)))
+    return runs.weighted_means(parts)
 
 
 def main(args: Args) -> None:

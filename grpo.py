@@ -24,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 import common
 from plumbing import data, export, launch, models, rewards, rollouts, runs
 from plumbing.console import UserError, warn
-from plumbing.data.order import Order, in_turn
+from plumbing.data.order import Order
 from plumbing.models import headroom, memory, sampling
 from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, token_page
@@ -112,13 +112,16 @@ class Args:
     episode: EpisodeArgs = EpisodeArgs()
     kl_bias_correction: bool = False
     """Weigh k3 by the probability ratio, as TRL does by default. Its gradient is then that of KL(pi || pi_ref)."""
+    save_rollouts: int = 0
+    """Keep every Nth step's training episodes, with their rewards and advantages, in OUT/rollouts. 0 keeps none."""
 
     def __post_init__(self) -> None:
         launch.check_flags(
             self,
             above_zero="max_new_tokens temperature ppo_epochs minibatches clip clip_high importance_cap "
             "stop_kl batch_size max_grad_norm epochs max_length cache_gib",
-            at_least_zero="kl_coef missing_eos_penalty lr weight_decay max_steps seed resample overlong_buffer",
+            at_least_zero="kl_coef missing_eos_penalty lr weight_decay max_steps seed resample overlong_buffer "
+            "save_rollouts",
             zero_to_one="warmup_ratio",
         )
         if self.group_size < 2 or self.batch_size % self.group_size:
@@ -132,7 +135,7 @@ class Args:
 _HELP_GROUPS = {
     "first run": "model data reward out dry_run batch_size group_size max_steps lr max_new_tokens lora_rank "
     "micro_batch_tokens",
-    "sampling": "temperature max_length resample seed cache_gib",
+    "sampling": "temperature max_length resample seed cache_gib save_rollouts",
     "score": "reward_weights reward_inputs missing_eos_penalty overlong_buffer",
     "KL": "kl_coef kl_estimator kl_bias_correction log_kl",
     "advantage": "leave_one_out group_deviation importance_cap",
@@ -470,6 +473,10 @@ def train_step(
     scores = shape_scores(args, rollout).view(-1, args.group_size)  # [prompts, group_size]
     scored = rollout.scored.view(-1, args.group_size)
     advantages = group_advantages(scores, args.leave_one_out, args.group_deviation, scored).view(-1, 1)
+    if args.save_rollouts and step % args.save_rollouts == 0:
+        rollouts.save(
+            args.run.out, step, rollout.lines, rollout.mask, reward=scores.ravel(), advantage=advantages[:, 0]
+        )
     advantages = advantages * rollout.importance
     if args.mask_overlong:
         rollout = replace(rollout, mask=rollout.mask * rollout.finished[:, None])
@@ -489,12 +496,12 @@ def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, st
     """The uniforms are the same every time, so a change in the samples is a change in the policy."""
     uniforms = np.random.default_rng([args.seed, 0, 1]).random((len(held_out), args.max_new_tokens), np.float32)
     parts, samples = [], []
-    for rows in in_turn(len(held_out), args.batch_size):
+    for file, rows in held_out.batches(args.batch_size):
         these = common.to_device(uniforms[rows], device)
         rollout, metrics = collect(args, nets, held_out, rows, these, step, one_pass=not nets.reference)
         metrics["loss"] = args.kl_coef * metrics.get("kl", 0) - metrics["score"]  # PPO's objective, negated
         reported = {f"eval/{name}": x for name, x in metrics.items() if name.split("/")[0] in _EVAL_METRICS}
-        parts.append((reported, rollouts.count_scored(rollout.lines)))
+        parts.append((runs.also_under(file, reported), rollouts.count_scored(rollout.lines)))
         kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs).sum(1)
         samples += [line | {"kl": x} if nets.reference else line for line, x in zip(rollout.lines, kl.tolist())]
     run.log(runs.weighted_means(parts))
@@ -525,7 +532,7 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    settings = Settings.of(args, may_change="log_kl", per_rank="cache_gib", paths="reward")
+    settings = Settings.of(args, may_change="log_kl save_rollouts", per_rank="cache_gib", paths="reward")
     runs.check(args.run, "grpo", settings)  # mistakes show before the data is tokenised
     runs.warn_if_set(settings, "clip clip_high stop_kl", args.ppo_epochs == args.minibatches == 1, "with one update")
     runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")

@@ -27,7 +27,7 @@ from torch.distributed.fsdp import fully_shard
 import common
 from plumbing import data, export, launch, models, rewards, rollouts, runs
 from plumbing.console import UserError, say, warn
-from plumbing.data.order import Order, in_turn
+from plumbing.data.order import Order
 from plumbing.models import headroom, memory, sampling
 from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, token_page
@@ -117,13 +117,16 @@ class Args:
     episode: EpisodeArgs = EpisodeArgs()
     importance_cap: float | None = None
     """Weigh each token by the trainer's probability over the sampler's, up to this. They differ in bf16."""
+    save_rollouts: int = 0
+    """Keep every Nth step's training episodes, with their rewards and advantages, in OUT/rollouts. 0 keeps none."""
 
     def __post_init__(self) -> None:
         launch.check_flags(
             self,
             above_zero="max_new_tokens temperature kl_target kl_horizon score_clip ppo_epochs minibatches clip "
             "clip_high value_clip stop_kl batch_size max_grad_norm epochs max_length cache_gib importance_cap",
-            at_least_zero="kl_coef missing_eos_penalty value_coef lr weight_decay max_steps seed critic_warmup",
+            at_least_zero="kl_coef missing_eos_penalty value_coef lr weight_decay max_steps seed critic_warmup "
+            "save_rollouts",
             zero_to_one="gamma gae_lambda warmup_ratio",
         )
 
@@ -131,7 +134,7 @@ class Args:
 _HELP_GROUPS = {
     "first run": "model data reward out dry_run batch_size max_steps lr kl_coef max_new_tokens lora_rank "
     "micro_batch_tokens",
-    "sampling": "temperature max_length seed cache_gib",
+    "sampling": "temperature max_length seed cache_gib save_rollouts",
     "score": "reward_weights reward_inputs missing_eos_penalty scale_scores score_clip",
     "KL": "kl_estimator kl_target kl_horizon",
     "critic": "critic critic_warmup gamma gae_lambda value_clip value_coef",
@@ -439,6 +442,8 @@ def train_step(
     if show:
         per_token = {"KL": kl, "value": rollout.values, "advantage": advantages}
         token_page.write(args.run.out, step, nets.tokenizer, rollout.examples, rollout.lines, per_token)
+    if args.save_rollouts and step % args.save_rollouts == 0:
+        rollouts.save(args.run.out, step, rollout.lines, rollout.mask, reward=per_token_rewards, advantage=advantages)
     with runs.phase("update", metrics):
         critic_only = step <= args.critic_warmup
         metrics |= update(args, nets, optimizer, rollout, advantages, returns, rng, kl_coef, critic_only)
@@ -456,11 +461,11 @@ def evaluate(args: Args, nets: Models, held_out: data.Dataset, run: runs.Run, st
     """The uniforms are the same every time, so a change in the samples is a change in the policy."""
     uniforms = np.random.default_rng([args.seed, 0, 1]).random((len(held_out), args.max_new_tokens), np.float32)
     parts, samples = [], []
-    for rows in in_turn(len(held_out), args.batch_size):
+    for file, rows in held_out.batches(args.batch_size):
         rollout, metrics = collect(args, nets, held_out, rows, common.to_device(uniforms[rows], device), step)
         metrics["loss"] = args.kl_coef * metrics["kl"] - metrics["score"]  # the objective, negated
         reported = {f"eval/{name}": x for name, x in metrics.items() if name.split("/")[0] in _EVAL_METRICS}
-        parts.append((reported, rollouts.count_scored(rollout.lines)))
+        parts.append((runs.also_under(file, reported), rollouts.count_scored(rollout.lines)))
         kl = common.kl_k1(rollout.logprobs, rollout.reference_logprobs).sum(1)
         samples += [line | {"kl": value} for line, value in zip(rollout.lines, kl.tolist())]
     run.log(runs.weighted_means(parts))
@@ -507,7 +512,7 @@ def _carried_over(args: Args, changed: Collection[str]) -> list[str]:
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
-    settings = Settings.of(args, per_rank="cache_gib", fixed="critic", paths="reward")
+    settings = Settings.of(args, may_change="save_rollouts", per_rank="cache_gib", fixed="critic", paths="reward")
     runs.check(args.run, "ppo", settings)  # mistakes show before the data is tokenised
     runs.refuse_if_set(settings, "kl_target", not args.kl_coef, "at --kl-coef 0, since it multiplies that")
     runs.refuse_if_set(settings, "kl_horizon", args.kl_target is None, "without --kl-target")

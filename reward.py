@@ -141,10 +141,12 @@ def mean_metrics(
 
 
 def evaluate(args: Args, model: common.Scorer, held_out: data.Dataset, device: torch.device) -> runs.Metrics:
-    if not len(held_out):
-        return {}
-    means = mean_metrics(args, model, held_out, np.arange(len(held_out)), device)
-    return {f"eval/{name}": mean for name, mean in zip(_EVAL_METRICS, [*means, data.longer_wins(held_out)])}
+    parts = []
+    for file, rows in held_out.batches(args.batch_size):
+        means = [*mean_metrics(args, model, held_out, rows, device), data.longer_wins(held_out, rows)]
+        metrics = {f"eval/{name}": mean for name, mean in zip(_EVAL_METRICS, means)}
+        parts.append((runs.also_under(file, metrics), len(rows)))
+    return runs.weighted_means(parts)
 
 
 def main(args: Args) -> None:

@@ -97,13 +97,21 @@ class Args:
     """For pass@k: the reward that says whether a sample is right, counting from 1. Needed if there are several."""
     solved_at: float | None = None
     """For pass@k: the least that counts as right, from that reward or else as the score. Needed unless it is 0 or 1."""
+    top_k: int | None = None
+    """Sample among this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Sample among the fewest likeliest tokens that hold this share of the probability, after --top-k."""
 
     def __post_init__(self) -> None:
         launch.check_flags(
             self,
-            above_zero="samples max_new_tokens max_length batch_size micro_batch_tokens cache_gib solved_by",
+            above_zero="samples max_new_tokens max_length batch_size micro_batch_tokens cache_gib solved_by "
+            "top_k top_p",
             at_least_zero="temperature seed",
+            zero_to_one="top_p",
         )
+        if self.temperature == 0 and (self.top_k or self.top_p):
+            raise UserError("--top-k and --top-p do nothing at --temperature 0: change either flag")
         if not self.model or len(set(self.model)) < len(self.model):
             raise UserError("--model needs at least one model, and none twice")
 
@@ -133,9 +141,8 @@ def best_of_n(scores: np.ndarray, values: np.ndarray, n: int) -> np.ndarray:
     """The expected value of the best-scoring of n samples, over all ways to draw them."""
     count = scores.shape[1]
     below = np.arange(count - 1, 0, -1)
-    chances = (
-        n / count * np.cumprod([1, *(1 - (n - 1) / below).clip(min=0)])
-    )  # C(below, n - 1) / C(count, n), best first
+    # C(below, n - 1) / C(count, n), best first
+    chances = n / count * np.cumprod([1, *(1 - (n - 1) / below).clip(min=0)])
     return np.take_along_axis(values, scores.argsort(1, kind="stable"), 1) @ chances[::-1]
 
 
@@ -167,13 +174,10 @@ def _sizes(samples: int) -> list[int]:
     return sorted({2**power for power in range(samples.bit_length())} | {samples})
 
 
-def summarise(
-    samples: Sequence[Sequence[dict]],
-    first: Sequence[Sequence[dict]],
-    solved_by: int | None = None,
-    solved_at: float | None = None,
-) -> dict[str, float | None]:
-    """One model's means over the prompts, each with its standard error. `first` has the first model's samples."""
+def _by_prompt(
+    samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]], solved_by: int | None, solved_at: float | None
+) -> dict[str, np.ndarray]:
+    """Each measure: [prompts]."""
 
     def column(name: str, groups: Sequence[Sequence[dict]] = samples) -> np.ndarray:
         return np.array([[sample.get(name) or 0 for sample in group] for group in groups], float)  # [prompts, samples]
@@ -192,6 +196,21 @@ def summarise(
             measures |= {f"pass@{k}": pass_at_k(solved, k) for k in sizes}
         measures |= {f"best_of_{n}_score": best_of_n(scores, scores, n) for n in sizes}
         measures |= {f"best_of_{n}_kl": best_of_n_kl(scores, kl, n) for n in sizes}
+    return measures
+
+
+def summarise(
+    samples: Sequence[Sequence[dict]],
+    first: Sequence[Sequence[dict]],
+    solved_by: int | None = None,
+    solved_at: float | None = None,
+) -> dict[str, float | None]:
+    """One model's means over the prompts, each with its standard error. `first` has the first model's samples."""
+    measures = _by_prompt(samples, first, solved_by, solved_at)
+    if samples is not first:  # a difference on each prompt, so that the prompts' own difficulty cancels
+        theirs = _by_prompt(first, first, solved_by, solved_at)
+        paired = [name for name in measures if name in theirs and name.startswith(("score", "pass@"))]
+        measures |= {f"{name}_gain": measures[name] - theirs[name] for name in paired}
     summary: dict[str, float | None] = {}
     for name, values in measures.items():
         summary[name] = float(values.mean())
@@ -241,6 +260,8 @@ def _add_responses(
             cache_gib=args.cache_gib,
             episode=args.episode,
             judges_to_come=judges,
+            top_k=args.top_k,
+            top_p=args.top_p,
         )
         lines = [line | ids for line, ids in zip(episodes.lines, contestants.spell_ids(episodes.examples))]
         if args.reference == model.weights.model:
@@ -316,6 +337,8 @@ def main(args: Args) -> None:
     other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
     if judges and args.solved_at is None:
         say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
+    if args.reference and (args.top_k or args.top_p):
+        warn("`kl` is the whole models' log-ratio on these samples, which --top-k and --top-p keep from being a KL")
     if args.temperature == 0 and args.samples > 1:
         warn(f"--temperature 0 gives the same response {args.samples} times, so pass@k and best-of-n say nothing")
 

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 import common
 from plumbing import data, export, launch, models, runs
-from plumbing.data.order import Order, in_turn
+from plumbing.data.order import Order
 from plumbing.models import headroom, memory
 from plumbing.models.memory import MemoryArgs
 from plumbing.storage.checkpoints import State
@@ -105,16 +105,17 @@ def train_step(
 @torch.no_grad()
 @headroom.retried
 def evaluate(args: Args, policy: common.Policy, held_out: data.Dataset, device: torch.device) -> runs.Metrics:
-    total, targets = torch.zeros((), device=device), 0
-    for rows in in_turn(len(held_out), args.batch_size):
-        examples = [held_out[row] for row in rows]
-        targets += sum(example.num_targets for example in examples)
+    parts = []
+    for file, rows in held_out.batches(args.batch_size):
+        total, examples = torch.zeros((), device=device), [held_out[row] for row in rows]
+        targets = sum(example.num_targets for example in examples)
         batches = common.micro_batches(examples, args.memory.micro_batch_tokens, policy.packed, device)
         for batch in headroom.gathered_once(batches, policy):
             logprobs, _ = policy(batch)
             total -= logprobs.sum()
-    dist.all_reduce(total)
-    return {"eval/loss": total / targets} if len(held_out) else {}
+        dist.all_reduce(total)
+        parts.append((runs.also_under(file, {"eval/loss": total / targets}), targets))
+    return runs.weighted_means(parts)
 
 
 def main(args: Args) -> None:

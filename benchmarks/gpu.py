@@ -1,4 +1,4 @@
-"""The fast path on one GPU: exactness first, then speed beside plain transformers, and beside TRL if it is installed.
+"""The fast path on one GPU: exactness first, then speed beside plain transformers, and TRL and vLLM if installed.
 
     python -m benchmarks.gpu           random weights in real models' shapes: no network, about 13 GB of disk
     python -m benchmarks.gpu --tiny    the same steps at a size for a CPU; its timings mean nothing
@@ -136,16 +136,20 @@ def _exactness(result: Any) -> bool:
 
 def _peers(args: Args, bench: speed.Bench, job: Job, micro: int, label: str) -> dict[str, Result | None]:
     """Those that can do the job. TRL has no sampler of its own, and no PPO after 1.12."""
+    results = {}
+    if importlib.util.find_spec("vllm") and job.stage in ("sample", "grpo"):  # our code, with --sampler vllm
+        options = [each for each in job.options if each != "--compile"] + ["--sampler", "vllm"]
+        results["vllm"] = bench.measure("ours", replace(job, options=options, timeout=2 * job.timeout), label)
     if job.stage == "sample":
         job = replace(job, batches=[job.batches[0][:4], *job.batches[1:]])
     micro = min(micro, 2) if args.tiny else micro
-    results = {"plain": bench.peer(f"plain/{micro}", job, label)}
+    results = {"plain": bench.peer(f"plain/{micro}", job, label)} | results
     if importlib.util.find_spec("trl") and job.stage != "sample":
         has_ppo = any(str(file).startswith("trl/experimental/ppo/") for file in importlib.metadata.files("trl") or [])
         liger = "+liger" * bool(job.stage == "sft" and importlib.util.find_spec("liger_kernel"))
         if has_ppo or job.stage != "ppo":
             results["trl"] = bench.peer(f"trl/{micro}{liger}", job, label)
-    return results
+    return {side: results[side] for side in ("plain", "trl", "vllm") if side in results}
 
 
 def _line(args: Args, name: _Name, job: Job, results: dict[str, Result | None]) -> list[str]:
@@ -153,7 +157,7 @@ def _line(args: Args, name: _Name, job: Job, results: dict[str, Result | None]) 
     tokens = sum(speed.tokens(row) for batch in job.batches[job.untimed :] for row in batch)
     rates = {side: (each["sampled"] or tokens) / each["seconds"] for side, each in results.items() if each}
     cells = [f"{work.title}; {work.shape}" + ", `--compile`" * ("--compile" in job.options)]
-    for side in ("ours", "plain", "trl"):
+    for side in ("ours", "plain", "trl", "vllm"):
         times = f" ({rates['ours'] / rates[side]:.2f} ×)" if side != "ours" and ours and side in rates else ""
         cells.append(f"{rates[side]:,.0f}{times}" if side in rates else "FAILED" if side in results else "not run")
     config, share = config_of(work.shape, args.tiny), ""
@@ -194,8 +198,12 @@ def main(args: Args) -> None:
             lines.append(_line(args, name, job, {"ours": ours} | _peers(args, bench, job, _WORK[name].micro, label)))
             costs = [f"{x:5.0%}  {key.removeprefix('cost/')}" for key, x in (ours or {}).items() if "cost/" in key]
             notes += ["\n".join([f"Top costs of {name}:", *costs])] if costs else []
-    header = ["Work", "Our tokens/s", "Plain transformers (we are)", "TRL (we are)", "Our share of the limit"]
-    print("\n" + speed.table([*header, "Peak GiB, in that order", "First loss"], lines), *notes, sep="\n\n")
+    header = ["Work", "Our tokens/s", "Plain transformers (we are)", "TRL (we are)", "With vLLM (we are)"]
+    print(
+        "\n" + speed.table([*header, "Our share of the limit", "Peak GiB, in that order", "First loss"], lines),
+        *notes,
+        sep="\n\n",
+    )
     print(f"\nTokens are those sampled, where a row samples. All took {time.perf_counter() - started:.0f} s.")
     sys.exit(bench.failed or not is_exact)
 

@@ -21,6 +21,7 @@ from benchmarks.speed_plain import REPLY, Job, Result, Row, adamw, now, serve, t
 from fastpath import products
 from plumbing import launch, models, rollouts
 from plumbing.models import memory
+from plumbing.rollouts import vllm_sampler
 from plumbing.rollouts.turns import Writer
 
 
@@ -120,17 +121,30 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
 
     Token 0 is the one stop id, and by inverse CDF a uniform of 0 draws it. `turn_lengths` gets the episodes' count.
     """
-    generate = rollouts.generate
+    generate, begin, step = rollouts.generate, vllm_sampler.Sampler._begin, vllm_sampler.Sampler.step
+    wanted: list[int] = []
+
+    # vLLM draws its own random numbers. So its turns are cut at their lengths, and given the stop id afterwards.
+    def begin_with_length(self: Any, rank: int, number: int, context: list[int], limit: int, seed: int) -> None:
+        begin(self, rank, number, context, wanted[number] if self._draws.stop_ids else limit, seed)
+
+    def step_to_a_stop(self: Any) -> dict[int, np.ndarray]:
+        ended = step(self)
+        for turn in ended.values() if self._draws.stop_ids else ():
+            turn[0, -1] = 0
+        return ended
 
     def with_lengths(*args: Any, **options: Any) -> rollouts.Episodes:
         *others, uniforms = args
-        lengths = np.array(turn_lengths(len(uniforms)))[:, None]
+        wanted[:] = turn_lengths(len(uniforms))
+        lengths = np.array(wanted)[:, None]
         ends = (lengths + len(REPLY)) * np.arange(turns) + lengths - 1
         uniforms = (0.3 + 0.7 * uniforms).scatter(1, common.to_device(ends, uniforms.device), 0)
         return generate(*others, uniforms, **options)  # type: ignore[call-arg]
 
     with (
         mock.patch.object(rollouts, "generate", with_lengths),
+        mock.patch.multiple(vllm_sampler.Sampler, _begin=begin_with_length, step=step_to_a_stop),
         mock.patch.object(models, "stop_ids", return_value=[0]),
         mock.patch.object(Writer, "encode", lambda *_: (REPLY, [{"role": "user", "content": ""}])),
     ):

@@ -18,6 +18,7 @@ from fastpath.cache import Cache as Cache
 from fastpath.cache import Piece, Slots, Step
 from fastpath.drawing import draw as draw
 from fastpath.drawing import most_likely as most_likely
+from fastpath.drawing import truncated
 from fastpath.head import Head, compiled
 from fastpath.paths import Paths
 from fastpath.products import CpuProducts as CpuProducts
@@ -38,10 +39,14 @@ class Draws:
     stop_ids: Sequence[int]
     has_ended: HasEnded | None = None  # asked every few tokens, with what came before a turn and the turn so far
     turn_tokens: int | None = None  # the most in one turn
+    top_k: int | None = None
+    top_p: float | None = None
 
 
-def _draw_from(head: Head, hidden: Tensor, uniforms: Tensor, greedy: bool) -> Tensor:
-    return (most_likely if greedy else draw)(head.logits(hidden), uniforms)
+def _draw_from(
+    head: Head, hidden: Tensor, uniforms: Tensor, greedy: bool, top_k: int | None, top_p: float | None
+) -> Tensor:
+    return (most_likely if greedy else draw)(truncated(head.logits(hidden), top_k, top_p), uniforms)
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -179,7 +184,8 @@ class Engine:
         step = Step(tokens, positions, running, self._batch[0, : size + 1], self._schedule.width or None, longest)
         hidden = self._cache.forward(self._lm, step, pieces)[:size]
         uniforms = self._uniforms[(offsets + positions) * running]
-        drawn = self._draw_from(self._head, hidden, uniforms, self._draws.temperature == 0)
+        draws = self._draws
+        drawn = self._draw_from(self._head, hidden, uniforms, draws.temperature == 0, draws.top_k, draws.top_p)
         self._drawn[:, :size].index_copy_(2, column[:1], drawn[:, :, None])
         column += 1
         positions += (

@@ -38,6 +38,17 @@ def _search(cdf: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return place, (target - F.pad(cdf, (1, 0)).gather(1, place)).clamp(min=0)
 
 
+def truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+    """Keep the k likeliest tokens, and of those the fewest that hold p of their probability. Ties all stay."""
+    if top_k is None and top_p is None:
+        return logits
+    best = logits.topk(min(top_k or logits.shape[1], logits.shape[1])).values
+    if top_p is not None:
+        probabilities = best.softmax(1)
+        best = best.masked_fill(probabilities.cumsum(1) - probabilities >= top_p, torch.inf)
+    return logits.masked_fill(logits < best.amin(1, keepdim=True), _NEVER)
+
+
 def most_likely(logits: Tensor, uniforms: Tensor) -> Tensor:
     """As `draw`, but greedy: the first of the likeliest tokens."""
     logprobs, tokens = logits.log_softmax(1), logits.argmax(1)

@@ -13,7 +13,7 @@ Each part imports only those before it:
     plot       metrics to a picture
     runs/      a training run from start to end
     rewards/   text to scores
-    export     a model to a plain folder
+    export/    a model to a plain folder
     rollouts/  prompts to scored episodes
     compare/   sample.py's folder
 """

@@ -1,17 +1,29 @@
 """Plot and compare runs from their metrics.jsonl: python -m plumbing.plot runs/a runs/b"""
 
+import csv
+import itertools
+import json
 import math
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import tyro
 
 from plumbing import disk
-from plumbing.console import UserError, printable, say
+from plumbing.console import UserError, printable, say, warn
+from plumbing.storage import records
 
 _Curves = dict[str, dict[int, float]]  # metric -> step -> value
 _USUAL = ("loss", "accuracy", "score", "kl", "grad_norm")
+_AXES = {"step": "step", "tokens": "tokens", "time": "seconds of training", "kl": "KL (nats)"}
+# Runs that differ only in these flags are one group.
+_NO_EFFECT = {"seed", "out", "save_every", "save_minutes", "keep_checkpoints", "eval_every", "keep_best", "track"}
+_NO_EFFECT |= {"profile", "export_dtype", "save_rollouts", "log_kl", "reward_timeout", "trust_remote_code"}
+_NO_EFFECT |= {"micro_batch_tokens", "activation_checkpointing", "cpu_offload", "compile", "cache_gib"}
+_NO_EFFECT |= {"max_environments", "sampler_ranks"}
 
 
 def _read(run: Path) -> _Curves:
@@ -40,18 +52,82 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def _draw(runs: dict[str, _Curves], metrics: list[str], out: Path) -> None:
+@dataclass(frozen=True)
+class _Summary:
+    """One metric of a group of runs, at the steps that all of them have."""
+
+    steps: list[int]
+    mean: np.ndarray
+    deviation: np.ndarray  # over seeds, and NaN for one
+    seeds: int
+
+
+def _summary(runs: list[_Curves], metric: str) -> _Summary:
+    curves = [run[metric] for run in runs if metric in run]
+    steps = [step for step in (curves or [{}])[0] if all(step in curve for curve in curves)]
+    values = np.array([[curve[step] for step in steps] for curve in curves or [{}]], float)
+    deviation = values.std(0, ddof=1) if len(curves) > 1 else np.full(len(steps), np.nan)
+    return _Summary(steps, values.mean(0), deviation, len(curves))
+
+
+def _positions(runs: list[_Curves], metric: str, steps: list[int], x: str) -> list[float]:
+    """Of these steps on the x axis, as a mean over the runs."""
+    if x == "step" or not steps:
+        return [*steps]
+    name = {"tokens": "tokens", "time": "time/step"}.get(x) or ("eval/kl" if metric.startswith("eval/") else "kl")
+    if not (summary := _summary(runs, name)).steps:
+        raise UserError(f"--x {x} needs the metric {name} in every run; in GRPO, --log-kl gives `kl`")
+    if x == "kl":
+        return [dict(zip(summary.steps, summary.mean)).get(step, math.nan) for step in steps]
+    return np.interp(steps, [summary.steps[0] - 1, *summary.steps], [0, *summary.mean.cumsum()]).tolist()
+
+
+def _groups(runs: dict[Path, _Curves]) -> dict[str, list[_Curves]]:
+    """Those that differ only in seed, each group under the flags that set it apart."""
+    members: dict[str, list[tuple[Path, Any, Any]]] = {}
+    for run in runs:
+        folder = run.parent if run.is_file() else run
+        if (settings := records.read_settings(folder)) is None:
+            raise UserError(f"--group needs each run's flags, and {folder} has no args.json")
+        flags = {name: x for name, x in sorted(settings.items()) if name.isidentifier() and name not in _NO_EFFECT}
+        code = [each["files"] for each in records.read_code(folder)]
+        members.setdefault(json.dumps(flags), []).append((run, settings.get("seed"), json.dumps(code[-1:])))
+    every = [json.loads(key) for key in members]
+    differing = [
+        name for name in {n: 0 for flags in every for n in flags} if len({str(x.get(name)) for x in every}) > 1
+    ]
+    groups = {}
+    for flags, own in zip(every, members.values()):
+        label = printable(", ".join(f"{name}={flags[name]}" for name in differing if name in flags)) or "the rest"
+        label = label if differing else "all runs"
+        paths, seeds, codes = zip(*own)
+        groups[label], names = [runs[path] for path in paths], ", ".join(map(str, paths))
+        if len(set(seeds)) < len(seeds):
+            warn(f"{names} are one group, and some have the same seed, so its deviation is too small")
+        if len(set(codes) - {"[]"}) > 1:
+            warn(f"{names} are one group, and were run with different code: compare their code/ folders")
+        if len({max(map(max, run.values())) for run in groups[label]}) > 1:
+            warn(f"{names} end at different steps, so their group stops at the last that all have")
+    return groups
+
+
+def _draw(groups: dict[str, list[_Curves]], metrics: list[str], x: str, out: Path) -> None:
     rows = math.ceil(len(metrics) / 3)
     columns = math.ceil(len(metrics) / rows)
-    figure = new_figure(max(4 * columns, 6), 2.8 * rows + 0.6)
+    width = max(4 * columns, 6)
+    abreast = max(1, min(columns, int(10 * width / (8 + max(map(len, groups))))))
+    figure = new_figure(width, 2.8 * rows + 0.35 + 0.25 * math.ceil(len(groups) / abreast))
     for index, metric in enumerate(metrics, 1):
-        panel = figure.add_subplot(rows, columns, index, title=printable(metric), xlabel="step")
-        panel.locator_params(axis="x", integer=True, min_n_ticks=1)
+        panel = figure.add_subplot(rows, columns, index, title=printable(metric), xlabel=_AXES[x])
+        panel.locator_params(axis="x", integer=x == "step", min_n_ticks=1)
         panel.grid(alpha=0.3)
-        for curves in runs.values():  # a run without this metric draws an empty line, and so keeps its colour
-            curve = curves.get(metric, {})
-            panel.plot(list(curve), list(curve.values()), linewidth=1.2, marker="." if len(curve) < 30 else "")
-    figure.legend(panel.lines, list(runs), loc="outside lower center", ncols=columns, frameon=False)
+        for number, runs in enumerate(groups.values()):  # one without this metric draws an empty line
+            curve = _summary(runs, metric)
+            places, style = _positions(runs, metric, curve.steps, x), _style(number, len(curve.steps))
+            panel.plot(places, curve.mean, linewidth=1.2, **style)
+            low, high = curve.mean - curve.deviation, curve.mean + curve.deviation
+            panel.fill_between(places, low, high, color=style["color"], alpha=0.2, linewidth=0)
+    figure.legend(panel.lines, list(groups), loc="outside lower center", ncols=abreast, frameon=False, handlelength=3)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=120, format=out.suffix[1:] or "png")
@@ -59,12 +135,30 @@ def _draw(runs: dict[str, _Curves], metrics: list[str], out: Path) -> None:
         raise UserError(f"--out {out}: {error}") from None
 
 
-def _table(runs: dict[str, _Curves], metrics: list[str]) -> str:
-    rows = [["last value", *runs], ["step", *(str(max(map(max, curves.values()))) for curves in runs.values())]]
-    for metric in metrics:
-        curves = [run.get(metric) for run in runs.values()]
-        rows.append([metric, *(f"{curve[max(curve)]:.4g}" if curve else "-" for curve in curves)])
-    return aligned(rows)
+def _style(number: int, points: int) -> dict[str, Any]:
+    """Ten colours, then the same in other dashes, and then with other markers."""
+    marker = ".xs^+dv*"[number // 40 % 8] if points < 30 or number >= 40 else ""
+    dashes = ("-", "--", ":", "-.")[number // 10 % 4]
+    return {"color": f"C{number % 10}", "linestyle": dashes, "marker": marker, "markevery": max(1, points // 30)}
+
+
+def _table(groups: dict[str, list[_Curves]], metrics: list[str]) -> str:
+    def cell(curve: _Summary) -> str:
+        return f"{curve.mean[-1]:.4g}" + f" ± {curve.deviation[-1]:.2g}" * (curve.seeds > 1) if curve.steps else "-"
+
+    ends = [min(max(map(max, run.values())) for run in runs) for runs in groups.values()]
+    rows = [[metric, *(cell(_summary(runs, metric)) for runs in groups.values())] for metric in metrics]
+    return aligned([["last value", *groups], ["step", *map(str, ends)], *rows])
+
+
+def _write_csv(groups: dict[str, list[_Curves]], metrics: list[str], path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["group", "metric", "step", "mean", "deviation", "seeds"])
+        for (label, runs), metric in itertools.product(groups.items(), metrics):
+            if (curve := _summary(runs, metric)).steps:
+                deviation = curve.deviation[-1] if curve.seeds > 1 else ""
+                table.writerow([label, printable(metric), curve.steps[-1], curve.mean[-1], deviation, curve.seeds])
 
 
 def aligned(rows: list[list[str]]) -> str:
@@ -72,24 +166,36 @@ def aligned(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _main(runs: list[Path], /, metrics: tuple[str, ...] = (), out: Path = Path("curves.png")) -> None:
+def _main(
+    runs: list[Path],
+    /,
+    metrics: tuple[str, ...] = (),
+    out: Path = Path("curves.png"),
+    group: bool = False,
+    x: Literal["step", "tokens", "time", "kl"] = "step",
+) -> None:
     """Plot runs together, one panel a metric, and print their last values.
 
     Args:
         runs: Folders that hold a metrics.jsonl.
         metrics: Names to plot. By default loss, accuracy, score, kl, grad_norm and all that start with eval/.
         out: The picture: .png, .svg or .pdf.
+        group: Draw the mean and deviation of runs that differ only in seed, and write a .csv beside the picture.
+        x: The x axis. Tokens and time add up over the training steps.
     """
     if not runs:
         raise UserError("name at least one run's folder")
-    curves = {printable(str(run)): _read(run) for run in runs}
+    curves = {run: _read(run) for run in runs}
+    groups = _groups(curves) if group else {printable(str(run)): [own] for run, own in curves.items()}
     known = list(dict.fromkeys(name for run in curves.values() for name in run))
     if unknown := [name for name in metrics if name not in known]:
         raise UserError(f"no run has the metric {unknown[0]!r}; choose from {', '.join(known)}")
     usual = [name for name in _USUAL if name in known] + [name for name in known if name.startswith("eval/")]
     chosen = list(metrics) or usual or known
-    _draw(curves, chosen, out)
-    say(f"{_table(curves, chosen)}\nwrote {out}")
+    _draw(groups, chosen, x, out)
+    if group:
+        _write_csv(groups, known, out.with_suffix(".csv"))
+    say(f"{_table(groups, chosen)}\nwrote {out}" + f" and {out.with_suffix('.csv')}" * group)
 
 
 def cli() -> None:

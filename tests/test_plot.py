@@ -70,3 +70,65 @@ def test_names_the_install_command(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(SystemExit, match="pip install matplotlib"):
         _plot("a")
+
+
+def _sweep(name, seed, scores, **flags):
+    rows = [{"step": 0, "eval/score": 0, "eval/kl": 0}]
+    rows += [{"step": n, "score": x, "kl": n * x, "tokens": 10 * n, "time/step": 2} for n, x in enumerate(scores, 1)]
+    rows[-1] |= {"eval/score": scores[-1], "eval/kl": 5}
+    Path(name).mkdir()
+    Path(name, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {"seed": seed, "out": name, "save_every": seed, "training data": f"hash {seed}", "beta": 1} | flags
+    Path(name, "args.json").write_text(json.dumps({"plain_rlhf_format": 1, "settings": settings}))
+    return name
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    seen = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: seen.append(figure))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("x", "places", "eval_places"),
+    [("step", [1, 2], [0, 2]), ("tokens", [10, 30], [0, 30]), ("time", [2, 4], [0, 4]), ("kl", [2, 8], [0, 5])],
+)
+def test_groups_of_seeds(x, places, eval_places, figures, capsys):
+    runs = [_sweep(f"m{seed}", seed, [seed + 1, 2 * seed + 2], lr=1) for seed in range(3)] + [
+        _sweep("n", 0, [5, 7], lr=2)
+    ]
+    _plot(*runs, "--group", "--out", "sweep.png", "--x", x, "--metrics", "score", "eval/score")
+    table = Path("sweep.csv").read_text().splitlines()
+    assert table[0] == "group,metric,step,mean,deviation,seeds" and "warning" not in capsys.readouterr().out
+    assert {"lr=1,score,2,4.0,2.0,3", "lr=2,score,2,7.0,,1", "lr=1,kl,2,8.0,4.0,3"} <= set(table)
+    (score, held_out), (legend,) = figures[0].axes, figures[0].legends
+    assert [text.get_text() for text in legend.texts] == ["lr=1", "lr=2"]
+    assert score.lines[0].get_xydata().tolist() == [[places[0], 2], [places[1], 4]]
+    assert held_out.lines[0].get_xdata().tolist() == eval_places
+    assert {y for _, y in score.collections[0].get_paths()[0].vertices} == {1, 3, 2, 6}
+
+
+def test_a_doubtful_group_gets_warnings_and_stops_where_all_have_data(figures, capsys):
+    runs = [_sweep("m", 0, [1, 2, 3]), _sweep("n", 0, [3, 4])]
+    for name in runs:
+        Path(name, "code.json").write_text(json.dumps([{"files": {"grpo.py": name}}]))
+    _plot(*runs, "--group")
+    said = capsys.readouterr().out
+    assert all(words in said for words in ("same seed", "different code", "different steps"))
+    assert "all runs,score,2,3.0," in Path("curves.csv").read_text()
+    with pytest.raises(SystemExit, match="a has no args.json"):
+        _plot("a", "--group")
+    with pytest.raises(SystemExit, match="needs the metric tokens"):
+        _plot("a", "--x", "tokens")
+
+
+def test_many_runs_look_different(figures):
+    _plot(*(_sweep(f"m{n}", 0, [n]) for n in range(45)), "--metrics", "score")
+    assert len({(x.get_color(), x.get_linestyle(), x.get_marker()) for x in figures[0].axes[0].lines}) == 45
+
+
+def test_every_flag_that_may_change_on_resume_leaves_a_group_whole():
+    from plumbing import plot, runs
+
+    assert {name for name in runs._MAY_CHANGE if name.isidentifier()} - plot._NO_EFFECT == {"data", "eval_data", "map"}

@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from plumbing.chat import messages
 from plumbing.chat.templates import find_style
 from plumbing.console import UserError, say, warn
 from plumbing.data import reading
+from plumbing.data.order import in_turn
 from plumbing.data.store import Store
 
 _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
@@ -53,6 +56,9 @@ class Dataset:
     _rows: np.ndarray
     margins: np.ndarray  # float32 [rows]
     fingerprint: str  # changes with anything that training reads
+    _starts: tuple[tuple[str, int], ...] = (
+        ("", 0),
+    )  # each --eval-data source's name and first row, if there are several
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -66,6 +72,12 @@ class Dataset:
             tuple(np.array(store.ids[side], np.int32) for side in sides),
             tuple(np.frombuffer(store.targets[side], bool) for side in sides) or None,
         )
+
+    def batches(self, size: int) -> list[tuple[str, np.ndarray]]:
+        """All rows in order. A batch is from one source, and comes after its name, or after "" if there is only one."""
+        ends = [*(start for _, start in self._starts[1:]), len(self)]
+        sources = zip(self._starts, ends)
+        return [(name, start + rows) for (name, start), end in sources for rows in in_turn(end - start, size)]
 
     def largest(self, new_tokens: int = 0) -> Example:
         """The example with the most tokens. A prompt is given a response of `new_tokens`."""
@@ -124,10 +136,19 @@ def load_all_prompts(
     return _load(whole, tokenizer, max_length, seed, shared, answers=0, trains=False, additions=additions)[0]
 
 
-def longer_wins(pairs: Dataset) -> float:
+def longer_wins(pairs: Dataset, rows: np.ndarray | None = None) -> float:
     """The accuracy of picking the answer with more tokens, after cutting. A tie counts as half."""
-    lengths = np.array([[len(answer) for answer in pairs[row].continuations] for row in range(len(pairs))])
+    rows = np.arange(len(pairs)) if rows is None else rows
+    lengths = np.array([[len(answer) for answer in pairs[row].continuations] for row in rows])
     return float(np.mean(np.sign(lengths[:, 0] - lengths[:, 1]) + 1) / 2)
+
+
+def names_of(sources: Sequence[str]) -> list[str]:
+    """For their metrics: each one's stem, and its place among them if another has that too. One alone has no name."""
+    files = [Path(re.sub(r"@[\d.]+$", "", source)).name for source in sources]
+    stems = [re.sub(r"[^\w.-]+", "_", re.sub(r"(\.[A-Za-z]\w*)+$", "", file)) or "data" for file in files]
+    names = [f"{stem}-{place}" if stems.count(stem) > 1 else stem for place, stem in enumerate(stems, 1)]
+    return names if len(names) > 1 else [""]
 
 
 def _template_kwargs(items: tuple[str, ...]) -> dict[str, Any]:
@@ -192,6 +213,8 @@ def _load(
     for buffer in (store.ids, store.targets, store.bounds, store.margins, store.records):
         digest.update(buffer)
     train, held_out = (_subset(store, np.flatnonzero(selected), digest.copy()) for selected in (~held, held))
+    starts = [end - ends[len(args.data) - 1] for end in ends[len(args.data) - 1 :]]
+    held_out = replace(held_out, _starts=tuple(zip(names_of(args.eval_data), starts)))
 
     sizes = np.diff(store.bounds).reshape(-1, answers + 1)
     lengths = sizes[:, 0] + sizes[:, 1:].max(axis=1, initial=0)

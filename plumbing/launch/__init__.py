@@ -23,6 +23,7 @@ from plumbing.launch.flags import check_flags as check_flags
 from plumbing.launch.flags import parse as parse
 
 _Result = TypeVar("_Result")
+at_the_end: list[Callable[[], Any]] = []  # called before the process group is destroyed
 OUT_OF_MEMORY = (
     "out of memory. These flags leave the result as it is, and the run resumes with them: a lower "
     "--micro-batch-tokens, and --cache-gib if it samples; if it trains, --activation-checkpointing, --cpu-offload, or "
@@ -168,4 +169,7 @@ def clean_exit() -> Iterator[None]:
         sys.exit("error: " + message)
     except KeyboardInterrupt:
         sys.exit(130)
-    dist.destroy_process_group()
+    while at_the_end:
+        at_the_end.pop()()
+    if dist.is_initialized():
+        dist.destroy_process_group()

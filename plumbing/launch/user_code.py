@@ -34,7 +34,7 @@ _POLL = 0.001  # seconds for which coroutines run, when no answer is waited for
 _OURS = ("common", "fastpath", "plumbing", "examples")
 _terminations: list[float] = []
 _modules: dict[Path, ModuleType] = {}
-_sources: dict[Path, list[bytes]] = {}  # each file as it was imported, and then the modules beside it that it imported
+_sources: dict[Path, dict[Path, bytes]] = {}  # each file as it was imported, then the modules beside it that it took
 _beside: dict[str, Path] = {}  # those modules, by name
 _files: dict[str, Path] = {}  # of those that were named as package.module
 _added_paths: list[str] = []  # to `sys.path`
@@ -112,7 +112,7 @@ def _import(path: Path) -> None:
     files = {name: getattr(sys.modules[name], "__file__", None) for name in sorted(sys.modules.keys() - known)}
     own = {name: Path(file) for name, file in files.items() if file and _is_beside(name, Path(file), path.parent)}
     _beside.update(own)
-    _modules[path], _sources[path] = module, [source, *(file.read_bytes() for file in own.values())]
+    _modules[path], _sources[path] = module, {path: source} | {file: file.read_bytes() for file in own.values()}
 
 
 def _is_beside(name: str, file: Path, folder: Path) -> bool:
@@ -138,7 +138,7 @@ def _import_by_name(name: str) -> None:
         module = importlib.import_module(name)
     path = _files[name] = Path(getattr(module, "__file__", None) or name)
     _modules.setdefault(path, module)
-    _sources.setdefault(path, [path.read_bytes() if path.is_file() else b""])
+    _sources.setdefault(path, {path: path.read_bytes()} if path.is_file() else {})
 
 
 def _file_of(name: str) -> Path:
@@ -147,16 +147,18 @@ def _file_of(name: str) -> Path:
 
 def version(spec: str) -> str:
     """Of the code that FILE.py:FUNCTION runs, once it is loaded."""
-    return "+".join(hashlib.sha256(source).hexdigest()[:12] for source in _sources[_file_of(spec.rpartition(":")[0])])
+    files = _sources[_file_of(spec.rpartition(":")[0])]
+    return "+".join(hashlib.sha256(source).hexdigest()[:12] for source in files.values())
+
+
+def sources() -> dict[Path, bytes]:
+    """All that is loaded, as it was then."""
+    return {file: source for files in _sources.values() for file, source in files.items()}
 
 
 def mentions(word: str) -> bool:
     """Does any of the code that is loaded?"""
-    return any(
-        re.search(rb"(?<!\w)%s(?!\w)" % re.escape(word.encode()), each)
-        for sources in _sources.values()
-        for each in sources
-    )
+    return any(re.search(rb"(?<!\w)%s(?!\w)" % re.escape(word.encode()), each) for each in sources().values())
 
 
 def load(flag: str, spec: str) -> Callable[..., Any]:

@@ -168,6 +168,9 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def skip_unless_finite(optimizer: torch.optim.Optimizer, *scalars: torch.Tensor) -> None:
-    """Make a fused optimizer's next step do nothing if a scalar is NaN or infinite. The host reads nothing."""
+    """Make the optimizer's next step do nothing if a scalar is NaN or infinite."""
     found, device = ~torch.stack(scalars).isfinite().all(), optimizer.param_groups[0]["params"][0].device
-    vars(optimizer)["found_inf"] = found.to(device, torch.float32)  # the switch that torch.amp.GradScaler uses
+    if optimizer.defaults.get("fused"):
+        vars(optimizer)["found_inf"] = found.to(device, torch.float32)  # the switch that torch.amp.GradScaler uses
+    elif found:  # a host read
+        optimizer.zero_grad()

@@ -4,6 +4,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 import common
 from fastpath.decoding import Draws
-from plumbing import data, launch, models, rewards, runs
+from plumbing import data, disk, launch, models, rewards, runs
 from plumbing.console import UserError, say, say_once, warn
 from plumbing.data import layouts
 from plumbing.launch import user_code
@@ -130,12 +131,15 @@ def generate(
     cache_gib: float | None,
     episode: EpisodeArgs,
     judges_to_come: Sequence[rewards.Reward] | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
 ) -> Episodes:
     """Sample and score. Every rank passes all the rows.
 
     `uniforms`, [episodes, new_tokens], is all the randomness: a number for each place in an episode, whichever turn
     that falls in. With several rows for each prompt, it samples groups. Of `judges_to_come`, only those that need an
-    open environment are called, and what they give stays in each line's `_early`, for `rewards.judge`.
+    open environment are called, and what they give stays in each line's `_early`, for `rewards.judge`. Nothing may
+    train on what `top_k` or `top_p` gives.
     """
     prompts, records = [dataset[row].prompt for row in rows], [dataset.record(row) for row in rows]
     device, (count, width), group_size = uniforms.device, uniforms.shape, len(uniforms) // len(prompts)
@@ -154,7 +158,7 @@ def generate(
         transcripts = [turns.Transcript(prompts[i // group_size], records[i]) for i in mine]
         own = [Episode(setting, transcript, seed) for transcript, seed in zip(transcripts, seeds)]
         has_ended = writer.has_ended if episode.stop else None
-        draws = Draws(own_uniforms, temperature, writer.stop_ids, has_ended, episode.max_turn_tokens)
+        draws = Draws(own_uniforms, temperature, writer.stop_ids, has_ended, episode.max_turn_tokens, top_k, top_p)
         lengths, limits = np.array([len(each.prompt) for each in transcripts], int), np.full(len(mine), width)
         with (
             vllm_sampler.sampler(policy, draws, seeds, prompts[0], episode.sampler_ranks, cache_gib)
@@ -261,6 +265,20 @@ def replace_groups(episodes: Episodes, unwanted: np.ndarray, others: Episodes, w
     extra = episodes.metrics.get("extra_groups", 0) + len(others.examples)
     fields = {name: mixed(name) for name in vars(episodes) if name != "metrics"}
     return Episodes(**fields, metrics=episodes.metrics | times | {"extra_groups": extra})
+
+
+def save(out: Path, step: int, lines: Sequence[dict[str, Any]], mask: Tensor, **numbers: Tensor) -> None:
+    """Write rollouts/step-N.jsonl. A tensor has a number for each episode, or for each token: those in `mask` stay."""
+
+    def write() -> None:
+        rows, is_target = [{"step": step} | line for line in lines], mask.cpu().bool()
+        for name, tensor in numbers.items():
+            for row, values, targets in zip(rows, tensor.cpu(), is_target, strict=True):
+                row[name] = (values[targets] if values.dim() else values).tolist()
+        (out / "rollouts").mkdir(exist_ok=True)
+        disk.replace(out / "rollouts" / f"step-{step}.jsonl", disk.as_lines(rows))
+
+    launch.on_rank_zero(write)
 
 
 def check_sampler_gap(gap: Tensor | float, dtype: torch.dtype, temperature: float, step: int) -> None:

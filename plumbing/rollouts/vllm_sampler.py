@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import tempfile
+import warnings
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
@@ -75,6 +76,13 @@ def _weights(lm: Any, dtype: torch.dtype, scale: float = 1.0) -> Iterator[tuple[
         yield from revert_weight_conversion(lm, whole).items()
 
 
+def _forget_expert_kernels(model: torch.nn.Module) -> None:
+    """On a CPU, vLLM 0.32 packs the experts' weights only as it makes their kernel, and so not after a reload."""
+    for method in (getattr(layer, "quant_method", None) for layer in model.modules()):
+        if method and hasattr(method, "moe_kernel"):
+            method.moe_kernel = None
+
+
 def _cache_bytes(policy: common.Policy, dtype: torch.dtype, ranks: int, cache_gib: float | None) -> int:
     """vLLM sizes its cache once. So what is free must leave out its own weights, and Adam's state, which may follow."""
     own = sum(weight.numel() for weight in policy.lm.parameters()) * dtype.itemsize // ranks
@@ -96,7 +104,11 @@ class _Engine:
         config, on_gpu = copy.deepcopy(policy.lm.config), launch.device().type == "cuda"
         config.architectures, cache = [type(policy.lm).__name__], _cache_bytes(policy, args.dtype, ranks, cache_gib)
         say(f"starting vLLM, with {cache / 2**30:.3g} GiB of cache on each rank")
-        with _on_all_ranks("to start"), tempfile.TemporaryDirectory() as folder:
+        with (
+            _on_all_ranks("to start"),
+            tempfile.TemporaryDirectory() as folder,
+            warnings.catch_warnings(action="ignore"),
+        ):
             import vllm
 
             config.save_pretrained(folder)
@@ -119,7 +131,9 @@ class _Engine:
                 enforce_eager=not on_gpu,
                 use_tqdm_on_load=False,
             )
-        weakref.finalize(policy, self.llm.llm_engine.engine_core.shutdown).atexit = False
+        # Its own shutdown, which also runs if it is collected, destroys our process group. So only its memory goes now.
+        launch.at_the_end.append(self.llm.llm_engine.engine_core.shutdown)
+        weakref.finalize(policy, self.llm.collective_rpc, "shutdown").atexit = False
 
     def load(self, policy: common.Policy, scale: float = 1.0) -> None:
         """The cache wakes last, so that the block that is being sent has its memory."""
@@ -129,6 +143,8 @@ class _Engine:
                 torch.cuda.empty_cache()
                 if is_asleep := self.llm.llm_engine.is_sleeping():
                     self.llm.wake_up(tags=["weights"])
+                if launch.device().type == "cpu":
+                    self.llm.apply_model(_forget_expert_kernels)
                 self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
             finally:
                 for _ in weights:  # after a failure too, since the other ranks wait for our shards
@@ -220,6 +236,8 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
 
         params = SamplingParams(
             temperature=self._draws.temperature,
+            top_k=self._draws.top_k or 0,
+            top_p=self._draws.top_p or 1.0,
             seed=seed,
             max_tokens=limit,
             stop_token_ids=list(self._draws.stop_ids),

@@ -1,6 +1,7 @@
 """A training run from start to end: where it starts, metrics, progress, and when to save or stop."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -29,7 +30,7 @@ from plumbing.data.order import Order
 from plumbing.launch import signals, user_code
 from plumbing.models import headroom
 from plumbing.models.memory import MemoryArgs
-from plumbing.runs import keep_best, start_from
+from plumbing.runs import keep_best, provenance, start_from
 from plumbing.storage import checkpoints, model_names, out_folder, records
 from plumbing.storage.model_names import HASHES, contents, fingerprint, split_label
 from plumbing.storage.settings import Settings, differences
@@ -62,6 +63,8 @@ class RunArgs:
     """A run or its checkpoint. Go on from its weights, optimizer and step in a new --out, with the same --model."""
     save_minutes: float = 30
     """Also save when this long has passed with no checkpoint. Such a one lasts until the next. 0 turns it off."""
+    export_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Of the weights in OUT/model. bf16 is half the size, and rounds away part of a small update."""
 
     def __post_init__(self) -> None:
         launch.check_flags(self, above_zero="keep_checkpoints", at_least_zero="save_every eval_every save_minutes")
@@ -177,6 +180,15 @@ def weighted_means(parts: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str
     return {name: total / weights[name] for name, total in totals.items() if weights[name]}
 
 
+def also_under(name: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """For `weighted_means`: a held-out file's eval/METRIC again as eval/NAME/METRIC, if the file has a name."""
+    return {**metrics} | {key.replace("eval/", f"eval/{name}/", 1): x for key, x in metrics.items() if name}
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
 def _is_broken(line: Mapping[str, Any]) -> bool:
     return None in (line.get("loss", 0), line.get("grad_norm", 0))
 
@@ -209,11 +221,13 @@ class Run(contextlib.ExitStack):
         self._step = self._signal = self._agreed_signal = 0
         self._state: checkpoints.State
         self._saved_at, self._is_overdue = time.monotonic(), False
-        self._before_step: tuple[int, dict[str, Tensor]] = (0, {})  # the count of updates, and the state's `extra`
+        self._before_step: tuple[int, dict[str, Any]] = (0, {})  # the count of updates, and the state's `extra`
         self._profiler: torch.profiler.profile | None = None
         self._source: model_names.Checkpoint | None = None
         self._best = None if args.keep_best is None else keep_best.Best(args.keep_best, args.out)
-        if self._best and evaluated is not None and (refusal := self._best.refusal(evaluated, whole=False)):
+        self._script = Path(sys._getframe(1).f_code.co_filename).resolve()  # the file that makes the run
+        files = list(filter(None, data.names_of(self._settings.get("eval_data") or ())))
+        if self._best and evaluated is not None and (refusal := self._best.refusal([*evaluated, *files], whole=False)):
             raise UserError(refusal)
         self.is_new = True  # it has no checkpoint of its own, so the models stay as loaded until `resume`
         self.steps_before = 0  # those that a new run takes over from --start-from
@@ -293,9 +307,10 @@ class Run(contextlib.ExitStack):
     def resume(self, state: checkpoints.State, carried: Collection[str] | None = None) -> int:
         """Load the newest checkpoint into `state`, which later ones are saved from. Returns the steps already done.
 
-        From --start-from's checkpoint it takes the weights, Adam's state, and those of `state.extra` in `carried`.
+        From --start-from's checkpoint it takes the weights, the optimizers' state, and `carried` of `state.extra`.
         """
         self._state, out = state, self._args.out
+        checkpoints.check(state)
         if self._source is None:
             done = checkpoints.load(out / "checkpoints", state)
             if done:
@@ -303,10 +318,10 @@ class Run(contextlib.ExitStack):
         elif carried is None and state.extra:
             raise UserError(f"--start-from needs this script to tell `run.resume` which of {[*state.extra]} carry over")
         else:
-            extra = {name: state.extra[name] for name in carried or ()}
-            checkpoints.restore(self._source.path, dataclasses.replace(state, extra=extra, constants={}))
+            checkpoints.restore(self._source.path, state, carried or ())
             done = self._source.step
         self._best, self._was_broken = launch.on_rank_zero(self._rewind_logs, done)
+        launch.on_rank_zero(provenance.record, out, self._script, self._settings, 0 if self.is_new else done)
         self._first_step = done + 1
         return done
 
@@ -316,6 +331,9 @@ class Run(contextlib.ExitStack):
         for path in (out / "metrics.jsonl", out / "samples.jsonl"):
             if path.exists():
                 disk.replace(path, disk.as_lines(records.logged(path, -1 if self.is_new else done)))
+        for path in out.glob("rollouts/step-*.jsonl"):
+            if self.is_new or checkpoints.step_of(path.with_suffix("")) > done:
+                path.unlink()
         lines = records.logged(out / "metrics.jsonl")
         if self._best:
             self._best.recall(lines)
@@ -354,7 +372,7 @@ class Run(contextlib.ExitStack):
                     self._profiler = torch.profiler.profile()
                     self._profiler.start()
                 self._step, self._started = step, time.perf_counter()
-                self._before_step = headroom.updates_begun(), {k: x.clone() for k, x in self._state.extra.items()}
+                self._before_step = headroom.updates_begun(), {k: _copy(x) for k, x in self._state.extra.items()}
                 with torch.profiler.record_function(f"step {step}"):
                     yield step
                 bar.update()

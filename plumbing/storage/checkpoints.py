@@ -1,8 +1,9 @@
 """Sharded checkpoints that appear whole or not at all, and load on any number of ranks.
 
 `checkpoints/step-N/` holds torch.distributed.checkpoint files and `manifest.json`: the format version, the step and
-a CRC-32 of every file. Keys are `weights/NAME`, `adam/NAME/{step,exp_avg,exp_avg_sq}` and `extra/NAME`.
-Frozen weights are not stored: they come from the starting model.
+a CRC-32 of every file. Keys are `weights/NAME`, `adam/NAME/KEY` for the first optimizer of whatever kind,
+`optimizer-2/NAME/KEY` and so on for others, and `extra/NAME`. A frozen tensor comes from the starting model, unless
+it has changed: then it is `frozen/NAME`. `values.pt` has the entries that are no tensors, and the optimizers' settings.
 """
 
 import functools
@@ -10,8 +11,7 @@ import json
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,39 +19,29 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from fastpath.paths import plain_path
 from plumbing import disk, launch
 from plumbing.console import UserError, warn
 from plumbing.disk import sync as sync
+from plumbing.storage.state import State as State
+from plumbing.storage.state import as_bytes, local
 
 FORMAT = 1
 _INTERIM = "interim"  # an empty file in a checkpoint that was saved by the clock
+_VALUES, _SETTINGS = "values.pt", "optimizer settings"
 _LARGEST_WEIGHT = 1e6  # far past what fp16 can hold
 
 
-@dataclass(frozen=True)
-class State:
-    """All that training changes. Loading writes into these objects."""
-
-    models: Mapping[str, nn.Module]
-    optimizer: torch.optim.Optimizer
-    extra: Mapping[str, Tensor] = field(default_factory=dict)  # the same on every rank, as are the next
-    constants: Mapping[str, Tensor] = field(default_factory=dict)  # computed once by each new run, a branch too
+def _divided(state: State, extra: Collection[str] | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    entries = state.entries(extra)
+    tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+    return tensors, {key: value for key, value in entries.items() if key not in tensors}
 
 
-def _trained(state: State) -> dict[str, nn.Parameter]:
-    named = nn.ModuleDict(state.models).named_parameters()
-    return {name: parameter for name, parameter in named if parameter.requires_grad}
-
-
-def _tensors(state: State) -> dict[str, Tensor]:
-    tensors = {f"extra/{name}": tensor for name, tensor in {**state.extra, **state.constants}.items()}
-    for name, parameter in _trained(state).items():
-        tensors[f"weights/{name}"] = parameter.detach()
-        tensors |= {f"adam/{name}/{key}": value for key, value in state.optimizer.state.get(parameter, {}).items()}
-    return tensors
+def check(state: State) -> None:
+    """Before training: refuse what could not be saved."""
+    as_bytes(_divided(state)[1] | {_SETTINGS: state.settings()})
 
 
 def _checksum(path: Path) -> int:
@@ -84,8 +74,8 @@ def saved(folder: Path) -> list[Path]:
 
 
 def _is_sound(tensors: Mapping[str, Tensor]) -> bool:
-    """All is finite, and no weight is so large that the model can only have diverged."""
-    shards = {key: tensor.to_local() if isinstance(tensor, DTensor) else tensor for key, tensor in tensors.items()}
+    """The optimizers' state is finite, and no weight is so large that the model can only have diverged."""
+    shards = {key: local(tensor) for key, tensor in tensors.items() if not key.startswith("extra/")}
     checks = (x.abs() < _LARGEST_WEIGHT if key.startswith("weights/") else x.isfinite() for key, x in shards.items())
     by_device: dict[torch.device, list[Tensor]] = {}  # --cpu-offload leaves some on the host
     for each in checks:
@@ -95,9 +85,12 @@ def _is_sound(tensors: Mapping[str, Tensor]) -> bool:
 
 def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = None, interim: bool = False) -> None:
     """An `interim` checkpoint takes the place of no other, and lasts only until the next."""
-    tensors, partial = _tensors(state), folder / "partial"
+    (tensors, values), partial = _divided(state), folder / "partial"
+    tensors |= {f"frozen/{name}": tensor for name, tensor in state.changed().items()}
     if not _is_sound(tensors):
-        raise UserError(f"step {step}: the weights or Adam's state overflowed and were not saved; try a lower --lr")
+        raise UserError(
+            f"step {step}: the weights or the optimizer's state overflowed and were not saved; try a lower --lr"
+        )
     launch.on_rank_zero(disk.remove, partial)
     launch.on_rank_zero(partial.mkdir, parents=True)
     try:
@@ -110,6 +103,7 @@ def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = 
             f"cannot save step {step} in {folder}; is the disk full? Earlier checkpoints are intact: "
             f"free some space and run the same command again ({cause})"
         ) from None
+    launch.on_rank_zero(lambda: (partial / _VALUES).write_bytes(as_bytes(values | {_SETTINGS: state.settings()})))
     manifest = {"format": FORMAT, "step": step, "files": _checksums(partial)}
     if interim:
         launch.on_rank_zero((partial / _INTERIM).touch)
@@ -169,9 +163,8 @@ def _check_shapes(path: Path, stored: Mapping[str, torch.Size], ours: Mapping[st
 def _weights(stored: Mapping[str, torch.Size], ours: Collection[str]) -> dict[str, torch.Size]:
     """Less those that we do not train and that never had a gradient: a vision tower's, in an earlier version's runs."""
     weights = {key: shape for key, shape in stored.items() if key.startswith("weights/")}
-    return {
-        key: x for key, x in weights.items() if key in ours or f"adam/{key.removeprefix('weights/')}/step" in stored
-    }
+    optimised = {f"weights/{start.split('/')[1]}" for start in _has_state(stored)}
+    return {key: shape for key, shape in weights.items() if key in ours or key in optimised}
 
 
 def read_weights(path: Path, model: str, lm: nn.Module, only: str = "") -> None:
@@ -188,18 +181,48 @@ def read_weights(path: Path, model: str, lm: nn.Module, only: str = "") -> None:
         dcp.load(ours, checkpoint_id=path, no_dist=True)
 
 
-def restore(path: Path, state: State) -> None:
-    """From one intact checkpoint, which is left as it is."""
-    stored = shapes(path)
-    weights = {f"weights/{name}": parameter for name, parameter in _trained(state).items()}
+def _values(path: Path) -> dict[str, Any]:
+    """Releases up to 992f7d2 wrote none."""
+    places = {"cuda:0": str(launch.device())}  # rank 0 wrote them
+    return torch.load(path / _VALUES, places, weights_only=True) if (path / _VALUES).exists() else {}
+
+
+def _has_state(keys: Iterable[str]) -> set[str]:
+    """The start of the keys of each weight that an optimizer has state for."""
+    return {key.rpartition("/")[0] + "/" for key in keys if key.startswith(("adam/", "optimizer-"))}
+
+
+def restore(path: Path, state: State, carried: Collection[str] | None = None) -> None:
+    """From one intact checkpoint, which is left as it is. A branch takes only the `carried` of `state.extra`."""
+    stored, values = shapes(path), _values(path)
+    settings, keys = values.pop(_SETTINGS, []), stored.keys() | values.keys()
+    weights = {f"weights/{name}": parameter for name, parameter in state.trained().items()}
     _check_shapes(path, _weights(stored, weights), weights)
-    if absent := [name for name in (*state.extra, *state.constants) if f"extra/{name}" not in stored]:
+    own = [*state.extra, *state.constants] if carried is None else carried
+    if absent := [name for name in own if f"extra/{name}" not in keys]:
         raise UserError(f"{path} was saved before the script's State had {absent[0]!r}: start again, in a new --out")
-    for name, parameter in _trained(state).items():
-        if f"adam/{name}/step" in stored:  # Adam makes its state at a weight's first gradient
-            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-            state.optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
-    dcp.load(_tensors(state), checkpoint_id=path)
+    frozen = {key: x for name, x in state.frozen().items() if (key := f"frozen/{name}") in stored}
+    _check_shapes(path, {key: shape for key, shape in stored.items() if key.startswith("frozen/")}, frozen)
+
+    state.make_optimizer_state(_has_state(keys))
+    tensors, others = _divided(state, own)
+    ours, theirs = ({key for key in each if _has_state([key])} for each in ([*tensors, *others], keys))
+    for key in sorted(ours ^ theirs):
+        raise UserError(
+            f"{path} was saved with other optimizers: {key} is only {'here' if key in ours else 'there'}. "
+            "Restore them, or start a new run with the checkpoint as --model"
+        )
+    for name in state.extra.keys() & set(own):
+        if (key := f"extra/{name}") in stored and (key not in tensors or tensors[key].shape != stored[key]):
+            entry: Any = (
+                dcp.FileSystemReader(path).read_metadata().state_dict_metadata[key]
+            )  # it has grown, or was None
+            device = tensors[key].device if key in tensors else launch.device()
+            values[key] = tensors[key] = torch.empty(stored[key], dtype=entry.properties.dtype, device=device)
+    dcp.load({key: tensor for key, tensor in (tensors | frozen).items() if key in stored}, checkpoint_id=path)
+    for key in values.keys() & {*tensors, *others}:
+        state.put(key, values[key])
+    state.take_settings(settings if carried is None else [])
 
 
 def load(folder: Path, state: State) -> int:

@@ -28,6 +28,11 @@ def write_settings(out: Path, settings: Mapping[str, Any]) -> None:
     disk.replace(out / "args.json", [json.dumps({"plain_rlhf_format": FORMAT, "settings": settings}, indent=1)])
 
 
+def read_code(out: Path) -> list[dict[str, Any]]:
+    """An entry for each version of the code that the run has had. Releases up to 992f7d2 kept none."""
+    return json.loads((out / "code.json").read_text()) if (out / "code.json").exists() else []
+
+
 def logged(path: Path, last_step: float = math.inf) -> list[dict[str, Any]]:
     """A log's rows as far as a step, without one that a kill tore."""
     rows = [row for _, row in disk.read_lines(path)] if path.exists() else []

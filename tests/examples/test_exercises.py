@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from faults import run_until
 from helpers import (
     EOS,
     ROOT,
@@ -27,7 +28,7 @@ from helpers import (
 from examples.exercises import refresh
 from plumbing import rollouts
 
-SCRIPTS = dict(orpo="dpo", kto="dpo", ptx="ppo", entropy="ppo", gspo="grpo", cispo="grpo", distil="grpo")
+SCRIPTS = dict(orpo="dpo", kto="dpo", ptx="ppo", entropy="ppo", gspo="grpo", cispo="grpo", distil="grpo", muon="grpo")
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +128,23 @@ def test_the_added_term_and_its_gradient(name, forks, flags, own_flags, llama, t
     loss.backward()
     norm = torch.cat([weight.grad.flatten() for weight in policy.parameters()]).norm()
     assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
+
+
+def test_muon_is_torchs_and_a_stopped_run_of_that_fork_equals_an_unbroken_one(forks, flags, two_ranks, tmp_path):
+    ours, theirs = (torch.nn.Parameter(torch.ones(24, 8)) for _ in range(2))
+    muon = load_file_as_module(forks["muon"]).Muon([ours], {"lr": 0.1, "weight_decay": 0.1})
+    for optimizer, weight in ((muon, ours), (torch.optim.Muon([theirs], 0.1, adjust_lr_fn="match_rms_adamw"), theirs)):
+        for seed in range(3):
+            weight.grad = torch.randn(24, 8, generator=torch.Generator().manual_seed(seed))
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()  # torch's works in bf16
+
+    whole, stopped, fixed = (
+        flags("grpo", tmp_path / name, reference_mix=0.5) for name in ("whole", "stopped", "fixed")
+    )
+    assert run_until(2, forks["muon"], stopped) == 143
+    shutil.copytree(tmp_path / "stopped", tmp_path / "two")
+    assert_same_run(run(forks["muon"], **whole), run(forks["muon"], **stopped), 0)
+    two_ranks.call(run, forks["muon"], **stopped | dict(out=tmp_path / "two"))
+    assert_same_run(whole["out"], tmp_path / "two", 1e-3)
+    assert metrics(run(forks["muon"], **fixed | dict(reference_mix=0)))[-1]["kl"] != metrics(whole["out"])[-1]["kl"]

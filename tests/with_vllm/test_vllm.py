@@ -16,6 +16,8 @@ from plumbing.console import UserError
 from plumbing.rollouts import vllm_sampler
 
 SIZES = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=2, head_dim=32)
+HYBRID = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], head_dim=64)
+HYBRID |= dict(linear_key_head_dim=32, linear_value_head_dim=32, linear_num_key_heads=2, linear_num_value_heads=2)
 VLLM = dict(sampler="vllm", cache_gib=0.02, max_length=256, lr=1e-2)  # at this rate, stale weights would show
 CODE = """
 import random
@@ -71,7 +73,8 @@ def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch,
         method = getattr(vllm.LLM, name)
 
         def noted(self, *args, name=name, method=method, **kwargs):
-            calls.append(str(args[0] if args else kwargs.get("tags") or kwargs.get("level") or name))
+            if args != ("shutdown",):
+                calls.append(str(args[0] if args else kwargs.get("tags") or kwargs.get("level") or name))
             return method(self, *args, **kwargs)
 
         monkeypatch.setattr(vllm.LLM, name, noted)
@@ -98,11 +101,12 @@ def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch,
         ("grpo", "llama", dict(train_top_layers=1)),
         ("grpo", "qwen3_moe", {}),
         ("grpo", "gpt2", dict(lora_rank=2)),
+        ("grpo", "qwen3_5_text", {}),
     ],
 )
 def test_the_engine_follows_the_weights(script, family, changes, given, tmp_path):
     sizes = dict(n_embd=64, n_head=2) if family == "gpt2" else SIZES | dict(moe_intermediate_size=64)
-    model = make_model(tmp_path / "model", family, **sizes)
+    model = make_model(tmp_path / "model", family, **sizes | (HYBRID if family == "qwen3_5_text" else {}))
     assert_on_policy(run(script, **given(script, model=model, **changes)))
 
 
@@ -172,7 +176,7 @@ def test_two_ranks_train_and_save_when_the_engine_dies(ranks, given, tmp_path):
     process = torchrun("--standalone", "--nproc-per-node", 2, script, *argv(flags))
     said = finish(process)
     lines = re.findall("error: vLLM failed while sampling on rank [01] .*Step 3 is saved", said)
-    assert process.returncode and len(lines) == 2 and "[rank" not in said, said
+    assert process.returncode and len(lines) == 2 and "]: Traceback" not in said, said
     assert saved(tmp_path / "out") == ["step-3"] and subprocess.run(["pgrep", "-f", str(script)]).returncode
     assert_on_policy(tmp_path / "out")
 

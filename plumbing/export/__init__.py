@@ -7,9 +7,10 @@ A run does this when it ends. For an earlier step:
 
 import contextlib
 import copy
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from torch import Tensor
 import common
 from plumbing import chat, disk, launch, models
 from plumbing.console import UserError, say
+from plumbing.export import card, source_files
 from plumbing.models import adapters, families, memory, quantize
 from plumbing.storage import model_names, records
 
@@ -40,6 +42,8 @@ def _atomically(folder: Path) -> Iterator[Path]:
     try:
         with disk.atomically(folder) as partial:
             yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):  # safetensors makes its own private
+                file.chmod(partial.stat().st_mode & 0o666)
             disk.remove(folder)  # left by an export that was killed before it wrote model/
     except SafetensorError as error:
         raise UserError(f"cannot write {folder}: free some space and run the same command again ({error})") from None
@@ -81,10 +85,31 @@ def _for_a_reward_adapter(tokenizer: Any, out: Path) -> Any:
     return tokenizer
 
 
-def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs) -> None:
+@torch.no_grad()
+def _rounding(lm: Any, tokenizer: Any, start: models.ModelArgs) -> str:
+    before = dict(models.load_start(start, tokenizer, hasattr(lm, "score"), torch.bfloat16).named_parameters())
+    changed = undone = update = error = 0.0
+    for name, weight in lm.named_parameters():
+        if name != "score.weight" and (old := before.get(name)) is not None and old.shape == weight.shape:
+            moved, rounded = weight != old, weight.bfloat16()
+            changed, undone = changed + moved.sum().item(), undone + (moved & (rounded == old.bfloat16())).sum().item()
+            update += (weight - old).square().sum().item()
+            error += (rounded - weight)[moved].square().sum().item()
+    return (
+        f"bf16 rounds {undone / (changed or 1):.0%} of the changed weights back to where they started, and its error "
+        f"is {(error / (update or 1)) ** 0.5:.0%} of the update's norm. The checkpoints keep the whole update."
+    )
+
+
+def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs, dtype: str = "fp32") -> None:
     whole = lm if hasattr(lm, "score") else families.as_its_source(lm, start.model, start.trust_remote_code)
+    if dtype == "bf16":
+        say(_rounding(lm, tokenizer, start))
+        for parameter in whole.parameters():
+            parameter.data = parameter.data.bfloat16()
     whole.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    source_files.keep_config(folder, start.model, start.trust_remote_code)
+    source_files.save_tokenizer(tokenizer, folder, start.model, start.trust_remote_code)
     families.copy_processor_files(start.model, folder)
     if start.quantize:
         quantize.save_factors(lm, folder)
@@ -105,7 +130,9 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
     config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).exists() else base
     with _atomically(out / "adapter") as folder:
         wrapped.save_pretrained(folder, save_embedding_layers=False)
-        (_for_a_reward_adapter(tokenizer, out) if "score.weight" in weights else tokenizer).save_pretrained(folder)
+        own = _for_a_reward_adapter(tokenizer, out) if "score.weight" in weights else tokenizer
+        source_files.save_tokenizer(own, folder, args.model, args.trust_remote_code)
+        card.write(folder, out, library="peft")
         quantize.save_kind(args.quantize, folder)
         if hasattr(lm.config, "score_mean"):
             (folder / "score_mean.json").write_text(str(lm.config.score_mean))
@@ -128,11 +155,21 @@ def _settle(lm: Any, tokenizer: Any, classifier: bool) -> None:
     lm.generation_config.eos_token_id = models.stop_ids(lm, tokenizer)
 
 
-def _write(lm: Any, tokenizer: Any, classifier: bool, start: models.ModelArgs, out: Path) -> None:
+def _write(
+    lm: Any,
+    tokenizer: Any,
+    classifier: bool,
+    start: models.ModelArgs,
+    out: Path,
+    dtype: str,
+    run: Path,
+    step: float = math.inf,
+) -> None:
     if classifier:
         _give_own_pad(lm, tokenizer)
     with _atomically(out) as folder:
-        _fill(folder, lm, tokenizer, start)
+        _fill(folder, lm, tokenizer, start, dtype)
+        card.write(folder, run, step)
 
 
 def save(
@@ -142,9 +179,10 @@ def save(
     out: Path,
     score_mean: float = 0.0,
 ) -> None:
-    """Write `out/model` in fp32, last of all, so that it marks a finished run. `score_mean` is a reward model's.
+    """Write `out/model` in the run's --export-dtype, last of all, so that it marks a finished run.
 
     Rank 0 loads the starting model again and puts the trained tensors in, which leaves no trace of FSDP.
+    `score_mean` is a reward model's.
     """
     weights, classifier = _gather_trained(model.lm), isinstance(model, common.Scorer)
 
@@ -159,13 +197,14 @@ def save(
         _settle(lm, tokenizer, classifier)
         if args.lora_rank:
             lm = _save_adapter(lm, weights, args, tokenizer, out)
-        _write(lm, tokenizer, classifier, args, out / "model")
+        dtype = (records.read_settings(out) or {}).get("export_dtype", "fp32")
+        _write(lm, tokenizer, classifier, args, out / "model", dtype, run=out)
 
     launch.on_rank_zero(write, copy.deepcopy(tokenizer))
     say(f"saved {out / 'model'}")
 
 
-def _write_checkpoint(checkpoint: Path, out: Path, trust_remote_code: bool) -> None:
+def _write_checkpoint(checkpoint: Path, out: Path, trust_remote_code: bool, dtype: str) -> None:
     found, folder = model_names.checkpoint(checkpoint), out.resolve()
     if found is None:
         raise UserError(f"{checkpoint} is no checkpoint: name RUN/checkpoints/step-N")
@@ -178,26 +217,25 @@ def _write_checkpoint(checkpoint: Path, out: Path, trust_remote_code: bool) -> N
     lm, _ = models.load_pretrained(str(checkpoint), found.is_reward, torch.float32, trust_remote_code)
     _settle(lm, tokenizer, found.is_reward)
     start = models.ModelArgs(found.start, trust_remote_code=trust_remote_code, quantize=found.settings.get("quantize"))
-    _write(lm, tokenizer, found.is_reward, start, folder)
+    _write(lm, tokenizer, found.is_reward, start, folder, dtype, found.run, found.step)
 
 
-def save_checkpoint(checkpoint: Path, /, out: Path, trust_remote_code: bool = False) -> None:
-    """Write a checkpoint as a plain transformers folder in fp32, with any LoRA adapter merged in.
+def save_checkpoint(
+    checkpoint: Path, /, out: Path, trust_remote_code: bool = False, export_dtype: Literal["fp32", "bf16"] = "fp32"
+) -> None:
+    """Write a checkpoint as a plain transformers folder, with any LoRA adapter merged in.
 
     Args:
         checkpoint: RUN/checkpoints/step-N, or RUN/best.
         out: A new folder.
         trust_remote_code: Run the Python code that comes with the model.
+        export_dtype: bf16 is half the size, and rounds away part of a small update.
     """
     launch.start(0)
-    launch.on_rank_zero(_write_checkpoint, checkpoint, out, trust_remote_code)
+    launch.on_rank_zero(_write_checkpoint, checkpoint, out, trust_remote_code, export_dtype)
     say(f"saved {out}")
 
 
 def cli() -> None:
     with launch.clean_exit():
         tyro.cli(save_checkpoint)
-
-
-if __name__ == "__main__":
-    cli()

@@ -1,0 +1,3 @@
+from plumbing.export import cli
+
+cli()

@@ -1,0 +1,80 @@
+"""What a run was made with: code.json, and under code/ a copy of the script and of the user's files."""
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from plumbing import disk
+from plumbing.console import warn
+from plumbing.launch import user_code
+from plumbing.storage import records
+from plumbing.storage.settings import Settings
+
+_ROOT = Path(__file__).parents[2]
+_PACKAGES = ("torch", "transformers", "tokenizers", "numpy", "peft", "bitsandbytes", "vllm", "plain-rlhf")
+
+
+def _hash(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:12]
+
+
+@functools.cache
+def _installed() -> dict[str, dict[str, str]]:
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _PACKAGES}
+    versions = {"python": platform.python_version()} | {name: each.version for name, each in found.items() if each}
+    shared = sorted([*_ROOT.glob("fastpath/*.py"), *_ROOT.glob("plumbing/**/*.py")])
+    return {"versions": versions, "shared": {str(path.relative_to(_ROOT)): _hash(path.read_bytes()) for path in shared}}
+
+
+@functools.cache
+def _commit(folder: Path) -> str | None:
+    """With -dirty after it if a tracked file is edited. None outside a checkout."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    if shutil.which("git") is None:
+        return None
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
+
+
+def _copies(script: Path) -> dict[str, bytes]:
+    """By name. Files of one name are told apart by a number."""
+    own = {path: path.read_bytes() for path in (script, _ROOT / "common.py") if path.is_file()}
+    copies: dict[str, bytes] = {}
+    for path, source in (own | user_code.sources()).items():
+        copies[f"{len(copies)}-{path.name}" if path.name in copies else path.name] = source
+    return copies
+
+
+def record(out: Path, script: Path, settings: Settings, done: int) -> None:
+    """For rank 0, as the run starts or resumes after step `done`. Code that has changed gets an entry of its own."""
+    copies, earlier = _copies(script), [each for each in records.read_code(out) if each["after_step"] <= done]
+    now: dict[str, Any] = {"files": {name: _hash(source) for name, source in copies.items()}} | _installed()
+    for last in earlier[-1:] if done else ():
+        changed = [
+            name for kind in now for name in last[kind] | now[kind] if last[kind].get(name) != now[kind].get(name)
+        ]
+        if not changed:
+            return
+        listed = ", ".join(changed[:6]) + f" and {len(changed) - 6} more" * (len(changed) > 6)
+        warn(f"the run resumes after step {done} with other code: {listed} changed. {out / 'code'} keeps the copies")
+    folder, defaults = out / "code" / f"after-step-{done}", settings.rules.defaults
+    disk.remove(folder)
+    folder.mkdir(parents=True)
+    for name, source in copies.items():
+        (folder / name).write_bytes(source)
+    flags = {name: x for name, x in settings.items() if name.isidentifier() and defaults.get(name, ...) != x}
+    entry = {
+        "after_step": done,
+        "script": script.name,
+        "commit": _commit(script.parent),
+        "ranks": dist.get_world_size(),
+    }
+    entries = [*(each for each in earlier if each["after_step"] < done), entry | {"flags": flags} | now]
+    disk.replace(out / "code.json", [json.dumps(entries, indent=1)])

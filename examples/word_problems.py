@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 import tyro
 
@@ -85,7 +86,7 @@ def _measure(samples: list[dict], rows: list[dict]) -> dict[str, float]:
     return {name: sum(values) / len(values) for name, values in columns.items()}
 
 
-def main(out: Path, seed: int = 0, steps: int = 36) -> None:
+def main(out: Path, seed: int = 0, steps: int = 36, sampler: Literal["own", "vllm"] = "own") -> None:
     """Write the problems, train, and compare the model before and after. The same command again resumes."""
     out.mkdir(parents=True, exist_ok=True)
     train, held_out = make_problems(2000, 200)
@@ -94,6 +95,7 @@ def main(out: Path, seed: int = 0, steps: int = 36) -> None:
 
     flags = f"--model {_MODEL} --eval-fraction 0 --seed {seed} --max-steps {steps} --batch-size 32 --group-size 4 "
     flags += "--lr 4e-5 --schedule constant --kl-coef 0 --temperature 0.8 --missing-eos-penalty 0.3 "
+    flags += f"--sampler {sampler} "
     _run("grpo.py", flags + "--max-new-tokens 64 --max-turns 2", "--data", out / "train.jsonl", "--out", out / "grpo")
 
     flags = "--temperature 0 --max-new-tokens 320 --batch-size 200 --cache-gib 4"

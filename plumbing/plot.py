@@ -89,9 +89,10 @@ def _groups(runs: dict[Path, _Curves]) -> dict[str, list[_Curves]]:
         folder = run.parent if run.is_file() else run
         if (settings := records.read_settings(folder)) is None:
             raise UserError(f"--group needs each run's flags, and {folder} has no args.json")
-        flags = {name: x for name, x in sorted(settings.items()) if name.isidentifier() and name not in _NO_EFFECT}
-        code = [each["files"] for each in records.read_code(folder)]
-        members.setdefault(json.dumps(flags), []).append((run, settings.get("seed"), json.dumps(code[-1:])))
+        code = (records.read_code(folder) or [{}])[-1]
+        flags = {name: x for name, x in settings.items() if name.isidentifier() and name not in _NO_EFFECT}
+        flags = {name: x for name, x in sorted((flags | {"file": code.get("script")}).items()) if x is not None}
+        members.setdefault(json.dumps(flags), []).append((run, settings.get("seed"), json.dumps(code.get("files"))))
     every = [json.loads(key) for key in members]
     differing = [
         name for name in {n: 0 for flags in every for n in flags} if len({str(x.get(name)) for x in every}) > 1
@@ -104,7 +105,7 @@ def _groups(runs: dict[Path, _Curves]) -> dict[str, list[_Curves]]:
         groups[label], names = [runs[path] for path in paths], ", ".join(map(str, paths))
         if len(set(seeds)) < len(seeds):
             warn(f"{names} are one group, and some have the same seed, so its deviation is too small")
-        if len(set(codes) - {"[]"}) > 1:
+        if len(set(codes) - {"null"}) > 1:
             warn(f"{names} are one group, and were run with different code: compare their code/ folders")
         if len({max(map(max, run.values())) for run in groups[label]}) > 1:
             warn(f"{names} end at different steps, so their group stops at the last that all have")

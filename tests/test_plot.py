@@ -132,3 +132,11 @@ def test_every_flag_that_may_change_on_resume_leaves_a_group_whole():
     from plumbing import plot, runs
 
     assert {name for name in runs._MAY_CHANGE if name.isidentifier()} - plot._NO_EFFECT == {"data", "eval_data", "map"}
+
+
+def test_a_fork_is_a_group_of_its_own_and_an_unset_flag_is_no_difference(figures):
+    runs = [_sweep("m", 0, [1]), _sweep("n", 1, [3], newer=None), _sweep("o", 0, [9])]
+    for name, script in zip(runs, ("grpo.py", "grpo.py", "mine.py")):
+        Path(name, "code.json").write_text(json.dumps([{"script": script}]))
+    _plot(*runs, "--group")
+    assert all(x in Path("curves.csv").read_text() for x in ("file=grpo.py,score,1,2.0,", "file=mine.py,score,1,9.0,"))

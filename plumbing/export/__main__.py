@@ -1,3 +1,4 @@
 from plumbing.export import cli
 
-cli()
+if __name__ == "__main__":
+    cli()

@@ -10,23 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.console import printable
-from plumbing.storage import records
+from plumbing.storage import model_names, records
 
 _METHODS = {"sft": "Supervised fine-tuning", "reward": "A reward model, trained on pairs"}
-_SECRET_NAME = re.compile(r"(?:^|[_-])(?:(?:api)?key|token|secret|password|passwd|auth|credentials?)(?:$|[_-])", re.I)
+_SECRET_WORDS = "(api)?keys?|token|secrets?|passwords?|passwd|auth(orization)?|credentials?"
+_SECRET_NAME = re.compile(f"(^|[_-])({_SECRET_WORDS})($|[_-])", re.IGNORECASE)
 _PRIVATE = [
     (r"(?<=://)[^/\s]*@", ""),  # a URL's user and password
     (r"(://[^\s?]*)\?\S*", r"\1"),  # and its query
     (r"(?<![A-Za-z0-9])(?:hf_|sk-|gh[pousr]_|AKIA)[\w-]{16,}", "REMOVED"),
+    (r"""(?i)(authorization["']?\s*[=:]\s*["']?)[^"',]+""", r"\1REMOVED"),
     (r"""(?i)((?:key|token|secret|password|bearer)["']?(?:\s*[=:]\s*|(?<=bearer) )["']?)[^\s"',]+""", r"\1REMOVED"),
-    (r"""(?:(?<![\w.])|(?<=\.\.))/(?:home|Users)/[^/\s"']+""", "~"),
-    (r"""(?<![^\s="'])[~/][^/\s"']*/(?:[^/\s"']+/)*(?=[^/\s"'])""", ".../"),  # of a path from the root, its last name
+    (r"""(?<![^\s="',:])(?!//)[^\s="',:]*/(?:home|Users)/[^/\s"',]+""", "~"),
+    (r"""(?<![^\s="',:])(?:~|/[^/\s"',]+)/(?:[^/\s"',]+/)*""", ".../"),  # of a path from the root, its last name
 ]
 
 
 def _public(value: Any) -> str:
     text = str(value)
-    text = text.replace(str(Path.home()), "~") if text.startswith(f"{Path.home()}/") else text
+    text = re.sub(rf"(?<![\w/]){re.escape(str(Path.home()))}\b", "~", text) if Path.home().name else text
     text = (
         f".../{Path(text).name}"
         if text.startswith(("/", "~/")) and Path(text).parent.name not in ("home", "Users")
@@ -74,7 +76,7 @@ def write(folder: Path, run: Path, step: float = math.inf, library: str = "trans
 
     base, script = str(settings.get("model")), str(settings.get("script"))
     header = {"library_name": library, "tags": ["plain-rlhf"]}
-    if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) and not Path(base).exists():
+    if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) and model_names.started_on_the_hub(settings):
         header["base_model"] = base
     sources = [(use, each) for use in ("data", "eval_data", "reward") for each in settings.get(use) or ()]
     sizes = [f"{name}: {settings[name]}" for name in ("training data", "held-out data") if name in settings]

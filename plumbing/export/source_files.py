@@ -25,7 +25,7 @@ def _read(path: Path | None) -> dict[str, Any]:
 
 
 def _write(path: Path, settings: dict[str, Any]) -> None:
-    path.write_text(json.dumps(settings, indent=2) + "\n")
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
 def _with_changes(source: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from plumbing.launch import signals
+from plumbing.launch import signals, user_code
 
 _KEY = "plain-rlhf/abort"
 _POLL = 1.0  # seconds
@@ -23,6 +23,7 @@ _WAIT_FOR_OTHERS = 60.0  # seconds
 _TIDYING = 20.0  # seconds that another rank's failure waits for an `unwinding` block
 _heard = threading.Event()
 _unwinding = threading.Lock()
+_signals: list[int] = []
 _watching: list[tuple[Any, threading.Thread]] = []
 
 
@@ -74,27 +75,28 @@ def wait_if_heard() -> None:
         thread.join()
 
 
-def is_heard() -> bool:
-    return _heard.is_set()
+def is_asked() -> bool:
+    """Should an `unwinding` block stop?"""
+    return _heard.is_set() or bool(_signals) or user_code.is_overdue()
 
 
-class _Signalled(KeyboardInterrupt):
-    """Neither asyncio nor an `except Exception` in the user's code swallows this."""
-
-
-def _raise(number: int, _: Any) -> None:
-    raise _Signalled(number)
+def _note(number: int, _: Any) -> None:
+    if _signals and number == signal.SIGINT:
+        raise KeyboardInterrupt
+    _signals.append(number)
+    user_code.note_sigterm()  # a call that never returns is then given up
 
 
 @contextlib.contextmanager
 def unwinding() -> Iterator[None]:
-    """For a block that must clean up. SIGTERM raises in it, unless a run handles that, and an abort waits for it."""
+    """For a block that must clean up, and polls `is_asked`. An abort or a signal ends the process only after it."""
     is_handled = signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
     try:
-        with _unwinding, contextlib.nullcontext() if is_handled else signals.caught(_raise):
+        with _unwinding, contextlib.nullcontext() if is_handled else signals.caught(_note):
             yield
-    except _Signalled as signalled:
-        raise SystemExit(128 + signalled.args[0]) from None
+    finally:
+        if _signals:
+            raise SystemExit(128 + _signals.pop())
 
 
 def _leave() -> None:

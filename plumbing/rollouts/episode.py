@@ -105,7 +105,9 @@ class Episode:
             if not environments.goes_on(setting.args, setting.writer, transcript, reply, setting.limit, setting.notes):
                 break
         yield from self._score()
-        yield from self.close()
+        if call := self.closing_call():
+            yield call
+        self.instance = None
 
     def open(self) -> Steps:
         setting, transcript = self.setting, self.transcript
@@ -127,12 +129,16 @@ class Episode:
                 f"gave an observation that leaves no room in --max-new-tokens {setting.limit}; raise that or shorten it"
             )
 
-    def close(self) -> Steps:
-        instance, self.instance = self.instance, None
-        if hasattr(instance, "close"):
-            result = yield self._method("close", functools.partial(_caught, instance.close, {}), lambda x: x)
-            if isinstance(result, BaseException):
-                self.setting.notes.add(f"warning: the environment's `close` raised {type(result).__name__}")
+    def closing_call(self) -> user_code.Call | None:
+        """Until it has answered, the instance counts as open."""
+        if not hasattr(self.instance, "close"):
+            return None
+        return self._method("close", functools.partial(_caught, self.instance.close, {}), self._closed)
+
+    def _closed(self, result: Any) -> None:
+        self.instance = None
+        if isinstance(result, BaseException):
+            self.setting.notes.add(f"warning: the environment's `close` raised {type(result).__name__}")
 
     def _reply(self) -> Steps:
         """What follows a turn: its calls' results or, if it has none, what the environment says."""

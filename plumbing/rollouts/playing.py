@@ -43,11 +43,10 @@ def closing(episodes: Sequence[Episode], setting: Setting) -> Iterator[None]:
         try:
             yield
         finally:
-            for episode in episodes:
-                try:
-                    run_alone(episode.close(), setting.args.reward_timeout)
-                except UserError as error:
-                    warn_from_any_rank(str(error))
+            try:
+                user_code.run([call for each in episodes if (call := each.closing_call())], setting.args.reward_timeout)
+            except UserError as error:
+                warn_from_any_rank(f"some environments may still be open: {error}")
 
 
 def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Episode], setting: Setting) -> Played:
@@ -86,7 +85,7 @@ def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Ep
     bar = tqdm(desc="rollout", total=len(episodes), unit="episode", delay=_BAR_AFTER, leave=False, disable=quiet)
     with closing(episodes, setting), bar, user_code.Calls(setting.args.reward_timeout) as calls:
         while waiting or live:
-            if has_instances and (abort.is_heard() or user_code.is_overdue()):
+            if has_instances and abort.is_asked():
                 raise UserError("the run was told to stop, so it has left the rollout and closed its environments")
             while waiting and len(live) < most:
                 number = waiting.pop()

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import gc
 import importlib.util
 import itertools
 import os
@@ -86,7 +87,8 @@ def _forget_expert_kernels(model: torch.nn.Module) -> None:
 def _cache_bytes(policy: common.Policy, dtype: torch.dtype, ranks: int, cache_gib: float | None) -> int:
     """vLLM sizes its cache once. So what is free must leave out its own weights, and Adam's state, which may follow."""
     own = sum(weight.numel() for weight in policy.lm.parameters()) * dtype.itemsize // ranks
-    adam = 8 * sum(p.numel() for p in policy.parameters() if p.requires_grad and p.is_cuda) // dist.get_world_size()
+    trained = [weight for model in memory.placed for weight in model.parameters() if weight.requires_grad]
+    adam = 8 * sum(weight.numel() for weight in trained if weight.is_cuda) // dist.get_world_size()
     return min(launch.gather(sampling.budget(cache_gib, launch.device(), reserved=own + adam)))
 
 
@@ -109,8 +111,10 @@ class _Engine:
             tempfile.TemporaryDirectory() as folder,
             warnings.catch_warnings(action="ignore"),
         ):
-            import vllm
+            import vllm.distributed
 
+            if not _engines:  # a mixture of experts needs other groups than the model before it had
+                vllm.distributed.destroy_model_parallel()
             config.save_pretrained(folder)
             self.llm = vllm.LLM(
                 folder,
@@ -131,6 +135,7 @@ class _Engine:
                 enforce_eager=not on_gpu,
                 use_tqdm_on_load=False,
             )
+        gc.unfreeze()  # vLLM has frozen every object, and a policy that is done with must still be freed
         # Its own shutdown, which also runs if it is collected, destroys our process group. So only its memory goes now.
         launch.at_the_end.append(self.llm.llm_engine.engine_core.shutdown)
         weakref.finalize(policy, self.llm.collective_rpc, "shutdown").atexit = False
@@ -171,11 +176,13 @@ class _Engine:
         """Fill the engine with other weights. After a reload, no trace of those may show."""
         self.load(policy, scale=0.5)
         stale = self._gap(policy, prompt, temperature)
-        self.sleep()
+        with _on_all_ranks("to sleep"):
+            self.sleep()
         with adapters.disturbed(policy):
             self.load(policy)
             gap = self._gap(policy, prompt, temperature)
-        self.sleep()
+        with _on_all_ranks("to sleep"):
+            self.sleep()
         found = (
             f"vLLM's log-probs are {gap:.2g} nats a token from ours after a reload, and {stale:.2g} with other weights"
         )

@@ -186,7 +186,9 @@ def also_under(name: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _copy(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+    if isinstance(value, Tensor):
+        return value if value.requires_grad else value.clone()  # only an optimizer's step changes a weight
+    return copy.deepcopy(value)
 
 
 def _is_broken(line: Mapping[str, Any]) -> bool:
@@ -225,7 +227,7 @@ class Run(contextlib.ExitStack):
         self._profiler: torch.profiler.profile | None = None
         self._source: model_names.Checkpoint | None = None
         self._best = None if args.keep_best is None else keep_best.Best(args.keep_best, args.out)
-        self._script = Path(sys._getframe(1).f_code.co_filename).resolve()  # the file that makes the run
+        self._script = provenance.files_of(sys._getframe(1))  # of the code that makes the run
         files = list(filter(None, data.names_of(self._settings.get("eval_data") or ())))
         if self._best and evaluated is not None and (refusal := self._best.refusal([*evaluated, *files], whole=False)):
             raise UserError(refusal)

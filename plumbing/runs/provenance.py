@@ -3,11 +3,13 @@
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import json
 import platform
 import shutil
 import subprocess
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -43,18 +45,26 @@ def _commit(folder: Path) -> str | None:
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
 
 
-def _copies(script: Path) -> dict[str, bytes]:
+def files_of(frame: FrameType) -> list[Path]:
+    """A script's own, and then those beside it that it imports from, such as common.py."""
+    script, modules = Path(frame.f_code.co_filename).resolve(), map(inspect.getmodule, frame.f_globals.values())
+    imported = {Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None))}
+    return [script, *sorted({_ROOT / "common.py", *(x for x in imported if x.parent == script.parent)} - {script})]
+
+
+def _copies(script: list[Path]) -> dict[str, bytes]:
     """By name. Files of one name are told apart by a number."""
-    own = {path: path.read_bytes() for path in (script, _ROOT / "common.py") if path.is_file()}
+    own = {path: path.read_bytes() for path in script if path.is_file()}
     copies: dict[str, bytes] = {}
     for path, source in (own | user_code.sources()).items():
         copies[f"{len(copies)}-{path.name}" if path.name in copies else path.name] = source
     return copies
 
 
-def record(out: Path, script: Path, settings: Settings, done: int) -> None:
+def record(out: Path, files: list[Path], settings: Settings, done: int) -> None:
     """For rank 0, as the run starts or resumes after step `done`. Code that has changed gets an entry of its own."""
-    copies, earlier = _copies(script), [each for each in records.read_code(out) if each["after_step"] <= done]
+    script = files[0]
+    copies, earlier = _copies(files), [each for each in records.read_code(out) if each["after_step"] <= done]
     now: dict[str, Any] = {"files": {name: _hash(source) for name, source in copies.items()}} | _installed()
     for last in earlier[-1:] if done else ():
         changed = [

@@ -11,7 +11,7 @@ import json
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +33,8 @@ _VALUES, _SETTINGS = "values.pt", "optimizer settings"
 _LARGEST_WEIGHT = 1e6  # far past what fp16 can hold
 
 
-def _divided(state: State, extra: Collection[str] | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    entries = state.entries(extra)
+def _divided(state: State) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    entries = state.entries()
     tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
     return tensors, {key: value for key, value in entries.items() if key not in tensors}
 
@@ -144,9 +144,12 @@ def is_intact_alone(path: Path) -> bool:
     return _is_intact(path, lambda _: {f.name: remembered_checksum(f, f.stat().st_ctime_ns) for f in _files(path)})
 
 
+def _index(path: Path) -> dict[str, Any]:
+    return dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+
+
 def shapes(path: Path) -> dict[str, torch.Size]:
-    stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    return {key: entry.size for key, entry in stored.items()}
+    return {key: entry.size for key, entry in _index(path).items()}
 
 
 def _check_shapes(path: Path, stored: Mapping[str, torch.Size], ours: Mapping[str, Tensor]) -> None:
@@ -192,37 +195,45 @@ def _has_state(keys: Iterable[str]) -> set[str]:
     return {key.rpartition("/")[0] + "/" for key in keys if key.startswith(("adam/", "optimizer-"))}
 
 
+def _check_optimizers(path: Path, state: State, keys: Collection[str], settings: Sequence[Mapping[str, Any]]) -> None:
+    """Once ours have made their state."""
+    kinds, ours = [each["kind"] for each in settings], [type(each).__name__ for each in state.optimizers]
+    faults = [f"{', '.join(kinds)} there and {', '.join(ours)} here"] if kinds and kinds != ours else []
+    faults += [f"{key} is only here" for key in state.entries() if _has_state([key]) and key not in keys]
+    faults += [f"{key} is only there" for key in sorted(_has_state(keys) - {start for start, *_ in state.optimised()})]
+    if faults:
+        raise UserError(
+            f"{path} was saved with other optimizers ({faults[0]}): "
+            "restore them, or start a new run with the checkpoint as --model"
+        )
+
+
 def restore(path: Path, state: State, carried: Collection[str] | None = None) -> None:
     """From one intact checkpoint, which is left as it is. A branch takes only the `carried` of `state.extra`."""
     stored, values = shapes(path), _values(path)
     settings, keys = values.pop(_SETTINGS, []), stored.keys() | values.keys()
     weights = {f"weights/{name}": parameter for name, parameter in state.trained().items()}
     _check_shapes(path, _weights(stored, weights), weights)
-    own = [*state.extra, *state.constants] if carried is None else carried
-    if absent := [name for name in own if f"extra/{name}" not in keys]:
+    needed = [*state.extra, *state.constants] if carried is None else carried
+    if absent := [name for name in needed if f"extra/{name}" not in keys]:
         raise UserError(f"{path} was saved before the script's State had {absent[0]!r}: start again, in a new --out")
     frozen = {key: x for name, x in state.frozen().items() if (key := f"frozen/{name}") in stored}
     _check_shapes(path, {key: shape for key, shape in stored.items() if key.startswith("frozen/")}, frozen)
-
     state.make_optimizer_state(_has_state(keys))
-    tensors, others = _divided(state, own)
-    ours, theirs = ({key for key in each if _has_state([key])} for each in ([*tensors, *others], keys))
-    for key in sorted(ours ^ theirs):
-        raise UserError(
-            f"{path} was saved with other optimizers: {key} is only {'here' if key in ours else 'there'}. "
-            "Restore them, or start a new run with the checkpoint as --model"
-        )
-    for name in state.extra.keys() & set(own):
-        if (key := f"extra/{name}") in stored and (key not in tensors or tensors[key].shape != stored[key]):
-            entry: Any = (
-                dcp.FileSystemReader(path).read_metadata().state_dict_metadata[key]
-            )  # it has grown, or was None
-            device = tensors[key].device if key in tensors else launch.device()
-            values[key] = tensors[key] = torch.empty(stored[key], dtype=entry.properties.dtype, device=device)
-    dcp.load({key: tensor for key, tensor in (tensors | frozen).items() if key in stored}, checkpoint_id=path)
-    for key in values.keys() & {*tensors, *others}:
+    _check_optimizers(path, state, keys, settings)
+
+    wanted = {key for key in keys if _has_state([key]) or key.startswith("extra/") and carried is None}
+    wanted |= {*weights, *frozen, *(f"extra/{name}" for name in needed)}
+    tensors, index = _divided(state)[0] | frozen, _index(path)
+    for key in wanted & stored.keys() - weights.keys() - frozen.keys():
+        ours, dtype = tensors.get(key), index[key].properties.dtype
+        if ours is None or (ours.shape, ours.dtype) != (stored[key], dtype):  # it came later, or was replaced
+            device = launch.device() if ours is None else ours.device
+            values[key] = tensors[key] = torch.empty(stored[key], dtype=dtype, device=device)
+    dcp.load({key: tensors[key] for key in sorted(wanted & stored.keys())}, checkpoint_id=path)
+    for key in sorted(wanted & values.keys()):
         state.put(key, values[key])
-    state.take_settings(settings if carried is None else [])
+    state.take_settings(settings, with_groups=carried is None)
 
 
 def load(folder: Path, state: State) -> int:

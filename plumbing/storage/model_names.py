@@ -162,6 +162,10 @@ def is_same(one: str, other: str) -> bool:
     return one == other or (is_alike and checksum(one, WEIGHTS) == checksum(other, WEIGHTS))
 
 
+def started_on_the_hub(settings: Mapping[str, Any]) -> bool:
+    return settings.get(HASHES, "").startswith(_ON_THE_HUB)
+
+
 def split_label(spec: str) -> tuple[str, str]:
     """A model and its label, or a file and its function."""
     name, _, label = spec.rpartition(":") if ":" in spec and not Path(spec).exists() else (spec, "", "")

@@ -75,24 +75,30 @@ class State:
                     raise UserError("an optimizer has a weight that no checkpoint would: add it to the script's State")
                 yield f"{'adam' if number == 1 else f'optimizer-{number}'}/{names[weight]}/", optimizer, weight
 
-    def entries(self, extra: Collection[str] | None = None) -> dict[str, Any]:
-        """By their keys in a checkpoint: all but frozen tensors. `extra` chooses among those and the constants."""
-        own = {**self.extra, **self.constants}
-        entries = {f"extra/{name}": value for name, value in own.items() if extra is None or name in extra}
+    def entries(self) -> dict[str, Any]:
+        """By their keys in a checkpoint: all but frozen tensors."""
+        entries = {f"extra/{name}": value for name, value in {**self.extra, **self.constants}.items()}
         entries |= {f"weights/{name}": parameter for name, parameter in self.trained().items()}
         for start, optimizer, weight in self.optimised():
             entries |= {f"{start}{key}": value for key, value in optimizer.state.get(weight, {}).items()}
         return {key: value.detach() if isinstance(value, Tensor) else value for key, value in entries.items()}
 
-    def settings(self) -> list[list[dict[str, Any]]]:
-        """Of each optimizer's groups. Some optimizers keep state there."""
-        groups = [optimizer.param_groups for optimizer in self.optimizers]
-        return [[{name: x for name, x in group.items() if name != "params"} for group in own] for own in groups]
+    def settings(self) -> list[dict[str, Any]]:
+        """For each optimizer: its kind, its groups without their weights, and any state that belongs to no weight."""
+        return [
+            {
+                "kind": type(optimizer).__name__,
+                "groups": [{name: x for name, x in own.items() if name != "params"} for own in optimizer.param_groups],
+                "state": {name: x for name, x in optimizer.state.items() if not isinstance(name, Tensor)},
+            }
+            for optimizer in self.optimizers
+        ]
 
-    def take_settings(self, settings: list[list[dict[str, Any]]]) -> None:
-        for optimizer, groups in zip(self.optimizers, settings):
-            for group, stored in zip(optimizer.param_groups, groups):
-                group.update(stored)
+    def take_settings(self, settings: Sequence[Mapping[str, Any]], with_groups: bool = True) -> None:
+        for optimizer, stored in zip(self.optimizers, settings):
+            optimizer.state.update(stored["state"])
+            for group, own in zip(optimizer.param_groups, stored["groups"] if with_groups else ()):
+                group.update(own)
 
     def make_optimizer_state(self, starts: Collection[str]) -> None:
         """An optimizer makes its state at a weight's first gradient. So take a step, whose work loading overwrites."""
@@ -102,10 +108,10 @@ class State:
                 weight.grad = torch.zeros_like(weight) if owner is optimizer and start in starts else None
             optimizer.step()
             optimizer.zero_grad()
-        self.take_settings(settings)
+        self.take_settings([each | {"state": {}} for each in settings])
 
     def put(self, key: str, value: Any) -> None:
-        """A stored value that is no tensor. A list, a dictionary or a set stays the same object."""
+        """A stored value that was not loaded in place. A list, a dictionary or a set stays the same object."""
         if (name := key.removeprefix("extra/")) == key:
             start, _, name = key.rpartition("/")
             (holder,) = (each.state[weight] for own, each, weight in self.optimised() if own == f"{start}/")
@@ -131,6 +137,8 @@ def as_bytes(values: Mapping[str, Any]) -> bytes:
         refuse_shards(dict(values))
         torch.save(dict(values), file := io.BytesIO())
         torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+    except OSError:
+        raise
     except Exception as error:  # pickling runs the value's own code
         if len(values) > 1:  # find which
             for key, value in values.items():

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 import quick
 import tyro
-from helpers import ROOT, make_model, make_pairs, metrics, read_rows, write_rows
+from helpers import ROOT, load_lm, make_model, make_pairs, make_tokenizer, metrics, read_rows, write_rows
 
 from examples import demo, hacking
 from plumbing import launch, plot
@@ -54,10 +54,13 @@ def test_tldr(recipe, llama, tmp_path):
     assert len(read_rows(out / "compare/samples.jsonl")) == 16 and summary[f"{out}/ppo/model"]["kl"] != 0
 
 
-def test_gsm8k(recipe, llama, tmp_path):
+def test_gsm8k(recipe, tmp_path):
+    lm = load_lm(model := make_model(tmp_path / "digits", "phi", num_hidden_layers=1))
+    lm.lm_head.bias.data[make_tokenizer().encode("23456789 ")] = 8
+    lm.save_pretrained(model)
     rows = [{"question": f"What is {n} and 2?", "answer": f"{n}+2=<<{n}+2={n + 2}>>\n#### {n + 2}"} for n in range(8)]
     data = write_rows(tmp_path / "sums.jsonl", rows)
-    out = recipe("gsm8k", "--max-steps 1 --batch-size 128", MODEL=llama, DATA=data, EVAL_DATA=data, NEW_TOKENS="12")
+    out = recipe("gsm8k", "--max-steps 1 --batch-size 128", MODEL=model, DATA=data, EVAL_DATA=data, NEW_TOKENS="2")
     assert 0 < metrics(out / "grpo")[1]["score"] < 1 and metrics(out / "grpo")[1]["grad_norm"] > 0
     (question,) = read_rows(out / "compare/samples.jsonl")[0]["prompt"]
     assert question["content"].startswith("What is 0 and 2?\nPlease reason step by step")

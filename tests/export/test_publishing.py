@@ -108,7 +108,10 @@ def test_the_card_has_the_run_and_no_markup_secret_or_path_of_the_users(flags, t
             ["/home/ann/my work/r.py:f", "examples/r.py:f", "~/r.py:f"],
             ".../r.py:f examples/r.py:f .../r.py:f",
         ),
-        ("data", ["/Users/ann", "../../home/ann/d.jsonl"], "'~' '../..~/d.jsonl'"),
+        ("data", ["/Users/ann", "../../home/ann/d.jsonl"], "'~' .../d.jsonl"),
+        ("api_keys", ["abc"], "REMOVED"),
+        ("header", ["Authorization=Token abc"], "Authorization=REMOVED"),
+        ("files", ["a,/srv/ann/b", "x:/mnt/home/ann/c"], "a,.../b x:.../c"),
         ("judge", "https://ann:pw@example.org/v1?sig=abc", "https://example.org/v1"),
         (
             "template_kwargs",

@@ -179,6 +179,9 @@ def test_every_public_name_takes_the_calls_that_it_took(commit, release):
         in_order = [parameter for parameter in before if not parameter[1].startswith(("KEYWORD", "VAR_KEYWORD"))]
         required = {parameter for parameter, _, default in before if default is None}
         now = [[parameter, kind, None if parameter in required else default] for parameter, kind, default in now]
+        for old, new in zip(before, now):  # a group of flags may gain some
+            if old[2] and old[2].startswith("EpisodeArgs(") and new[2].startswith(old[2][:-1]):
+                new[2] = old[2]
         assert now[: len(in_order)] == in_order and all(parameter in now for parameter in before), name
         added = [parameter for parameter in now if parameter not in before]
         assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), name

@@ -27,7 +27,8 @@ def test_the_console_scripts_ignore_the_users_own_reward_py(flags, tmp_path):
     names = {f"plain-rlhf-{name}" for name in ("sft", "reward", "dpo", "ppo", "grpo", "sample", "export", "plot")}
     assert {entry.name for entry in wheel.entry_points} == names == {path.name for path in (site / "bin").iterdir()}
     assert all(callable(entry.load()) for entry in wheel.entry_points)
-    assert all((site / f"{entry.module.replace('.', '/')}.py").is_file() for entry in wheel.entry_points)
+    modules = [site / entry.module.replace(".", "/") for entry in wheel.entry_points]
+    assert all(path.with_suffix(".py").is_file() or (path / "__main__.py").is_file() for path in modules)
 
     shared = {path.relative_to(ROOT) for name in ("fastpath", "plumbing") for path in (ROOT / name).rglob("*.py")}
     assert [path for path in shared if not (site / path).is_file()] == [] and not (site / "tests").exists()

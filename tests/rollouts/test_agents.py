@@ -90,7 +90,15 @@ class AsyncGame(Game):
         return super().step(text)
 
     async def close(self):
+        await asyncio.sleep(0.02)
         super().close()
+
+class Unscorable(AsyncGame):
+    scored = 0
+
+    async def get_reward(self):
+        Unscorable.scored += 1
+        return 1 / (5 - self.scored)  # the last fails, while others are closing
 
 def die(completions, trainer_state):
     if trainer_state.global_step == 1 and "DIE" in os.environ:
@@ -210,10 +218,10 @@ def test_sample_scores_with_open_environments_and_pairs_only_like_with_like(agen
     assert json.loads((given["out"] / "summary.json").read_text())[llama]["reward/count"] > 0
 
 
-@pytest.mark.parametrize("name", ["Game", "AsyncGame"])
+@pytest.mark.parametrize("name", ["Game", "AsyncGame", "Unscorable"])
 def test_every_instance_is_closed_after_a_fault(name, agent, monkeypatch, tmp_path):
-    monkeypatch.setenv("FAULT", "1 / 0")
-    with pytest.raises(UserError, match=r"`step` of the environment .* ZeroDivisionError.*my.py:\d+"):
+    monkeypatch.setenv("FAULT", "" if name == "Unscorable" else "1 / 0")
+    with pytest.raises(UserError, match=r"`(step|get_reward)` of the environment .* ZeroDivisionError.*my.py:\d+"):
         run("sample", **agent("sample", "out", name))
     assert open_at_once(tmp_path) == 5
 

@@ -47,12 +47,18 @@ def test_an_exported_checkpoint_is_the_model_of_a_run_that_ended_there(script, c
     monkeypatch.chdir(tmp_path / "runs")  # the runs' relative paths no longer hold
     export.save_checkpoint(Path("long/checkpoints/step-2"), Path("exported"))
     torch.testing.assert_close(load_file("exported/model.safetensors"), weights(short), rtol=0, atol=1e-7)
-    for path in {*(short / "model").iterdir()} - {short / "model/model.safetensors"}:
+    for path in {*(short / "model").iterdir()} - {short / "model/model.safetensors", short / "model/README.md"}:
         ours, theirs = Path("exported", path.name).read_text(), path.read_text()
         if path.name == "config.json" and script == "reward":
             line, ours, theirs = metrics("long")[2], json.loads(ours), json.loads(theirs)
             theirs["score_mean"] = (line["chosen_score"] + line["rejected_score"]) / 2
         assert ours == theirs, path.name
+    card = Path("exported/README.md").read_text()
+    assert (
+        f"loss: {metrics('long')[2]['loss']:.4g} at step 2" in card
+        and "step 3" not in card
+        and "base_model" not in card
+    )
     with pytest.raises(UserError, match="already there"):
         export.save_checkpoint(Path("long/checkpoints/step-3"), Path("exported"))
 

@@ -31,7 +31,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, flags, tmp_pat
 
 
 def test_a_full_disk_loses_nothing(flags, tmp_path, monkeypatch):
-    def full(*args, **kwargs):
+    def full(value, file, save=torch.save, **kwargs):
+        if isinstance(value, dict):  # those are pickled in memory
+            return save(value, file, **kwargs)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def full_in_safetensors(*args, **kwargs):

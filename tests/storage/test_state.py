@@ -20,16 +20,19 @@ from plumbing.storage.checkpoints import State
 
 
 class Counting(torch.optim.Optimizer):
-    """Its state is a Python number, a list of tensors, and an entry of its group."""
+    """Its state is a Python number, a list of tensors, an entry of its group, and one of no weight's."""
 
     @torch.no_grad()
     def step(self):
         (group,) = self.param_groups
         group["calls"] += 1
+        calls = self.state["calls"] = self.state.get("calls", 0) + 1
         for weight in (weight for weight in group["params"] if weight.grad is not None):
             state = self.state[weight]
             state["count"], state["all"] = state.get("count", 0) + 1, [*state.get("all", []), torch.ones(())]
-            weight -= weight.grad / (state["count"] + group["calls"] + len(state["all"]))
+            if state["count"] > 1:  # this entry is not there after a first step
+                state["late"] = state.get("late", 0) + torch.ones(())
+            weight -= weight.grad / (state["count"] + group["calls"] + len(state["all"]) + calls + state.get("late", 0))
 
 
 OPTIMIZERS = {
@@ -74,7 +77,10 @@ def resumed_and_unbroken(optimizers, folder):
 def test_any_optimizers_and_an_averaged_model_resume(optimizers, two_ranks, tmp_path):
     one = resumed_and_unbroken(optimizers, tmp_path / "one")
     can_shard = optimizers != "adafactor"  # torch's own step fails under FSDP
-    for resumed, unbroken in [one, *(two_ranks.call(resumed_and_unbroken, optimizers, tmp_path / "two") if can_shard else ())]:
+    for resumed, unbroken in [
+        one,
+        *(two_ranks.call(resumed_and_unbroken, optimizers, tmp_path / "two") if can_shard else ()),
+    ]:
         assert resumed == unbroken
     assert [key for key in checkpoints.shapes(tmp_path / "one/step-2") if "frozen" in key] == [
         "frozen/average.0.weight"
@@ -85,10 +91,12 @@ def test_any_optimizers_and_an_averaged_model_resume(optimizers, two_ranks, tmp_
 
 def test_extra_takes_what_torch_reads_back(tmp_path):
     def new():
-        return make_state(count=0, seen={}, best=torch.tensor(0.0), buffer=torch.zeros(0), later=None)
+        return make_state(
+            count=0, seen={}, best=torch.tensor(0.0), buffer=torch.zeros(0), later=None, share=torch.tensor(0)
+        )
 
     state = new()
-    state.extra.update(count=3, buffer=torch.arange(3.0), later=torch.tensor([7]))
+    state.extra.update(count=3, buffer=torch.arange(3.0), later=torch.tensor([7]), share=torch.tensor(0.5), added=2.5)
     state.extra["seen"]["a"], _ = [torch.ones(2), (1, "b")], state.extra["best"].fill_(-torch.inf)
     checkpoints.save(tmp_path, 1, state, keep=1)
     loaded = new()
@@ -128,8 +136,10 @@ def test_a_run_refuses_its_state_before_the_first_step(flags, tmp_path):
     assert not (tmp_path / "out/metrics.jsonl").exists()
 
 
-def test_a_run_keeps_its_code_and_says_what_changed(flags, tmp_path, capsys):
-    (fork := tmp_path / "fork.py").write_text((ROOT / "grpo.py").read_text())
+def test_a_run_keeps_its_code_and_says_what_changed(flags, tmp_path, capsys, monkeypatch):
+    (tmp_path / "part_of_the_fork.py").write_text("def helper(): pass")
+    (fork := tmp_path / "fork.py").write_text((ROOT / "grpo.py").read_text() + "from part_of_the_fork import helper")
+    monkeypatch.syspath_prepend(tmp_path)
     reward, out = function(tmp_path, "return list(map(len, completions))"), tmp_path / "out"
     given, file = flags("grpo", out, reward=reward, max_steps=4), tmp_path / "reward0.py"
     first = file.read_text()
@@ -139,6 +149,12 @@ def test_a_run_keeps_its_code_and_says_what_changed(flags, tmp_path, capsys):
     assert "warning: the run resumes after step 2 with other code: reward0.py changed" in capsys.readouterr().out
     assert [(out / f"code/after-step-{n}/reward0.py").read_text() for n in (0, 2)] == [first, file.read_text()]
     assert (out / "code/after-step-0/fork.py").read_text() == fork.read_text()
+    assert sorted(x.name for x in out.glob("code/*-0/*")) == [
+        "common.py",
+        "fork.py",
+        "part_of_the_fork.py",
+        "reward0.py",
+    ]
     one, two = json.loads((out / "code.json").read_text())
     assert (one["script"], one["commit"], two["after_step"], one["flags"]["max_steps"]) == ("fork.py", None, 2, 4)
     assert one["versions"]["torch"].startswith(torch.__version__.partition("+")[0]) and "clip" not in one["flags"]

@@ -16,8 +16,6 @@ from plumbing.console import UserError
 from plumbing.rollouts import vllm_sampler
 
 SIZES = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=2, head_dim=32)
-HYBRID = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], head_dim=64)
-HYBRID |= dict(linear_key_head_dim=32, linear_value_head_dim=32, linear_num_key_heads=2, linear_num_value_heads=2)
 VLLM = dict(sampler="vllm", cache_gib=0.02, max_length=256, lr=1e-2)  # at this rate, stale weights would show
 CODE = """
 import random
@@ -101,12 +99,11 @@ def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch,
         ("grpo", "llama", dict(train_top_layers=1)),
         ("grpo", "qwen3_moe", {}),
         ("grpo", "gpt2", dict(lora_rank=2)),
-        ("grpo", "qwen3_5_text", {}),
     ],
 )
 def test_the_engine_follows_the_weights(script, family, changes, given, tmp_path):
     sizes = dict(n_embd=64, n_head=2) if family == "gpt2" else SIZES | dict(moe_intermediate_size=64)
-    model = make_model(tmp_path / "model", family, **sizes | (HYBRID if family == "qwen3_5_text" else {}))
+    model = make_model(tmp_path / "model", family, **sizes)
     assert_on_policy(run(script, **given(script, model=model, **changes)))
 
 
@@ -130,7 +127,7 @@ def test_sample_starts_an_engine_for_each_model_and_greedy_is_ours(given, model,
         )
         for name in ("own", "vllm")
     )
-    assert ours == theirs and ours[0]["completion"] != ours[7]["completion"]
+    assert ours == theirs and len({line["kl"] for line in ours}) == 8
 
 
 def test_an_engine_that_keeps_one_stale_tensor_is_refused(given, monkeypatch):

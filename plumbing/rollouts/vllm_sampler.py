@@ -105,6 +105,10 @@ class _Engine:
         self.group = dist.new_subgroups(ranks, timeout=patience, backend="gloo")[0] if ranks > 1 else None
         config, on_gpu = copy.deepcopy(policy.lm.config), launch.device().type == "cuda"
         config.architectures, cache = [type(policy.lm).__name__], _cache_bytes(policy, args.dtype, ranks, cache_gib)
+        # On a CPU a seeded request fails if its prompt is split. And a hybrid's prefix cache needs such splits.
+        on_cpu = dict(
+            enable_chunked_prefill=False, enable_prefix_caching=not policy.lm._is_stateful, enforce_eager=True
+        )
         say(f"starting vLLM, with {cache / 2**30:.3g} GiB of cache on each rank")
         with (
             _on_all_ranks("to start"),
@@ -132,8 +136,8 @@ class _Engine:
                 kv_cache_memory_bytes=cache,
                 gpu_memory_utilization=0.01,  # beside the line above, only the share that must be free at the start
                 enable_sleep_mode=on_gpu and self.trains,
-                enforce_eager=not on_gpu,
                 use_tqdm_on_load=False,
+                **({} if on_gpu else on_cpu),
             )
         gc.unfreeze()  # vLLM has frozen every object, and a policy that is done with must still be freed
         # Its own shutdown, which also runs if it is collected, destroys our process group. So only its memory goes now.

@@ -130,6 +130,14 @@ def test_sample_starts_an_engine_for_each_model_and_greedy_is_ours(given, model,
     assert ours == theirs and len({line["kl"] for line in ours}) == 8
 
 
+def test_more_prompts_than_one_pass_and_the_cache_can_hold(given, model, tmp_path):
+    data = write_rows(tmp_path / "long.jsonl", [{"prompt": f"{number} " + "ab c" * 40} for number in range(64)])
+    flags = dict(model=model, data=data, batch_size=64, max_new_tokens=40, max_length=256, sampler="vllm")
+    for name, cache_gib in (("roomy", 0.05), ("tight", 0.002)):
+        lines = read_rows(run("sample", out=tmp_path / name, cache_gib=cache_gib, **flags) / "samples.jsonl")
+        assert len(lines) == 64 and len({line["completion"] for line in lines}) > 48
+
+
 def test_an_engine_that_keeps_one_stale_tensor_is_refused(given, monkeypatch):
     weights = vllm_sampler._weights
 

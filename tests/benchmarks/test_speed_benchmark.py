@@ -95,7 +95,7 @@ def test_the_gpu_benchmark_runs_tiny_and_a_failed_row_stops_no_other(tmp_path, m
     assert [rows[name][-1] for name in ("Sampler's", "Training", "Gradient")] == ["ok |"] * 3
     assert rows["Reward"][:2] == ["FAILED", "FAILED"] and printed.count("FAILED") == 2
     for name in ("SFT", "DPO", "Sampling", "Long-tailed", "Ten", "PPO", "GRPO"):
-        assert float(rows[name][0].replace(",", "")) > 0 and "×" in rows[name][1] and "% of" in rows[name][3]
+        assert float(rows[name][0].replace(",", "")) > 0 and "×" in rows[name][1] and "% of" in rows[name][4]
     ours, plain = rows["SFT"][-1].strip(" |").split(", ")[:2]
     assert ours == plain and printed.count("Top costs") == 7 and "fast path for Llama-2-7B" in printed
 

@@ -75,8 +75,12 @@ class _Unbreakable:
 
 @contextlib.contextmanager
 def unbreakable_output() -> Iterator[None]:
-    """Neither a reader that has died, nor an accent under an ASCII locale, ends the run."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Neither a reader that has died, nor an accent under an ASCII locale, ends the run.
+
+    A line is one write, also under torchrun's `python -u`, so that two ranks' lines do not run into each other.
+    """
+    for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stderr, None)):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors, write_through=False, line_buffering=True)
     with contextlib.redirect_stdout(_Unbreakable(sys.stdout)), contextlib.redirect_stderr(_Unbreakable(sys.stderr)):
         yield

@@ -1,5 +1,6 @@
 """How a process ends: one line for a user's mistake, and the right exit code."""
 
+import io
 import subprocess
 import sys
 
@@ -53,3 +54,18 @@ for _ in range(5):
 def test_the_exit_code_survives_gloo_threads_that_lag_behind():
     result = subprocess.run([PYTHON, "-c", LAGGING], cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.stdout.split() == ["7"] * 5, result.stderr
+
+
+def test_a_line_is_one_write_so_that_the_lines_of_ranks_do_not_mix(monkeypatch):
+    writes = []
+
+    class Descriptor(io.BytesIO):
+        def write(self, data):
+            writes.append(bytes(data))
+
+    for name in ("stdout", "stderr"):  # as under `python -u`
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(Descriptor(), write_through=True))
+    with launch.clean_exit():
+        print("a warning")
+    print("an error", file=sys.stderr)  # Python prints that of `sys.exit` after the block
+    assert writes == [b"a warning\n", b"an error\n"]

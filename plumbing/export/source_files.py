@@ -73,6 +73,8 @@ def save_tokenizer(tokenizer: Any, folder: Path, start: str, trust_remote_code: 
         before[_TEMPLATE] != wanted[_TEMPLATE]
     )
     settings = _with_changes(source, before[_SETTINGS], ours)
+    if not (folder / "config.json").exists():  # an adapter's folder, where no model's type implies the class
+        settings.setdefault("tokenizer_class", ours["tokenizer_class"])
     settings = {key: value for key, value in settings.items() if key not in [*outdated, "is_local", "local_files_only"]}
     copied = {file: path for file in (*_VOCABULARY, *_ADDED * same_tokens) if (path := model_names.file(name, file))}
     for file, path in copied.items():

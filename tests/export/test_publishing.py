@@ -59,6 +59,20 @@ def test_an_export_keeps_its_sources_spelling(script, old_model, flags, tmp_path
     )
 
 
+def test_an_adapter_keeps_a_tokenizer_whose_class_only_the_config_implied(flags, tmp_path, capsys):
+    start = Path(make_model(tmp_path / "start", "gpt2"))
+    vocabulary = read(start, "tokenizer.json")["model"]["vocab"]
+    (start / "vocab.json").write_text(
+        json.dumps({k: v for k, v in vocabulary.items() if v < 256} | {"<|endoftext|>": 256})
+    )
+    (start / "merges.txt").write_text("#version: 0.2\n")
+    (start / "tokenizer_config.json").write_text("{}")
+    (start / "tokenizer.json").unlink()
+    out = run("sft", **flags("sft", tmp_path / "out", model=start, lora_rank=2, max_steps=1)) / "adapter"
+    assert "older transformers" not in capsys.readouterr().out and (out / "vocab.json").exists()
+    assert transformers.AutoTokenizer.from_pretrained(out).eos_token == "<|endoftext|>"
+
+
 def test_bf16_says_what_it_rounds_away_and_files_have_the_usual_permissions(old_model, flags, tmp_path, capsys):
     mask = os.umask(0o027)
     try:

@@ -538,9 +538,7 @@ def main(args: Args) -> None:
     runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
-    environments.check(args.episode, args.weights)
-    if args.episode.sampler == "vllm" and args.weights.dtype == torch.bfloat16 and args.importance_cap is None:
-        warn("in bf16 vLLM samples from a policy a little unlike the trainer's: --importance-cap 2 corrects for that")
+    environments.check(args.episode, args.weights, lacks_importance_cap=args.importance_cap is None)
     rewards.require(
         args.reward,
         args.reward_weights,

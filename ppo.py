@@ -203,11 +203,13 @@ def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor, 
     return scores - args.missing_eos_penalty * (1 - finished)
 
 
-def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor, early: Tensor | float = 0.0) -> Tensor:
-    """Every sampled token pays for its KL. The episode's last one gets the score, less what was paid `early`."""
+def token_rewards(
+    scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: Tensor, turn_rewards: Tensor | float = 0.0
+) -> Tensor:
+    """Every sampled token pays for its KL. The last one gets the score, less what an environment paid turn by turn."""
     is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)  # true on the padding too, which the mask clears below
-    rest = scores - (early * mask).sum(1)
-    return (early + is_last * rest[:, None] - kl_coef * kl) * mask
+    rest = scores - (turn_rewards * mask).sum(1)
+    return (turn_rewards + is_last * rest[:, None] - kl_coef * kl) * mask
 
 
 def gae_recursion(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -521,9 +523,7 @@ def main(args: Args) -> None:
     runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
-    environments.check(args.episode, args.weights)
-    if args.episode.sampler == "vllm" and args.weights.dtype == torch.bfloat16 and args.importance_cap is None:
-        warn("in bf16 vLLM samples from a policy a little unlike the trainer's: --importance-cap 2 corrects for that")
+    environments.check(args.episode, args.weights, lacks_importance_cap=args.importance_cap is None)
     rewards.require(
         args.reward,
         args.reward_weights,

@@ -136,20 +136,18 @@ def _exactness(result: Any) -> bool:
 
 def _peers(args: Args, bench: speed.Bench, job: Job, micro: int, label: str) -> dict[str, Result | None]:
     """Those that can do the job. TRL has no sampler of its own, and no PPO after 1.12."""
-    results = {}
-    if importlib.util.find_spec("vllm") and job.stage in ("sample", "grpo"):  # our code, with --sampler vllm
-        options = [each for each in job.options if each != "--compile"] + ["--sampler", "vllm"]
-        results["vllm"] = bench.measure("ours", replace(job, options=options, timeout=2 * job.timeout), label)
-    if job.stage == "sample":
-        job = replace(job, batches=[job.batches[0][:4], *job.batches[1:]])
+    plain_job = replace(job, batches=[job.batches[0][:4], *job.batches[1:]]) if job.stage == "sample" else job
     micro = min(micro, 2) if args.tiny else micro
-    results = {"plain": bench.peer(f"plain/{micro}", job, label)} | results
+    results = {"plain": bench.peer(f"plain/{micro}", plain_job, label)}
     if importlib.util.find_spec("trl") and job.stage != "sample":
         has_ppo = any(str(file).startswith("trl/experimental/ppo/") for file in importlib.metadata.files("trl") or [])
         liger = "+liger" * bool(job.stage == "sft" and importlib.util.find_spec("liger_kernel"))
         if has_ppo or job.stage != "ppo":
             results["trl"] = bench.peer(f"trl/{micro}{liger}", job, label)
-    return {side: results[side] for side in ("plain", "trl", "vllm") if side in results}
+    if importlib.util.find_spec("vllm") and job.stage in ("sample", "grpo"):  # our code, with --sampler vllm
+        options = [each for each in job.options if each != "--compile"] + ["--sampler", "vllm"]  # it compiles itself
+        results["vllm"] = bench.measure("ours", replace(job, options=options, timeout=2 * job.timeout), label)
+    return results
 
 
 def _line(args: Args, name: _Name, job: Job, results: dict[str, Result | None]) -> list[str]:

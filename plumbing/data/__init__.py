@@ -56,9 +56,8 @@ class Dataset:
     _rows: np.ndarray
     margins: np.ndarray  # float32 [rows]
     fingerprint: str  # changes with anything that training reads
-    _starts: tuple[tuple[str, int], ...] = (
-        ("", 0),
-    )  # each --eval-data source's name and first row, if there are several
+    # Each --eval-data source's name and first row, if there are several
+    _starts: tuple[tuple[str, int], ...] = (("", 0),)
 
     def __len__(self) -> int:
         return len(self._rows)

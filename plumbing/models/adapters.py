@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from fastpath.paths import blocks, plain_path
 from plumbing.console import UserError, say, warn
 from plumbing.models import quantize
+from plumbing.storage.state import local
 
 # These families read some layers' weights without calling the layers, so an adapter there would do nothing.
 _STATE_SPACE = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
@@ -113,8 +113,7 @@ def merged_copy(layer: Any) -> nn.Linear:
 @contextlib.contextmanager
 def disturbed(model: nn.Module) -> Iterator[None]:
     """A new adapter adds 0, which would hide any fault in it. Inside, each adds about a tenth of its layer's input."""
-    ups = [_factors(layer)[1].detach() for layer in layers_with(model)]
-    shards = [up.to_local() if isinstance(up, DTensor) else up for up in ups]
+    shards = [local(_factors(layer)[1].detach()) for layer in layers_with(model)]
     before, generator = [shard.clone() for shard in shards], torch.Generator().manual_seed(0)
     try:
         for layer, shard in zip(layers_with(model), shards):

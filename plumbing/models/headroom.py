@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -16,6 +16,7 @@ import common
 from plumbing import launch
 from plumbing.console import say, warn
 from plumbing.models import memory
+from plumbing.storage.state import local
 
 _Inputs = ParamSpec("_Inputs")
 _Result = TypeVar("_Result")
@@ -114,13 +115,9 @@ def retried(function: Callable[_Inputs, _Result]) -> Callable[_Inputs, _Result]:
     return attempts
 
 
-def _local(parameter: Any) -> Tensor:
-    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
-
-
 @retried
 def _worst_micro_batch(models: Sequence[nn.Module], largest: common.Example, batch_size: int) -> None:
-    trained = [_local(each) for model in models for each in model.parameters() if each.requires_grad]
+    trained = [local(each) for model in models for each in model.parameters() if each.requires_grad]
     moments = [torch.empty_like(weight) for weight in 2 * trained]  # they stand in for Adam's
     copies = min(_limits().micro_batch_tokens // largest.num_tokens, -(-batch_size // dist.get_world_size()))
     for _ in range(2):  # in the second, the gradients of the first are there too

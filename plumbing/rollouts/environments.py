@@ -15,6 +15,7 @@ from plumbing.chat import messages
 from plumbing.chat.messages import Chat
 from plumbing.console import UserError, say_once
 from plumbing.launch import user_code
+from plumbing.rewards import functions
 from plumbing.rollouts import vllm_sampler
 from plumbing.rollouts.turns import Transcript, Writer
 
@@ -74,15 +75,15 @@ class Environment:
         self.function = None if self.factory else named
         if self.factory and not self.has("reset"):
             raise UserError(f"--environment {args.environment}: the class needs a method `reset`")
-        functions = [user_code.load("--tools", spec) for spec in args.tools]
+        loaded = [user_code.load("--tools", spec) for spec in args.tools]
         members = inspect.getmembers(self._class, inspect.isfunction) if self.factory and not self.has("step") else []
         methods = {name: method for name, method in members if not (name.startswith("_") or name in _NOT_TOOLS)}
         names = [spec.rpartition(":")[2] for spec in args.tools]
-        self.tools: Mapping[str, Callable[..., Any]] = dict(zip(names, functions))
+        self.tools: Mapping[str, Callable[..., Any]] = dict(zip(names, loaded))
         self.tool_names = [*names, *methods]
         if len(set(self.tool_names)) < len(self.tool_names):
             raise UserError(f"two of the tools have one name ({', '.join(self.tool_names)}): rename one")
-        self.schemas = list(map(_schema, self.tool_names, [*functions, *methods.values()]))
+        self.schemas = list(map(_schema, self.tool_names, [*loaded, *methods.values()]))
 
     def has(self, method: str) -> bool:
         return self.factory is not None and callable(getattr(self._class, method, None))
@@ -100,10 +101,10 @@ def _schema(name: str, tool: Any) -> dict[str, Any]:
     return schema
 
 
-def check(args: EpisodeArgs, weights: models.ModelArgs | None = None) -> None:
+def check(args: EpisodeArgs, weights: models.ModelArgs | None = None, lacks_importance_cap: bool = False) -> None:
     """Import the environment's file now, so that a mistake in it shows before any work is done."""
     if args.sampler == "vllm":
-        vllm_sampler.check(args.sampler_ranks, weights)
+        vllm_sampler.check(args.sampler_ranks, weights, lacks_importance_cap)
     environment = Environment(args)
     if args.response_template and not environment.schemas:
         raise UserError("--response-template needs --tools, or an --environment whose methods are tools")
@@ -143,6 +144,11 @@ def read_reply(writer: Writer, transcript: Transcript, limit: int, reply: Any) -
     return writer.encode(transcript, reply)
 
 
+def subject(transcript: Transcript) -> str:
+    """For an error: which episode, and how far into it."""
+    return f"after turn {transcript.turns} for the prompt {functions.tail(transcript.record['prompt'])}"
+
+
 def call(
     args: EpisodeArgs,
     function: Callable[..., Any],
@@ -155,10 +161,9 @@ def call(
     prompt = transcript.record["prompt"]
     opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     ours = {"completion": transcript.texts[-1], "messages": opening + transcript.messages}
-    title = ("" if step is None else f"step {step}: ") + f"the environment {args.environment}"
-    subject = f"after turn {transcript.turns} for the prompt {str(prompt)[-200:]!r}"
+    title = functions.title(step, f"the environment {args.environment}")
     read = functools.partial(read_reply, writer, transcript, limit)
-    return user_code.Call(title, subject, function, copy.deepcopy(transcript.record | ours), read)
+    return user_code.Call(title, subject(transcript), function, copy.deepcopy(transcript.record | ours), read)
 
 
 def goes_on(

@@ -86,8 +86,7 @@ class Episode:
         self._calls = 0
 
     def _call(self, what: str, function: Any, read: Callable[[Any], Any], row: dict | None = None) -> user_code.Call:
-        title = functions.title(self.setting.step, what)
-        subject = f"after turn {self.transcript.turns} for the prompt {str(self.transcript.record['prompt'])[-200:]!r}"
+        title, subject = functions.title(self.setting.step, what), environments.subject(self.transcript)
         self._calls += 1
         return user_code.Call(title, subject, function, row or {}, read, seed=(self._seed + self._calls) % 2**32)
 

@@ -210,7 +210,8 @@ def _check_optimizers(path: Path, state: State, keys: Collection[str], settings:
 
 def restore(path: Path, state: State, carried: Collection[str] | None = None) -> None:
     """From one intact checkpoint, which is left as it is. A branch takes only the `carried` of `state.extra`."""
-    stored, values = shapes(path), _values(path)
+    index, values = _index(path), _values(path)
+    stored = {key: entry.size for key, entry in index.items()}
     settings, keys = values.pop(_SETTINGS, []), stored.keys() | values.keys()
     weights = {f"weights/{name}": parameter for name, parameter in state.trained().items()}
     _check_shapes(path, _weights(stored, weights), weights)
@@ -224,7 +225,7 @@ def restore(path: Path, state: State, carried: Collection[str] | None = None) ->
 
     wanted = {key for key in keys if _has_state([key]) or key.startswith("extra/") and carried is None}
     wanted |= {*weights, *frozen, *(f"extra/{name}" for name in needed)}
-    tensors, index = _divided(state)[0] | frozen, _index(path)
+    tensors = _divided(state)[0] | frozen
     for key in wanted & stored.keys() - weights.keys() - frozen.keys():
         ours, dtype = tensors.get(key), index[key].properties.dtype
         if ours is None or (ours.shape, ours.dtype) != (stored[key], dtype):  # it came later, or was replaced

@@ -206,3 +206,11 @@ def test_a_hybrid_trains_in_bf16(given, tmp_path):
     model = make_model(tmp_path / "model", "qwen3_next", **SIZES | heads | layers | experts)
     lines = [line for line in metrics(run("grpo", **given("grpo", model=model, precision="bf16"))) if line["step"]]
     assert len(lines) == 3 and all(line["sampler_gap"] < 0.1 for line in lines) and lines[-1]["kl"] > 1, lines
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo"])
+def test_bf16_without_a_cap_is_warned_of(script, given, capsys):
+    for precision, cap, is_warned in (("bf16", None, True), ("bf16", 2, False), ("fp32", None, False)):
+        with pytest.raises(SystemExit):
+            run(script, **given(script, precision=precision, importance_cap=cap, dry_run=True))
+        assert ("--importance-cap 2 corrects" in capsys.readouterr().out) == is_warned

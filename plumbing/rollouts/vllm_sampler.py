@@ -112,6 +112,8 @@ class _Engine:
             enable_chunked_prefill=False, enable_prefix_caching=not policy.lm._is_stateful, enforce_eager=True
         )
         say(f"starting vLLM, with {cache / 2**30:.3g} GiB of cache on each rank")
+        if not (on_gpu or on_cpu["enable_prefix_caching"]):
+            say("on a CPU this model gets no prefix cache, so vLLM computes each turn's whole context")
         with (
             _on_all_ranks("to start"),
             tempfile.TemporaryDirectory() as folder,

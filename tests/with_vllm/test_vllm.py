@@ -199,13 +199,14 @@ def test_a_split_engine_serves_sample_and_outlives_a_rank_with_no_episode(given,
         assert theirs == one | {"kl": pytest.approx(one["kl"], abs=1e-3)}
 
 
-def test_a_hybrid_trains_in_bf16(given, tmp_path):
+def test_a_hybrid_trains_in_bf16(given, tmp_path, capsys):
     heads = dict(linear_num_key_heads=2, linear_num_value_heads=2, linear_key_head_dim=64, linear_value_head_dim=64)
     layers = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     experts = dict(num_experts=2, num_experts_per_tok=2, moe_intermediate_size=64, shared_expert_intermediate_size=64)
     model = make_model(tmp_path / "model", "qwen3_next", **SIZES | heads | layers | experts)
     lines = [line for line in metrics(run("grpo", **given("grpo", model=model, precision="bf16"))) if line["step"]]
     assert len(lines) == 3 and all(line["sampler_gap"] < 0.1 for line in lines) and lines[-1]["kl"] > 1, lines
+    assert "gets no prefix cache" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])

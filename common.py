@@ -23,8 +23,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from fastpath import attention, dealing, masked, positions
-from fastpath.attention import additive_mask as additive_mask
-from fastpath.dealing import padded_groups as padded_groups
+from fastpath.dealing import padded_groups
 from fastpath.head import Distribution, Head
 from fastpath.paths import WithPaths
 from fastpath.segments import Segments

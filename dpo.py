@@ -28,8 +28,8 @@ from plumbing.console import UserError
 from plumbing.data.order import Order, in_turn
 from plumbing.models import headroom, memory
 from plumbing.models.memory import MemoryArgs
-from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
+from plumbing.storage.state import State
 
 _METRICS = ("loss", "accuracy", "chosen_reward", "rejected_reward", "chosen_logprob", "rejected_logprob")
 _EVAL_METRICS = (*_METRICS, "longer_accuracy")

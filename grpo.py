@@ -29,8 +29,8 @@ from plumbing.models import headroom, memory, sampling
 from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, token_page
 from plumbing.rollouts.environments import EpisodeArgs
-from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
+from plumbing.storage.state import State
 
 _UPDATE_METRICS = ("loss", "policy_loss", "kl_loss", "approx_kl", "clip_fraction")
 _EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns", "tools")  # score/1 too
@@ -534,11 +534,9 @@ def main(args: Args) -> None:
     device = launch.start(args.seed)
     settings = Settings.of(args, may_change="log_kl save_rollouts", per_rank="cache_gib", paths="reward")
     runs.check(args.run, "grpo", settings)  # mistakes show before the data is tokenised
-    runs.warn_if_set(settings, "clip clip_high stop_kl", args.ppo_epochs == args.minibatches == 1, "with one update")
-    runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
-    environments.check(args.episode, args.weights, lacks_importance_cap=args.importance_cap is None)
+    environments.check(args.episode, args.weights)
     rewards.require(
         args.reward,
         args.reward_weights,

@@ -33,8 +33,8 @@ from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, token_page
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage import model_names
-from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
+from plumbing.storage.state import State
 
 _UPDATE_METRICS = ("loss", "policy_loss", "value_loss", "kl_loss", "approx_kl", "clip_fraction")
 _EVAL_METRICS = ("loss", "score", "kl", "entropy", "length", "eos_rate", "reward", "turns", "tools")  # score/1 too
@@ -518,12 +518,9 @@ def main(args: Args) -> None:
     runs.check(args.run, "ppo", settings)  # mistakes show before the data is tokenised
     runs.refuse_if_set(settings, "kl_target", not args.kl_coef, "at --kl-coef 0, since it multiplies that")
     runs.refuse_if_set(settings, "kl_horizon", args.kl_target is None, "without --kl-target")
-    one_update = args.ppo_epochs == args.minibatches == 1
-    runs.warn_if_set(settings, "clip clip_high value_clip stop_kl", one_update, "with one update")
-    runs.warn_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
-    environments.check(args.episode, args.weights, lacks_importance_cap=args.importance_cap is None)
+    environments.check(args.episode, args.weights)
     rewards.require(
         args.reward,
         args.reward_weights,

@@ -26,8 +26,8 @@ from plumbing import data, export, launch, models, runs
 from plumbing.data.order import Order, in_turn
 from plumbing.models import headroom, memory
 from plumbing.models.memory import MemoryArgs
-from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
+from plumbing.storage.state import State
 
 _METRICS = ("loss", "accuracy", "chosen_score", "rejected_score")
 _EVAL_METRICS = (*_METRICS, "longer_accuracy")

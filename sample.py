@@ -30,7 +30,7 @@ from plumbing.compare.contestants import Contestant, Loader, Stage
 from plumbing.console import UserError, say, warn
 from plumbing.data import DataArgs
 from plumbing.models import headroom, memory, sampling
-from plumbing.rollouts import environments
+from plumbing.rollouts import environments, turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage.settings import Settings
 
@@ -302,7 +302,7 @@ def _add_scores(args: Args, entrants: Sequence[Contestant], judges: list[rewards
             verdict = rewards.judge(
                 judges,
                 records=[model.prompts.record(row) | {"prompt": sample["prompt"]} for row, sample in samples],
-                completions=[rollouts.answer(sample) for _, sample in samples],
+                completions=[turns.answer(sample) for _, sample in samples],
                 completion_ids=[response for example in model.examples(rows) for response in example.continuations],
                 step=None,
                 max_tokens=args.micro_batch_tokens,

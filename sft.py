@@ -22,8 +22,8 @@ from plumbing import data, export, launch, models, runs
 from plumbing.data.order import Order
 from plumbing.models import headroom, memory
 from plumbing.models.memory import MemoryArgs
-from plumbing.storage.checkpoints import State
 from plumbing.storage.settings import Settings
+from plumbing.storage.state import State
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import tyro
 
-from plumbing.chat import load_tokenizer, templates
+from plumbing.chat import templates
+from plumbing.chat.templates import load_tokenizer
 from plumbing.data import DataArgs, load_pairs
 
 

@@ -23,7 +23,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.speed import interpreter, table
 from examples import demo
-from plumbing import chat, data, launch
+from plumbing import data, launch
+from plumbing.chat.templates import load_tokenizer
 from plumbing.console import UserError
 from plumbing.data import longer_wins
 
@@ -166,7 +167,7 @@ def _accuracy(args: Args) -> str:
     flags += ["--eval-data", args.eval_data] if args.eval_data else ["--eval-fraction", 0.2]
     rows = []
     for seed in args.seeds:
-        _, uncut = data.load_pairs(inputs, chat.load_tokenizer(args.model), 2**20, seed)
+        _, uncut = data.load_pairs(inputs, load_tokenizer(args.model), 2**20, seed)
         shares = []
         for script, lr in (("reward", 5e-5), ("dpo", 2e-5)):
             out = args.out / f"{script}-{Path(args.data).name}-seed-{seed}"

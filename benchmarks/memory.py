@@ -36,7 +36,7 @@ import common
 from fastpath import decoding
 from fastpath.paths import Paths
 from plumbing import chat, launch, models, rewards, rollouts
-from plumbing.models import memory, probe, quantize
+from plumbing.models import adapters, memory, probe, quantize
 from plumbing.storage import model_names
 
 _META = torch.device("meta")
@@ -306,7 +306,7 @@ def _resident(field: str) -> int:
 def _measure(row: Row) -> int:
     """Real tensors and no counter: how far this process's resident memory rises above the stored models."""
     device = launch.start(0)
-    models.import_peft()
+    adapters.import_peft()
     quantize.import_bitsandbytes()
     kinds = (False, True) if row.script == "ppo" else (row.script == "reward",)
     built = {kind: _on_host(row.model, kind, device) for kind in kinds}

@@ -13,11 +13,12 @@ import tyro
 
 import ppo
 from benchmarks import speed
+from benchmarks.one_turn import sample_once
 from benchmarks.rollouts import long_tailed
 from benchmarks.speed_plain import generate, load, now
 from plumbing import launch, models
 from plumbing.models import memory
-from plumbing.models.sampling import sample, until_stop
+from plumbing.models.sampling import until_stop
 
 _STOP = 0  # sampling by inverse CDF, a uniform of 0 draws the first token: that is how a reply's length is set
 
@@ -56,7 +57,7 @@ def _compare(args: Args, name: str, device: torch.device) -> list[str]:
     def ours(count: int) -> list[int]:
         draws = torch.tensor(uniforms[:count], device=device)
         options = (args.cache_gib, limits.micro_batch_tokens, args.compile)
-        tokens = sample(policy, prompts[:count], draws, 1.0, [_STOP], *options)[0]
+        tokens = sample_once(policy, prompts[:count], draws, 1.0, [_STOP], *options)[0]
         return [len(until_stop(row, [_STOP])) for row in tokens.cpu().numpy()]
 
     warm = len(prompts) if args.compile or device.type == "cuda" else 1

@@ -27,7 +27,8 @@ import transformers
 import tyro
 
 from benchmarks.speed_plain import REPLY, Job, Result, Row, make_random_model
-from plumbing import chat, data
+from plumbing import data
+from plumbing.chat.templates import load_tokenizer
 
 Stage = Literal["sft", "reward", "dpo", "ppo", "grpo", "grpo-tool"]
 _ROOT = Path(__file__).parent.parent
@@ -195,7 +196,7 @@ def _all_rows(args: Args, model: str, stage: str) -> list[Row]:
     kind = {"sft": data.load_demonstrations, "ppo": data.load_prompts}.get(stage, data.load_pairs)
     path = args.out / f"rows-{_digest([model, args.data, kind.__name__])}.json"
     if not path.exists():
-        tokenizer, source = chat.load_tokenizer(model), args.data or str(args.out / "made-up.jsonl")
+        tokenizer, source = load_tokenizer(model), args.data or str(args.out / "made-up.jsonl")
         if not args.data:
             Path(source).write_text(_made_up_pairs(tokenizer))
         load: Any = kind
@@ -248,7 +249,7 @@ def classifier_of(model: str, out: Path) -> str:
         lm = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
         lm.config.score_mean = 0.0  # as reward.py's models have
         lm.save_pretrained(folder)
-        chat.load_tokenizer(model).save_pretrained(folder)
+        load_tokenizer(model).save_pretrained(folder)
     torch.cuda.empty_cache()
     return str(folder)
 

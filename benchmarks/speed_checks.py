@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 import common
+from benchmarks.one_turn import sample_once
 from benchmarks.speed_plain import Job, config_of, load, now, peak_gib, serve
 from plumbing import launch, models
-from plumbing.models import memory, probe, sampling
+from plumbing.models import memory, probe
 
 
 def _own(job: Job, examples: Sequence[common.Example], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -40,7 +41,7 @@ def _exactness(job: Job, device: torch.device) -> dict[str, Any]:
     lengths = np.linspace(1, job.new_tokens, len(prompts)).astype(int).tolist()
     uniforms = torch.rand(len(prompts), job.new_tokens, device=device)
     options = (None, limits.micro_batch_tokens, limits.compile)
-    tokens, sampled, _ = sampling.sample(policy, prompts, uniforms, 1.0, [], *options, limits=lengths)
+    tokens, sampled, _ = sample_once(policy, prompts, uniforms, 1.0, [], *options, limits=lengths)
     replies = [row[:length] for row, length in zip(tokens.cpu().numpy(), lengths)]
     examples = [common.Example(prompts[i], (replies[i], replies[i + 1])) for i in range(0, len(prompts), 2)]
 

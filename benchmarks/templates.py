@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from plumbing import chat
+from plumbing.chat.templates import find_style, stop_ids
 from plumbing.console import UserError
 from plumbing.data import layouts
 
@@ -76,12 +77,12 @@ def judge(tokenizer: Any, messages: list[dict[str, Any]]) -> tuple[str, str]:
     row = {"messages": messages, "tools": _TOOLS * any("tool_calls" in message for message in messages)}
     (content,) = layouts.find_layout("", row, layouts.column_names(()), 1)[1](row)
     try:
-        (encoded,) = chat.encode(chat.find_style(tokenizer), [layouts.narrow(content, 1)], 100_000, every_turn=True)
+        (encoded,) = chat.encode(find_style(tokenizer), [layouts.narrow(content, 1)], 100_000, every_turn=True)
     except UserError as error:
         return "refused", str(error)
     if not isinstance(encoded, chat.Encoded):
         return "refused", str(encoded)
-    stops, turns, seen = chat.stop_ids(tokenizer), [], ""
+    stops, turns, seen = stop_ids(tokenizer), [], ""
     for example in (*encoded.earlier, encoded.example):
         (ids,), (mask,) = example.continuations, example.targets or (np.array([]),)
         turns += np.split(ids, np.flatnonzero(np.diff(mask)) + 1)[::2]

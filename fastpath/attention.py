@@ -6,7 +6,6 @@ state their sliding window only when they ask for a mask. A call with no layout,
 
 import contextvars
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,8 +19,6 @@ from torch.nn.attention.varlen import varlen_attn
 
 KERNELS = ("varlen", "sdpa", "eager")
 _PREFIX = "segments-"
-_NEWER_THAN_2_11 = "seqused_k" in inspect.signature(varlen_attn).parameters
-_GROUPED: dict[str, Any] = {"enable_gqa": True} if _NEWER_THAN_2_11 else {}
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Layer:
         sides = (self.window - 1 if self.window else -1, 0)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out: Any = varlen_attn(
-            q, k, v, q_bounds, k_bounds, longest, longest, scale=self.scale, window_size=sides, **_GROUPED
+            q, k, v, q_bounds, k_bounds, longest, longest, scale=self.scale, window_size=sides, enable_gqa=True
         )
         return out
 
@@ -48,11 +45,7 @@ class Layer:
         # Only with no window does the kernel split a long row's keys among the GPU's cores.
         left, right = (self.window - 1, 0) if self.window and self.window < longest else (-1, -1)
         inputs = (q.contiguous(), k, v, q_bounds, k_bounds, 1, longest)
-        if not _NEWER_THAN_2_11:  # only the operator under varlen_attn takes seqused_k
-            sides = {"window_size_left": left, "window_size_right": right}
-            flash = torch.ops.aten._flash_attention_forward
-            return flash(*inputs, 0.0, False, False, scale=self.scale, seqused_k=used, **sides)[0]
-        out: Any = varlen_attn(*inputs, scale=self.scale, window_size=(left, right), seqused_k=used, **_GROUPED)
+        out: Any = varlen_attn(*inputs, scale=self.scale, window_size=(left, right), seqused_k=used, enable_gqa=True)
         return out
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from fastpath import attention
 from fastpath.attention import Layer
 from fastpath.schedule import Move
 from fastpath.segments import Segments
-from fastpath.transfer import indices_to_device, to_device
+from fastpath.transfer import indices_to_device
 
 
 @dataclass(frozen=True)
@@ -117,34 +117,3 @@ def _attend_opaquely(q: Tensor, k: Tensor, v: Tensor, kernel: str, scale: float 
 
 
 _attend_opaquely.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
-
-
-class Cache(Slots):
-    """For a fork with a decoding loop of its own: rows of fixed `rooms`."""
-
-    def __init__(self, rooms: np.ndarray, ragged: bool, device: torch.device) -> None:
-        self._longest, self._width = int(rooms.max()), None if ragged else int(rooms.max())
-        self._starts = np.cumsum([0, *(rooms if ragged else [self._longest] * len(rooms))])
-        self._starts_on_device = to_device(self._starts, device)
-        super().__init__(int(self._starts[-1]), device)
-
-    def prefill(self, lm: Any, prompts: list[np.ndarray], rows: list[list[int]]) -> tuple[Tensor, Tensor]:
-        """Run each prompt once, and store it for all its `rows`. Returns those rows, and their last hidden states."""
-        starts, lengths = [self._starts[members] for members in rows], [len(prompt) for prompt in prompts]
-        hidden = self.forward(lm, None, [Piece(each[0], 0, prompt) for each, prompt in zip(starts, prompts)])
-        self.move([(each[0], start, length) for each, length in zip(starts, lengths) for start in each[1:]])
-        ends = np.repeat(np.cumsum(lengths) - 1, [len(members) for members in rows])
-        return to_device(np.concatenate(rows), self._device), hidden[to_device(ends, self._device)]
-
-    def step(self, lm: Any, tokens: Tensor, positions: Tensor, running: Tensor, longest: int) -> Tensor:
-        """Feed each row one token. No row's position is `longest` or more. Returns [rows, hidden]."""
-        longest = min(longest, self._longest)
-        return self.forward(lm, Step(tokens, positions, running, self._starts_on_device, self._width, longest))
-
-    def keep(self, rows: np.ndarray) -> np.ndarray:
-        """Forget all other rows. Returns `rows` in the order that they now have."""
-        if self._width:
-            self.move([(self._starts[row], self._starts[i], self._width) for i, row in enumerate(rows) if i != row])
-        self._starts = self._starts[: len(rows) + 1] if self._width else np.append(self._starts[rows], self._count)
-        self._starts_on_device = to_device(self._starts, self._device)
-        return rows

@@ -14,14 +14,10 @@ import torch
 from torch import Tensor
 
 from fastpath import dealing, graphs
-from fastpath.cache import Cache as Cache
 from fastpath.cache import Piece, Slots, Step
-from fastpath.drawing import draw as draw
-from fastpath.drawing import most_likely as most_likely
-from fastpath.drawing import truncated
+from fastpath.drawing import draw, most_likely, truncated
 from fastpath.head import Head, compiled
 from fastpath.paths import Paths
-from fastpath.products import CpuProducts as CpuProducts
 from fastpath.schedule import FILL, Capacity, Row, Schedule
 from fastpath.transfer import to_device
 
@@ -212,38 +208,6 @@ def capacity_for_all(rooms: np.ndarray, ragged: bool) -> Capacity:
     """For episodes that can reach these numbers of tokens, with none left waiting."""
     longest = int(rooms.max(initial=1))
     return Capacity(int(rooms.sum() / FILL) + 1 if ragged else longest * len(rooms), len(rooms), longest)
-
-
-def one_turn_each(engine: Any, prompts: Sequence[np.ndarray], limits: np.ndarray, uniforms: Tensor) -> Tensor:
-    """Tokens, log-probs and entropies, [3, *uniforms.shape]."""
-    outputs = np.zeros((3, *uniforms.shape), np.float32)  # fp32 holds any token id exactly
-    for number in np.flatnonzero(limits).tolist():
-        engine.add(number, prompts[number], limits[number])
-    while engine.has_work:
-        for number, turn in engine.step().items():
-            outputs[:, number, : turn.shape[1]] = turn
-            engine.release(number)
-    return to_device(outputs, uniforms.device)
-
-
-def sample(
-    lm: Any,
-    paths: Paths,
-    prompts: Sequence[np.ndarray],
-    limits: np.ndarray,
-    uniforms: Tensor,
-    temperature: float,
-    stops: Tensor,
-    prefill_tokens: int,
-    compile: bool,
-    has_ended: HasEnded | None = None,
-) -> Tensor:
-    """`one_turn_each`, with room for all. A row ends at a stop id, at its limit, or soon after `has_ended`."""
-    capacity = capacity_for_all(limits + [len(prompt) for prompt in prompts], paths.sampler == "ragged")
-    engine = Engine(
-        lm, paths, Draws(uniforms, temperature, stops.tolist(), has_ended), capacity, prefill_tokens, compile
-    )
-    return one_turn_each(engine, prompts, limits, uniforms)
 
 
 def cache_width(lm: Any, device: torch.device) -> int:

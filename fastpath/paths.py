@@ -1,7 +1,7 @@
 """Which fast paths a model takes: one frozen value, which plumbing/models/probe.py decides at start-up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import nn
@@ -23,20 +23,6 @@ class Paths:
     cache_width: int | None = None  # numbers that our cache holds for a token, over all layers
 
 
-def _switch(field: str, on: tuple[str, ...], off: str) -> Any:
-    """A yes-or-no view of a field, for forks that read or set one fast path."""
-
-    def read(model: "WithPaths") -> bool:
-        return getattr(model.paths, field) in on
-
-    def write(model: "WithPaths", wanted: bool) -> None:
-        if read(model) != wanted:
-            change: dict[str, Any] = {field: on[0] if wanted else off}
-            model.paths = replace(model.paths, **change)
-
-    return property(read, write)
-
-
 class WithPaths(nn.Module):
     """A transformers model, and the fast paths that it takes."""
 
@@ -44,9 +30,8 @@ class WithPaths(nn.Module):
         super().__init__()
         self.lm = lm
         self.paths = Paths()
-        self.unconfirmed: dict[
-            str, str
-        ] = {}  # the checks still to repeat once it is placed, each with the model's name
+        # The checks still to repeat once it is placed, each with the model's name
+        self.unconfirmed: dict[str, str] = {}
 
     def inside(self, function: Callable[[], Any]) -> Any:
         """For the start-up check, which registers it with FSDP: the function then finds the root's weights whole."""
@@ -56,10 +41,17 @@ class WithPaths(nn.Module):
         attention.use_kernel(self.lm, paths.attention if paths.attention in attention.KERNELS else None)
         self.paths = paths
 
-    packed = _switch("attention", ("mask", *attention.KERNELS), "rows")
-    direct_head = _switch("head", ("chunks",), "whole")
-    own_cache = _switch("sampler", ("even", "ragged"), "single")
-    left_padding = _switch("sampler", ("padded",), "single")
+    @property
+    def packed(self) -> bool:
+        return self.paths.attention != "rows"
+
+    @property
+    def direct_head(self) -> bool:
+        return self.paths.head == "chunks"
+
+    @property
+    def own_cache(self) -> bool:
+        return self.paths.sampler in ("even", "ragged")
 
 
 def text_part(model: nn.Module) -> nn.Module:

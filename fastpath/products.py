@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import Conv1D
 
 _FEW_ROWS = 64
@@ -67,10 +66,3 @@ def use_in(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D) and _is_worth_it(layer.get_parameter("weight")):
             layer.forward = functools.partial(_forward, layer)
-
-
-class CpuProducts(TorchFunctionMode):
-    """For a fork: every `F.linear` within it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (linear if func is F.linear else func)(*args, **kwargs or {})

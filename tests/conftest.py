@@ -39,14 +39,6 @@ def short_collections():
     gc.freeze()
 
 
-@pytest.fixture(autouse=True)
-def latest_reader():
-    """Whatever run the test before resumed."""
-    from plumbing.chat import reader
-
-    reader.follow({})
-
-
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
     from helpers import Ranks
@@ -107,6 +99,6 @@ def flags(llama, judge, tmp_path_factory):
         sampling = dict(reward=judge, max_new_tokens=6)
         ppo = sampling | dict(ppo_epochs=1, minibatches=2, kl_target=0.5, kl_horizon=10, scale_scores=True)
         own = {"reward": dict(model=judge), "ppo": ppo, "grpo": sampling | dict(ppo_epochs=2, group_size=2)}
-        return common | own.get(script.removeprefix("examples."), {}) | changes
+        return common | own.get(script, {}) | changes
 
     return of

@@ -12,14 +12,10 @@ from typing import Any
 import numpy as np
 
 from common import Example
-from plumbing.chat import reader, targets
+from plumbing.chat import targets
 from plumbing.chat.content import Content, continued, is_empty
 from plumbing.chat.messages import Chat, Unusable, is_blank
-from plumbing.chat.templates import Style as Style
-from plumbing.chat.templates import find_style as find_style
-from plumbing.chat.templates import holds, render, render_prompt
-from plumbing.chat.templates import load_tokenizer as load_tokenizer
-from plumbing.chat.templates import stop_ids as stop_ids
+from plumbing.chat.templates import Style, find_style, holds, render, render_prompt
 from plumbing.chat.tokenising import Cutter, Tokens
 from plumbing.console import UserError, warn_once
 
@@ -111,13 +107,13 @@ def _drop_turns(job: _Job, content: Content, notes: list[str]) -> tuple[Content,
     asked = [index for index, role in enumerate(roles) if role == "user"] or [0]
     # In an agent's trace with one question, an exchange is a call and its results.
     starts = asked[1:] or [i for i in range(1, len(roles)) if roles[i - 1 : i + 1] == ["tool", "assistant"]]
-    if reader.version > 2 and len(starts) > 1:
+    if len(starts) > 1:
         cut = _shortest_cut(job, content, prompt[: starts[0]], starts[1:])
         if _fits(job, cut[2]):
             notes.append("cut: lost turns from their middle")
             return cut
     teaches_first = job.every_turn and targets.taught(prompt, asked[0])[:1] == [asked[0] + 1]
-    if reader.version > 2 and teaches_first:  # so it can lose its end instead
+    if teaches_first:  # so it can lose its end instead
         return _shortest_cut(job, content, [], [0])
     cut = _shortest_cut(job, content, [turn for turn in prompt[: asked[0]] if turn["role"] == "system"], asked)
     notes += ["cut: lost their oldest turns"] * (len(cut[0].prompt) < len(prompt))

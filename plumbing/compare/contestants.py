@@ -16,7 +16,6 @@ from tqdm import tqdm
 import common
 from fastpath.paths import Paths
 from plumbing import data, disk, launch, models
-from plumbing.chat import reader
 from plumbing.console import UserError, say
 from plumbing.data.order import in_turn
 from plumbing.models import memory
@@ -115,7 +114,6 @@ def identity(entrants: Sequence[Contestant], other_models: Sequence[str]) -> dic
         "script": "sample",
         "hash of the prompts": " ".join(model.prompts.fingerprint[:12] for model in entrants),
         "hash of the models": " ".join(map(model_names.fingerprint, names)),
-        reader.SETTING: reader.version,
     } | model_names.contents(names)
 
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from plumbing import chat, disk, launch, plot, rewards, rollouts
+from plumbing import chat, disk, launch, plot, rewards
 from plumbing.chat import messages
-from plumbing.compare.contestants import Contestant, pooled_samples
+from plumbing.compare.contestants import Contestant
 from plumbing.console import UserError, say, warn
 from plumbing.data import layouts
 from plumbing.launch import user_code
@@ -33,18 +32,18 @@ def code_versions(judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> dic
     return {_REWARD_CODE: rewards.code_version(judges), _ENVIRONMENT_CODE: environment}
 
 
-def check(out: Path, flags: Mapping[str, Any], may_change: Sequence[str] = ()) -> None:
+def check(out: Path, settings: Settings) -> None:
     """Before the prompts are tokenised: refuse what `claimed` would, as far as the flags can tell."""
-    out_folder.check(out, Settings(flags), may_change)
+    out_folder.check(out, settings, may_change=())
 
 
 @contextlib.contextmanager
-def claimed(out: Path, settings: Mapping[str, Any], may_change: Sequence[str] = ()) -> Iterator[None]:
+def claimed(out: Path, settings: Settings) -> Iterator[None]:
     """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
     stored = launch.on_rank_zero(records.read_settings, out) or {}
     edited = [code for code in _CODE if code in differences(stored, settings, ignored=())]
     with contextlib.ExitStack() as held:
-        if out_folder.hold(out, Settings(settings), [*may_change, *_CODE], "summary.json", held):
+        if out_folder.hold(out, settings, _CODE, "summary.json", held):
             edited += [
                 f"--solved-{x}" for x in ("by", "at") if stored.get(f"solved_{x}") != settings.get(f"solved_{x}")
             ]
@@ -77,20 +76,12 @@ def _line(model: str, sample: Mapping[str, Any]) -> dict[str, Any]:
 def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str, Any]) -> dict[str, Any]:
     pair = {"prompt": best["prompt"]}
     for side, sample in (("chosen", best), ("rejected", worst)):
-        pair[side] = messages.renderable(chat.as_answer(best["prompt"], rollouts.answer(sample)))
+        pair[side] = messages.renderable(chat.as_answer(best["prompt"], turns.answer(sample)))
         if gaps := turns.inline_places(sample.get("messages", [])):
             pair[f"{side}_gaps"] = gaps
     options = layouts.template_options(dict(record))
     given = {"tools": options.pop("tools", None), "chat_template_kwargs": options}
     return pair | {name: value for name, value in given.items() if value}
-
-
-def _released_pair(samples: Sequence[dict[str, Any]]) -> _Pair | None:
-    """For a fork of release 992f7d2's sample.py, which picks none itself."""
-    scored = [sample for sample in samples if sample["score"] is not None]
-    if len({sample["score"] for sample in scored}) < 2:
-        return None
-    return max(scored, key=operator.itemgetter("score", "finished")), min(scored, key=operator.itemgetter("score"))
 
 
 def _write_pairs(path: Path, entrants: Sequence[Contestant], picks: Sequence[_Pair | None]) -> None:
@@ -128,7 +119,7 @@ def write(
     entrants: Sequence[Contestant],
     summary: Summary,
     sizes: Sequence[int],
-    pairs: Sequence[_Pair | None] | None = None,
+    pairs: Sequence[_Pair | None],
 ) -> None:
     """`sizes` are those of best-of-n, and `pairs` has one for each prompt. summary.json marks the run as finished."""
 
@@ -138,8 +129,7 @@ def write(
         )
         disk.replace(out / "samples.jsonl", disk.as_lines(lines))
         if "score" in next(iter(summary.values())):
-            picks = list(map(_released_pair, pooled_samples(entrants))) if pairs is None else pairs
-            _write_pairs(out / "pairs.jsonl", entrants, picks)
+            _write_pairs(out / "pairs.jsonl", entrants, pairs)
             try:
                 _draw(out / "summary.png", summary, sizes)
             except UserError as error:

@@ -38,11 +38,6 @@ def plain_name(column: str) -> str:
     return re.sub(r"[\W_]", "", column.lower())
 
 
-def read_rows(source: str, known: Collection[str], default_split: str = "train") -> Rows:
-    """The rows of a file, a saved folder or a hub data set. `known` plain names tell a header from a title."""
-    yield from open_rows(source, known, default_split)[0]()
-
-
 def open_rows(
     source: str, known: Collection[str], default_split: str, encoding_of: Callable = operator.call
 ) -> tuple[Callable[[], Rows], list[str]]:

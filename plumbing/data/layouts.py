@@ -10,14 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from plumbing.chat import messages
-from plumbing.chat import reader as chat_reader
-from plumbing.chat.content import Content as Content
-from plumbing.chat.content import Gap
-from plumbing.chat.content import continued as continued
-from plumbing.chat.content import is_empty as is_empty
-from plumbing.chat.messages import Chat as Chat
-from plumbing.chat.messages import Unusable as Unusable
-from plumbing.chat.messages import as_text, is_blank, new_turn, objects
+from plumbing.chat.content import Content, Gap, continued, is_empty
+from plumbing.chat.messages import Chat, Unusable, as_text, is_blank, new_turn, objects
 from plumbing.console import UserError, warn
 from plumbing.data import unused_fields
 from plumbing.data.formats import plain_name
@@ -334,12 +328,7 @@ def _tools(row: _Row) -> list[dict] | None:
     """Each as {"type": "function", "function": SCHEMA}, which is the one form that every template reads."""
 
     def wrapped(tool: dict) -> dict:
-        if (
-            "function" in tool
-            or "name" not in tool
-            or tool.get("type", "function") != "function"
-            or chat_reader.version < 3
-        ):
+        if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
             return tool
         schema = {"parameters" if key == "input_schema" else key: x for key, x in tool.items() if key != "type"}
         return {"type": "function", "function": schema}

@@ -19,7 +19,8 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from plumbing import chat, launch
-from plumbing.chat import messages, reader, templates
+from plumbing.chat import messages, templates
+from plumbing.chat.content import Content
 from plumbing.chat.messages import Unusable
 from plumbing.chat.tokenising import Cutter
 from plumbing.console import UserError, say, warn
@@ -58,7 +59,7 @@ class Source:
     version: str  # a hash of the rows' content; empty where there is none to be had
     is_unchanged: Callable[[], bool]
     fraction: float
-    read: Callable[[dict], list[layouts.Content]]
+    read: Callable[[dict], list[Content]]
 
 
 def _follow(row: dict, path: str) -> Any:
@@ -155,14 +156,16 @@ def _batches(source: Source, seed: int) -> Iterator[list[tuple[str, dict]]]:
     yield batch
 
 
-def _record(row: dict, names: dict[str, str], content: layouts.Content, prompt: Any) -> dict[str, Any]:
+def _record(row: dict, names: dict[str, str], content: Content, prompt: Any) -> dict[str, Any]:
     ours = {names[plain]: value for column, value in row.items() if (plain := plain_name(column)) in names}
     mapped = {name for plain, name in names.items() if plain != plain_name(name)}
     record = row | {name: value for name, value in ours.items() if name in mapped} | {"prompt": prompt}
     return record | ({TEMPLATE_KWARGS: content.template_kwargs} if content.template_kwargs else {})
 
 
-def _encode(batch: list[tuple[str, dict]], source: Source, recipe: Recipe, style: chat.Style, cutter: Cutter) -> Store:
+def _encode(
+    batch: list[tuple[str, dict]], source: Source, recipe: Recipe, style: templates.Style, cutter: Cutter
+) -> Store:
     store, usable = Store(recipe.answers), []
     for where, row in batch:
         store.count("read", where)
@@ -203,7 +206,7 @@ def _encode(batch: list[tuple[str, dict]], source: Source, recipe: Recipe, style
     return store
 
 
-def _tokenise(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -> Store:
+def _tokenise(source: Source, recipe: Recipe, style: templates.Style, shared: bool) -> Store:
     """If `shared`, the ranks take batches in turn, and each ends with all."""
     store, cutter, batches = Store(recipe.answers), Cutter(style, by_words=True), _batches(source, recipe.seed)
     style = templates.for_many(style)
@@ -218,10 +221,10 @@ def _tokenise(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -
             return store
 
 
-def load(source: Source, recipe: Recipe, style: chat.Style, shared: bool) -> Store:
+def load(source: Source, recipe: Recipe, style: templates.Style, shared: bool) -> Store:
     """From the cache, or else made and put there. It says what became of the rows."""
     version = source.version
-    key = token_cache.key(style.tokenizer, style.stops, recipe, reader.version, source.title, version)
+    key = token_cache.key(style.tokenizer, style.stops, recipe, source.title, version)
     if shared and len(set(launch.gather((version, repr(recipe), source.fraction)))) > 1:
         raise UserError(
             f"{source.title}: the ranks have different data, or read it differently: give them all the same"

@@ -19,7 +19,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 import common
-from plumbing import chat, disk, launch, models
+from plumbing import disk, launch, models
+from plumbing.chat import templates
 from plumbing.console import UserError, say
 from plumbing.export import card, source_files
 from plumbing.models import adapters, families, memory, quantize
@@ -54,7 +55,7 @@ def _end_at_terminator(tokenizer: Any) -> None:
     text = tokenizer.apply_chat_template(
         [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], tokenize=False
     )
-    _, found, tail = text.rpartition(tokenizer.decode(chat.stop_ids(tokenizer)[:1]))
+    _, found, tail = text.rpartition(tokenizer.decode(templates.stop_ids(tokenizer)[:1]))
     if found and tail:
         template = tokenizer.get_chat_template().removesuffix("\n")  # jinja drops a last newline
         tokenizer.chat_template = (
@@ -65,7 +66,7 @@ def _end_at_terminator(tokenizer: Any) -> None:
 
 def _give_own_pad(lm: Any, tokenizer: Any) -> None:
     """A classifier finds the last token by skipping the pad id, which must not be a terminator."""
-    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in chat.stop_ids(tokenizer):
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in templates.stop_ids(tokenizer):
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
         if len(tokenizer) > len(lm.get_input_embeddings().weight):
             lm.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -76,7 +77,7 @@ def _give_own_pad(lm: Any, tokenizer: Any) -> None:
 
 def _for_a_reward_adapter(tokenizer: Any, out: Path) -> Any:
     """An adapter cannot change its base's config or embeddings. So it pads with a special token that is there."""
-    tokenizer, stops = copy.deepcopy(tokenizer), chat.stop_ids(tokenizer)
+    tokenizer, stops = copy.deepcopy(tokenizer), templates.stop_ids(tokenizer)
     special = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
     pad_id = next((number for number in (tokenizer.pad_token_id, *special) if number not in (None, *stops)), None)
     tokenizer.pad_token = None if pad_id is None else tokenizer.convert_ids_to_tokens(pad_id)
@@ -125,7 +126,7 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
         base = str(out / "base")
         say(f"the adapter goes on {base}, which is the model that this run started from")
     config = models.lora_config(args, lm, "SEQ_CLS" if "score.weight" in weights else "CAUSAL_LM")
-    wrapped = models.import_peft().get_peft_model(lm, config)
+    wrapped = adapters.import_peft().get_peft_model(lm, config)
     lm.load_state_dict({name: weight for name, weight in weights.items() if "lora_" in name}, strict=False)
     config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).exists() else base
     with _atomically(out / "adapter") as folder:

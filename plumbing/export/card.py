@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.console import printable
+from plumbing.launch.flags import spelt
 from plumbing.storage import model_names, records
 
 _METHODS = {"sft": "Supervised fine-tuning", "reward": "A reward model, trained on pairs"}
@@ -42,12 +43,9 @@ def _public(value: Any) -> str:
 
 
 def _words(name: str, value: Any) -> list[str]:
-    flag = name.replace("_", "-")
-    if isinstance(value, bool):
-        return [f"--{flag}" if value else f"--no-{flag}"]
+    flag, *values = spelt(name, value)
     is_secret = _SECRET_NAME.search(name) and isinstance(value, str | list)
-    values = value if isinstance(value, list) else [value]
-    return [f"--{flag}", *("REMOVED" if is_secret else shlex.quote(_public(each)) for each in values)]
+    return [flag, *("REMOVED" if is_secret else shlex.quote(_public(each)) for each in values)]
 
 
 def _section(title: str, lines: Iterable[str]) -> str:

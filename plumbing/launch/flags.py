@@ -24,6 +24,14 @@ def declared(args_class: Any, group: str = "other") -> Iterator[tuple[str, Any, 
             yield group, args_class, field
 
 
+def spelt(name: str, value: Any) -> list[str]:
+    """The words that give a flag this value."""
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    return [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+
+
 def require_known(names: Iterable[str], known: Collection[str], caller: str) -> None:
     """A script lists its flags by name in a few places. A misspelt one must not pass for checked."""
     if unknown := [name for name in names if name not in known]:

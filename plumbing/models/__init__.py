@@ -17,19 +17,15 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 
 import common
-from fastpath.paths import Paths, WithPaths
-from fastpath.positions import max_positions as max_positions
-from fastpath.positions import stated_positions
-from plumbing import chat
+from fastpath.paths import Paths, WithPaths, blocks
+from fastpath.positions import max_positions, stated_positions
 from plumbing.chat import templates
 from plumbing.console import UserError, say, warn
 from plumbing.launch import check_flags
 from plumbing.models import adapters, families, probe, quantize
-from plumbing.models.adapters import import_peft as import_peft
+from plumbing.models.adapters import import_peft
 from plumbing.storage import checkpoints, model_names
-from plumbing.storage.model_names import adapter_base as adapter_base
-from plumbing.storage.model_names import fingerprint as fingerprint
-from plumbing.storage.model_names import tokenizer_source as tokenizer_source
+from plumbing.storage.model_names import adapter_base, tokenizer_source
 
 
 @dataclass(frozen=True)
@@ -143,7 +139,7 @@ def check_files(name: str) -> None:
 def _own_tokenizer(name: str, trust_remote_code: bool) -> Any:
     if found := model_names.checkpoint(name):
         return _with_template(_own_tokenizer(found.start, trust_remote_code), found.chat_template, trust_remote_code)
-    return chat.load_tokenizer(tokenizer_source(name), None, trust_remote_code)
+    return templates.load_tokenizer(tokenizer_source(name), None, trust_remote_code)
 
 
 def _with_template(tokenizer: Any, chat_template: str | None, trust_remote_code: bool) -> Any:
@@ -311,7 +307,7 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
         import_peft().inject_adapter_in_model(lora_config(args, lm), lm).eval()
         adapters.compute_as_the_base(lm)
     if args.train_top_layers:
-        top = set(probe.blocks(lm)[-args.train_top_layers :].parameters())
+        top = set(blocks(lm)[-args.train_top_layers :].parameters())
         for parameter in set(lm.parameters()) - top:
             parameter.requires_grad_(False)
     if hasattr(lm, "score"):
@@ -320,7 +316,7 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
 
 def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
     """The template's terminator, EOS, and whatever else the checkpoint stops on."""
-    return list(dict.fromkeys(chat.stop_ids(tokenizer) + _as_list(lm.generation_config.eos_token_id)))
+    return list(dict.fromkeys(templates.stop_ids(tokenizer) + _as_list(lm.generation_config.eos_token_id)))
 
 
 def _take_paths(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
@@ -352,7 +348,7 @@ def load_policy(
         return policy.requires_grad_(False)
     families.rehearse_export(lm, tokenizer, args.model)
     choose_trainable(lm, args)
-    terminator = chat.stop_ids(tokenizer)[0]
+    terminator = templates.stop_ids(tokenizer)[0]
     if not lm.get_input_embeddings().weight.requires_grad and terminator not in _as_list(
         lm.generation_config.eos_token_id
     ):

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 import common
-from fastpath import dealing, decoding
+from fastpath import dealing, decoding, drawing
 from fastpath.drawing import truncated
 from fastpath.positions import max_positions
 from plumbing.console import warn_once
@@ -72,7 +72,7 @@ class Generator:
             column = so_far.shape[1] - width
             if column >= new_tokens:  # on a GPU `generate` learns a step late that it is done, and drops that step
                 return logits
-            pick = decoding.draw if temperature else decoding.most_likely
+            pick = drawing.draw if temperature else drawing.most_likely
             kept = truncated(logits.float() / (temperature or 1.0), self._draws.top_k, self._draws.top_p)
             outputs[:, :, column] = pick(kept, uniforms[:, column])
             return torch.full_like(logits, -torch.inf).scatter_(1, outputs[0, :, column, None].long(), 0)

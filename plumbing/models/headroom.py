@@ -55,17 +55,13 @@ def _reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def recover() -> bool:
-    """On one rank, after a pass that broke off: shard the weights again. Returns whether FSDP can go on."""
+def recover() -> None:
+    """On one rank, after a pass that broke off: shard the weights again."""
     gc.collect()  # the broken pass's activations
     _roomy.clear()
-    sharded = [model for model in memory.placed if isinstance(model, FSDPModule)]
-    can_reset = hasattr(FSDPModule, "reset_iter_state")  # it is newer than torch 2.11
-    for model in sharded:
-        if can_reset:
-            model.reset_iter_state()
+    for model in [model for model in memory.placed if isinstance(model, FSDPModule)]:
+        model.reset_iter_state()
         _reshard(model)
-    return can_reset or not sharded
 
 
 def _drop_gradients() -> None:
@@ -105,8 +101,7 @@ def retried(function: Callable[_Inputs, _Result]) -> Callable[_Inputs, _Result]:
                 is_alone = dist.get_world_size() == 1 and memory.placed
                 if not is_alone or updates_begun() != updates or _limits().micro_batch_tokens == 1:
                     raise
-            if not recover():
-                raise torch.OutOfMemoryError("this version of FSDP cannot go on after running out of memory")
+            recover()
             has_failed, half = True, _limits().micro_batch_tokens // 2
             for limits in memory.placed.values():  # the one flag that changes while a run lasts
                 object.__setattr__(limits, "micro_batch_tokens", half)

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import common
 from fastpath import products
+from fastpath.paths import blocks
 from plumbing.launch import check_flags
 from plumbing.models import probe, quantize
 
@@ -60,7 +61,7 @@ def apply_compile(model: nn.Module, args: MemoryArgs) -> None:
     # Every model's blocks share one function, with a graph for each kind of layer, in training, scoring and sampling.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
     torch._dynamo.config.specialize_float = True  # or a float is a host tensor, which a CUDA graph must not copy
-    for block in probe.blocks(model):
+    for block in blocks(model):
         block.forward = torch.compile(block.forward, dynamic=True)
     if isinstance(model, common.Policy):
         model.compile_head = True
@@ -69,7 +70,7 @@ def apply_compile(model: nn.Module, args: MemoryArgs) -> None:
 def apply_checkpointing(model: nn.Module, args: MemoryArgs) -> None:
     """With --activation-checkpointing. transformers' own switch works only in training mode, which has dropout."""
     if args.activation_checkpointing and any(parameter.requires_grad for parameter in model.parameters()):
-        for block in probe.blocks(model):
+        for block in blocks(model):
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -102,7 +103,7 @@ def _reach_every_expert(model: nn.Module) -> None:
         nothing = torch.cat([weight.flatten()[:0] for weight in weights]).sum()
         return outputs + nothing if isinstance(outputs, torch.Tensor) else (outputs[0] + nothing, *outputs[1:])
 
-    for block in probe.blocks(model):
+    for block in blocks(model):
         lists = [
             (name, each) for name, each in block.named_modules() if isinstance(each, nn.ModuleList | nn.ModuleDict)
         ]
@@ -118,7 +119,7 @@ def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: tor
     probe.agree(model)
     _reach_every_expert(model)
     if _needs_fsdp(model, args, dtype):
-        for module in (*probe.blocks(model), model):  # frozen blocks too: the root would gather them all at once
+        for module in (*blocks(model), model):  # frozen blocks too: the root would gather them all at once
             _move(module, dtype, device)
             yield module
     else:

@@ -19,7 +19,6 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 import common
 from fastpath import attention, decoding
 from fastpath.paths import Paths, WithPaths
-from fastpath.paths import blocks as blocks
 from fastpath.positions import steady_positions
 from plumbing import launch
 from plumbing.console import UserError, warn

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import common
-from fastpath import attention, decoding
+from fastpath import decoding
 from fastpath.head import compiled
 from fastpath.paths import blocks
 from fastpath.schedule import Capacity
@@ -162,8 +162,6 @@ def sampler(
     Its cache fits in `cache_gib`, where None is what a GPU has free, unless it is given a `capacity`.
     """
     lm, device = policy.lm, draws.uniforms.device
-    if policy.own_cache and not attention.takes_layouts(lm):  # a fork has set the switch itself
-        attention.use_kernel(lm, attention.own_kernel(lm))
     with torch.no_grad(), _for_decoding(policy, compile, device):
         size = budget(cache_gib, device)
         if policy.own_cache:
@@ -176,41 +174,10 @@ def sampler(
             yield Generator(policy, draws, size, lambda tokens: tokens * per_token + per_row)
 
 
-def sample(
-    policy: common.Policy,
-    prompts: Sequence[np.ndarray],
-    uniforms: Tensor,
-    temperature: float,
-    stop_ids: Sequence[int],
-    cache_gib: float | None,
-    prefill_tokens: int,
-    compile: bool = False,
-    limits: Sequence[int] | None = None,
-    has_ended: decoding.HasEnded | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens, their log-probs and the entropy at each, all shaped as `uniforms`: [prompts, new_tokens].
-
-    What follows a row's first stop id, its own number of tokens in `limits`, or the point where `has_ended(prompt,
-    tokens)` turns true, is arbitrary. Every rank must call this, if only with no prompts.
-    """
-    most = np.full(len(prompts), uniforms.shape[1]) if limits is None else np.array(limits, np.int64)
-    lengths = np.array([len(each) for each in prompts], int)
-    draws = decoding.Draws(uniforms, temperature, stop_ids, has_ended)
-    with sampler(policy, draws, lengths, most, cache_gib, prefill_tokens, compile) as engine:
-        tokens, logprobs, entropy = decoding.one_turn_each(engine, prompts, most, uniforms)
-    return tokens.long(), logprobs, entropy
-
-
 def until_stop(tokens: np.ndarray, stop_ids: Sequence[int]) -> np.ndarray:
     """A sampled row as far as its first stop id, which it keeps."""
     stops = np.flatnonzero(np.isin(tokens, stop_ids))
     return tokens[: stops[0] + 1] if len(stops) else tokens
-
-
-def decode(tokenizer: Any, example: common.Example, stop_ids: Sequence[int], continuation: int = 0) -> str:
-    """A response's text, without its stop id."""
-    ids = [token for token in example.continuations[continuation].tolist() if token not in stop_ids]
-    return as_written(tokenizer, example.prompt, ids)
 
 
 def as_written(tokenizer: Any, prompt: np.ndarray, ids: list[int], keeps_special: bool = False) -> str:

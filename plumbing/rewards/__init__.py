@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 import common
+from fastpath.dealing import padded_groups
 from fastpath.paths import Paths, WithPaths
-from fastpath.positions import steady_positions
+from fastpath.positions import max_positions, steady_positions
 from plumbing import chat, launch, models
-from plumbing.chat import messages, reader, templates
+from plumbing.chat import messages, templates
 from plumbing.console import UserError, say, say_once, warn, warn_once
 from plumbing.data import layouts
 from plumbing.launch import user_code
@@ -25,7 +26,6 @@ from plumbing.rewards.logs import Logs, merged
 from plumbing.storage import model_names
 
 Input = Literal["auto", "joined", "pair", "completion"]
-_NONE_GIVEN = "--reward needs a model, or file.py:function"
 
 
 class Classifier(WithPaths):
@@ -101,7 +101,7 @@ def _find_label(config: Any, name: str, label: str) -> int | None:
 
 
 def _longest_text(lm: Any, tokenizer: Any) -> int:
-    limit = min(tokenizer.model_max_length, steady_positions(lm.config) or models.max_positions(lm.config) or 2**20)
+    limit = min(tokenizer.model_max_length, steady_positions(lm.config) or max_positions(lm.config) or 2**20)
     if hasattr(getattr(lm.base_model, "embeddings", None), "padding_idx"):
         return min(limit, lm.config.max_position_embeddings - 2)  # RoBERTa's positions start at 2
     return limit
@@ -177,7 +177,7 @@ def require(
 ) -> None:
     """As `check`, for a script that trains on them. It needs at least one, unless the environment gives its own."""
     if not (check(specs, weights, inputs, trust_remote_code, dry_run) or dry_run or optional):
-        raise UserError(_NONE_GIVEN)
+        raise UserError("--reward needs a model, or file.py:function")
 
 
 def _adapter_mean(name: str) -> float | None:
@@ -206,15 +206,6 @@ def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits
     return replace(reward, model=model, tokenizer=tokenizer, mean=mean)
 
 
-def load(
-    specs: Sequence[str], weights: Sequence[float], inputs: Sequence[Input], dtype: torch.dtype, trust_remote_code: bool
-) -> list[Reward]:
-    """Each spec is MODEL, MODEL:LABEL or FILE.py:FUNCTION. Models stay on the host."""
-    if not specs:
-        raise UserError(_NONE_GIVEN)
-    return [with_model(reward, dtype, trust_remote_code) for reward in _name_all(specs, weights, inputs)]
-
-
 def load_beside(
     host: common.Policy | None,
     args: models.ModelArgs,
@@ -222,7 +213,7 @@ def load_beside(
     weights: Sequence[float],
     inputs: Sequence[Input],
 ) -> Iterator[Reward]:
-    """As `load`, one at a time. An adapter from reward.py on the base of `host`, the starting model, shares that."""
+    """One at a time, on the host. An adapter from reward.py on the base of `host`, the starting model, shares it."""
     for reward in _name_all(specs, weights, inputs):
         if host and reward.name == reward.source and (mean := _adapter_mean(reward.source)) is not None:
             tokenizer = models.stored_tokenizer(reward.source, args.trust_remote_code)
@@ -242,7 +233,7 @@ def can_be_critic(reward: Reward, policy: common.Policy, tokenizer: Any, max_len
     return (
         tokenizer.get_vocab().items() <= reward.tokenizer.get_vocab().items()
         and len(lm.get_input_embeddings().weight) >= len(policy.lm.get_input_embeddings().weight)
-        and (models.max_positions(lm.config) or max_length) >= max_length
+        and (max_positions(lm.config) or max_length) >= max_length
     )
 
 
@@ -281,12 +272,11 @@ def _score_with_model(
     device: torch.device,
 ) -> dict[int, float]:
     limit, max_tokens = _longest_text(model.lm, reward.tokenizer), headroom.lowered(max_tokens)
-    prompts, is_earlier_run = [record["prompt"] for record in records], reader.version < 3
-    options = [{} if is_earlier_run else layouts.template_options(record) for record in records]
+    prompts, options = [record["prompt"] for record in records], list(map(layouts.template_options, records))
     if reward.mean is None:
         rows = [_encode_foreign(reward, *row, limit) for row in zip(prompts, answers, options)]
         return _score_padded(model, rows, max_tokens, device)
-    if reward.input != "auto" and not is_earlier_run:  # as raw text. To a causal model, a pair is two texts joined.
+    if reward.input != "auto":  # as raw text. To a causal model, a pair is two texts joined.
         pairs = [_as_texts(reward, prompt, answer) for prompt, answer in zip(prompts, answers)]
         prompts = [text + "\n\n" * (bool(text) and not isinstance(p, str)) for (text, _), p in zip(pairs, prompts)]
         answers = [completion for _, completion in pairs]
@@ -304,7 +294,7 @@ def _score_padded(
     rows = [row if row["input_ids"] else {key: [pad_id or 0] for key in row} for row in rows]  # an empty text
     widths, ranks = [len(row["input_ids"]) for row in rows], dist.get_world_size()
     budget = 0 if pad_id is None else min(max_tokens, math.ceil(len(rows) / ranks) * max(widths))
-    groups = common.padded_groups(widths, budget)
+    groups = padded_groups(widths, budget)
     groups += [groups[-1]] * (-len(groups) % ranks)  # a sharded model needs the same number of passes on every rank
     mine, scores = groups[dist.get_rank() :: ranks], []
     for group in mine:
@@ -425,22 +415,3 @@ def conclude(
     fields |= {f"score/{number}": row for number, row in enumerate(table, 1)}
     lines = [{name: values[i] for name, values in fields.items()} | extra for i, extra in enumerate(extras)]
     return Verdict(by_reward, totals, scored, lines, logged)
-
-
-def score(
-    rewards: Sequence[Reward],
-    records: Sequence[dict[str, Any]],
-    completions: list[str],
-    completion_ids: Sequence[np.ndarray],
-    step: int,
-    max_tokens: int,
-    device: torch.device,
-) -> Tensor:
-    """Of `judge`'s verdict, only each reward's unweighted scores: [rewards, episodes], on the device."""
-    verdict = judge(rewards, records, completions, completion_ids, step, max_tokens, device)
-    if not verdict.scored.all():
-        prompt = functions.tail(records[int(verdict.scored.argmin())]["prompt"])
-        raise UserError(f"step {step}: every reward gave None for the prompt {prompt}; one must give a finite number")
-    if verdict.logged or any(len(line) > 1 + len(rewards) for line in verdict.lines):
-        warn_once("this script calls rewards.score, which drops what a reward logs; rewards.judge keeps it")
-    return common.to_device(verdict.by_reward, device)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from plumbing import launch, runs
+from plumbing import runs
 from plumbing.console import UserError
 
 # A sample's own fields
@@ -60,9 +60,6 @@ class Logs:
         self._metrics.append((early.get("metrics", {}), 1))
         for column, value in early.get("columns", {}).items():
             self._columns.setdefault(column, {})[episode] = value
-
-    def gathered(self, episodes: int) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        return merged(launch.gather(self), episodes)
 
 
 def merged(ranks: Sequence[Logs], episodes: int) -> tuple[dict[str, float], list[dict[str, Any]]]:

@@ -22,7 +22,6 @@ from plumbing.models.memory import MemoryArgs
 from plumbing.rollouts import environments, playing, turns, vllm_sampler
 from plumbing.rollouts.environments import Environment, EpisodeArgs
 from plumbing.rollouts.episode import Episode, Setting
-from plumbing.rollouts.turns import answer as answer
 
 _ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
 _FAR_GAP = 0.5
@@ -58,11 +57,6 @@ class Episodes:
         size = len(self.lines) // len(self.examples)
         groups = [self.lines[start : start + size] for start in range(0, len(self.lines), size)]
         return [[line["score"] for line in group if line.get("score") is not None] for group in groups]
-
-    @property
-    def is_equal(self) -> np.ndarray:
-        """For a fork of release 992f7d2's grpo.py, which has no `equal_groups` of its own."""
-        return np.array([np.ptp(scores or [0]) <= 1e-5 for scores in self.scores_by_group])
 
 
 @dataclass(frozen=True)
@@ -170,7 +164,7 @@ def generate(
         for i, transcript in zip(mine, transcripts):
             records[i] = transcript.record
         responses = [np.array(transcript.ids, np.int32) for transcript in transcripts]
-        answers = list(map(answer, lines))
+        answers = list(map(turns.answer, lines))
         judged = rewards.call_functions(judges, records, answers, responses, step, episode.reward_timeout, early)
         if judges_to_come:
             lines = [line | {"_early": scores} if scores else line for line, scores in zip(lines, early)]
@@ -189,7 +183,7 @@ def generate(
     for note in sorted(set().union(*(share.notes for share in shares))):
         say_once(note)
     with runs.phase("reward", metrics):
-        judged, answers = [share.judged for share in shares], list(map(answer, lines))
+        judged, answers = [share.judged for share in shares], list(map(turns.answer, lines))
         records = [record | {"prompt": line["prompt"]} for record, line in zip(records, lines)]  # with any observation
         verdict = rewards.conclude(judges, judged, records, answers, step, memory.micro_batch_tokens, device)
 

@@ -13,7 +13,7 @@ from transformers.utils import get_json_schema
 from plumbing import launch, models, rewards
 from plumbing.chat import messages
 from plumbing.chat.messages import Chat
-from plumbing.console import UserError, say_once
+from plumbing.console import UserError
 from plumbing.launch import user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import vllm_sampler
@@ -101,10 +101,10 @@ def _schema(name: str, tool: Any) -> dict[str, Any]:
     return schema
 
 
-def check(args: EpisodeArgs, weights: models.ModelArgs | None = None, lacks_importance_cap: bool = False) -> None:
+def check(args: EpisodeArgs, weights: models.ModelArgs | None = None) -> None:
     """Import the environment's file now, so that a mistake in it shows before any work is done."""
     if args.sampler == "vllm":
-        vllm_sampler.check(args.sampler_ranks, weights, lacks_importance_cap)
+        vllm_sampler.check(args.sampler_ranks, weights)
     environment = Environment(args)
     if args.response_template and not environment.schemas:
         raise UserError("--response-template needs --tools, or an --environment whose methods are tools")
@@ -184,27 +184,3 @@ def goes_on(
         return False
     transcript.add(*reply, sampled=False)
     return True
-
-
-def reply(
-    args: EpisodeArgs,
-    writer: Writer,
-    transcripts: Sequence[Transcript],
-    waiting: Sequence[int],
-    max_tokens: int,
-    step: int | None,
-) -> list[int]:
-    """For a fork that samples in rounds: append a reply to each `waiting` transcript. Returns those that go on.
-
-    Every rank passes all.
-    """
-    if (function := args.function()) is None:
-        return []
-    mine, notes = sorted(set(waiting).intersection(rewards.own_episodes(len(transcripts)))), set[str]()
-    calls = [call(args, function, writer, transcripts[i], max_tokens, step) for i in mine]
-    parts = launch.on_every_rank(lambda: user_code.run(calls, args.reward_timeout), user_code.Failure)
-    replies = zip(sorted(waiting), sum(parts, []))
-    going_on = [i for i, each in replies if goes_on(args, writer, transcripts[i], each, max_tokens, notes)]
-    for note in sorted(notes):
-        say_once(note)
-    return going_on

@@ -24,7 +24,7 @@ from transformers.core_model_loading import revert_weight_conversion
 import common
 from fastpath.decoding import Draws
 from plumbing import launch, models
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say
 from plumbing.launch import abort
 from plumbing.models import adapters, memory, sampling
 
@@ -36,15 +36,13 @@ _VARIABLES |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _engines: weakref.WeakKeyDictionary[common.Policy, "_Engine"] = weakref.WeakKeyDictionary()
 
 
-def check(ranks: int, weights: models.ModelArgs | None, lacks_importance_cap: bool = False) -> None:
+def check(ranks: int, weights: models.ModelArgs | None) -> None:
     if dist.get_world_size() % ranks:
         raise UserError(f"--sampler-ranks {ranks} must divide the number of ranks, {dist.get_world_size()}")
     if weights and weights.quantize:
         raise UserError("--sampler vllm would hold a copy of the weights that is not quantised: leave out --quantize")
     if importlib.util.find_spec("vllm") is None:
         raise UserError('--sampler vllm needs vLLM: pip install "vllm>=0.32,<0.34"')
-    if lacks_importance_cap and weights and weights.dtype == torch.bfloat16:
-        warn("in bf16 vLLM samples from a policy a little unlike the trainer's: --importance-cap 2 corrects for that")
 
 
 def _describe(error: BaseException, what: str) -> str:

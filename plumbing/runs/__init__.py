@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import math
 import os
 import resource
@@ -24,7 +23,6 @@ from tqdm import tqdm
 
 import common
 from plumbing import data, disk, launch, trackers
-from plumbing.chat import reader
 from plumbing.console import UserError, say, warn
 from plumbing.data.order import Order
 from plumbing.launch import signals, user_code
@@ -35,9 +33,7 @@ from plumbing.storage import checkpoints, model_names, out_folder, records
 from plumbing.storage.model_names import HASHES, contents, fingerprint, split_label
 from plumbing.storage.settings import Settings, differences
 
-FORMAT = records.FORMAT
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
-_READER = reader.SETTING
 Metrics = dict[str, Tensor | float]
 
 
@@ -74,7 +70,7 @@ class RunArgs:
 _PER_RANK = {"out", "data", "eval_data", "map", "track", "profile"}  # the rows are compared, not their paths
 _MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in dataclasses.fields(group)} - {"start_from"}
 _MAY_CHANGE |= {*_PER_RANK, "trust_remote_code", "reward_timeout", "max_environments", "sampler_ranks"}
-_MAY_CHANGE |= {_READER, _STARTED_FROM, model_names.TEMPLATE_HASH}
+_MAY_CHANGE |= {_STARTED_FROM, model_names.TEMPLATE_HASH}
 
 
 @contextlib.contextmanager
@@ -94,7 +90,6 @@ def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_nam
     named = [parts for parts in map(split_label, model_names) if not user_code.is_code(parts[0])]
     return {
         "script": script,
-        _READER: reader.version,
         "training data": f"{len(train)} rows with hash {train.fingerprint[:12]}",
         "held-out data": f"{len(held_out)} rows with hash {held_out.fingerprint[:12]}",
         HASHES: " ".join(map(fingerprint, model_names)),
@@ -102,44 +97,24 @@ def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_nam
     } | contents([name for name, _ in named])
 
 
-def check(args: RunArgs, script: str, flags: Mapping[str, Any]) -> None:
+def check(args: RunArgs, script: str, flags: Settings) -> None:
     """Before the data is tokenised: refuse what `Run` would, as far as the flags alone can tell. Nothing is written."""
-    settings = Settings(flags) | {"script": script}
+    settings = flags | {"script": script}
     _refuse_unless_ranks_agree(settings)
+    refuse_if_set(settings, "lora_alpha", not settings.get("lora_rank"), "without --lora-rank")
     if settings.get("dry_run"):
-        return _check_shared_flags(settings)
+        return
     launch.on_rank_zero(trackers.check, args.track)
-    out_folder.check(args.out, settings, _MAY_CHANGE, functools.partial(_advice, args.out, settings))
-    _check_shared_flags(settings)
+    out_folder.check(args.out, settings, _MAY_CHANGE, _advice(args.out))
     if args.start_from is not None and launch.on_rank_zero(_is_new, args.out):
         launch.on_rank_zero(start_from.check, args.start_from, args.out, settings)
 
 
-def _idle(settings: Settings, names: str, when: str) -> list[str]:
-    """A line for each of these flags that is not at its default."""
-    given = [
-        name for name in names.split() if settings.get(name) != settings.rules.defaults.get(name, settings.get(name))
-    ]
-    return [f"--{name.replace('_', '-')} does nothing {when}" for name in given]
-
-
-def warn_if_set(settings: Settings, names: str, is_idle: bool, when: str) -> None:
-    """For flags that have no occasion to act, in a run that is still the one asked for."""
-    for line in _idle(settings, names, when) if is_idle else ():
-        warn(line)
-
-
 def refuse_if_set(settings: Settings, names: str, is_idle: bool, when: str) -> None:
     """For flags that ask for a run that this would not be. One that has begun so goes on. Every rank must call this."""
-    if is_idle and (lines := _idle(settings, names, when)) and launch.on_rank_zero(_is_new, Path(settings["out"])):
-        raise UserError(f"{lines[0]}: change either flag")
-    warn_if_set(settings, names, is_idle, when)
-
-
-def _check_shared_flags(settings: Settings) -> None:
-    refuse_if_set(settings, "lora_alpha", not settings.get("lora_rank"), "without --lora-rank")
-    warn_if_set(settings, "epochs", settings.get("max_steps") is not None, "beside --max-steps")
-    warn_if_set(settings, "eval_fraction", bool(settings.get("eval_data")), "beside --eval-data")
+    given = [name for name in names.split() if name in settings and settings[name] != settings.rules.defaults[name]]
+    if is_idle and given and launch.on_rank_zero(_is_new, Path(settings["out"])):
+        raise UserError(f"--{given[0].replace('_', '-')} does nothing {when}: change either flag")
 
 
 def _refuse_unless_ranks_agree(settings: Settings) -> None:
@@ -161,12 +136,9 @@ def _how_to_go_on(out: Path) -> str:
     return f"To train on from it, use --start-from {out} with a new --out."
 
 
-def _advice(out: Path, settings: Settings, stored: Mapping[str, Any], changed: Collection[str]) -> str:
+def _advice(out: Path) -> str:
     """For a folder that is refused."""
-    advice = ""
-    if set(changed) <= {"training data", "held-out data"} and stored.get(_READER) != settings.get(_READER):
-        advice = ". If the files are as they were, an earlier version misread some rows: see them now with --dry-run"
-    return advice if _is_new(out) else f"{advice}. {_how_to_go_on(out)}"
+    return "" if _is_new(out) else f". {_how_to_go_on(out)}"
 
 
 def weighted_means(parts: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str, Any]:
@@ -211,13 +183,13 @@ class Run(contextlib.ExitStack):
     def __init__(
         self,
         args: RunArgs,
-        settings: Mapping[str, Any],
+        settings: Settings,
         steps: int,
         device: torch.device,
         evaluated: Collection[str] | None = None,
     ) -> None:
         super().__init__()
-        self._args, self._settings, self._steps, self._device = args, Settings(settings), steps, device
+        self._args, self._settings, self._steps, self._device = args, settings, steps, device
         self._writes, self._evaluates = dist.get_rank() == 0, bool(evaluated)
         self._line: dict[str, float] = {}
         self._step = self._signal = self._agreed_signal = 0
@@ -241,8 +213,7 @@ class Run(contextlib.ExitStack):
         with contextlib.ExitStack() as held:
             self.is_new, self._source, added = launch.on_rank_zero(self._find_start)
             self._settings |= added
-            advice = functools.partial(_advice, out, self._settings)
-            if out_folder.hold(out, self._settings, _MAY_CHANGE, "model", held, advice):
+            if out_folder.hold(out, self._settings, _MAY_CHANGE, "model", held, _advice(out)):
                 say(f"this run has already finished: its model is {out / 'model'}. {_how_to_go_on(out)}")
                 raise SystemExit(0)
             if not all(launch.gather((out / "args.json").exists())):

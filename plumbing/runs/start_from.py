@@ -1,8 +1,6 @@
 """--start-from: which checkpoint a new run starts from, and whether it can."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from plumbing.console import UserError, warn
 from plumbing.storage import checkpoints, model_names, records
@@ -23,13 +21,12 @@ def _newest(run: Path) -> Path:
     raise UserError(f"--start-from {run} has no intact checkpoint")
 
 
-def check(name: Path, out: Path, settings: Mapping[str, Any]) -> model_names.Checkpoint:
+def check(name: Path, out: Path, settings: Settings) -> model_names.Checkpoint:
     """As far as the new run's flags can tell."""
     source = model_names.checkpoint(name) or model_names.checkpoint(_newest(name))
     assert source is not None
     if out.resolve().is_relative_to(source.run):
         raise UserError(f"--start-from leaves {source.run} as it is: choose an --out outside that folder")
-    settings = Settings(settings)
     changes = settings.changes_from(source.settings, [] if settings.get("lora_rank") else ["lora_alpha"])
     if fixed := [changes[setting] for setting in (*_FIXED, *settings.rules.fixed) if setting in changes]:
         raise UserError(f"--start-from {name} is another kind of run ({'; '.join(fixed)}): restore that")
@@ -41,10 +38,10 @@ def check(name: Path, out: Path, settings: Mapping[str, Any]) -> model_names.Che
     return source
 
 
-def find(name: Path, out: Path, settings: Mapping[str, Any], steps: int) -> model_names.Checkpoint:
+def find(name: Path, out: Path, settings: Settings, steps: int) -> model_names.Checkpoint:
     """`settings` and `steps` are the new run's. Nothing is written."""
     source = check(name, out, settings)
-    changes = Settings(settings).changes_from(source.settings)
+    changes = settings.changes_from(source.settings)
     if steps <= source.step:
         raise UserError(
             f"--start-from {name} is at step {source.step}, and this run would end at step {steps}: "

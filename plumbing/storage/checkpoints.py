@@ -23,9 +23,7 @@ from torch import Tensor, nn
 from fastpath.paths import plain_path
 from plumbing import disk, launch
 from plumbing.console import UserError, warn
-from plumbing.disk import sync as sync
-from plumbing.storage.state import State as State
-from plumbing.storage.state import as_bytes, local
+from plumbing.storage.state import State, as_bytes, local
 
 FORMAT = 1
 _INTERIM = "interim"  # an empty file in a checkpoint that was saved by the clock

@@ -17,7 +17,6 @@ from plumbing.storage import checkpoints, records
 HASHES = "hash of the starting models"  # in a run's settings; the first is --model's
 # The shared flags that name files
 SHARED_PLACES = ("model", "chat_template", "environment", "start_from", "tools", "response_template")
-PLACES = ("model", "reference", "reward", "chat_template", "environment", "start_from")  # for forks of a release
 TEMPLATE_HASH = "hash of the chat template's file"
 # In a run's settings too, each with a word for every starting model. Runs of release 992f7d2 or before lack them.
 WEIGHTS, CONFIGS = "checksum of the starting models' weights", "checksum of their configs, tokenizers and templates"
@@ -180,7 +179,7 @@ def portable(value: Any) -> Any:
     return f"{file_hash(name) or 'a folder'} {label}".strip() if Path(name).exists() else value
 
 
-def respelt(stored: Mapping[str, Any], settings: Mapping[str, Any], paths: Collection[str] = PLACES) -> set[str]:
+def respelt(stored: Mapping[str, Any], settings: Mapping[str, Any], paths: Collection[str]) -> set[str]:
     """The settings that name the same files as they did, in another spelling, or the same model in another place."""
 
     def places(value: Any) -> list[Any]:

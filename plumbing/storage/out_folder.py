@@ -5,27 +5,17 @@ import fcntl
 import os
 import re
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from plumbing import launch
-from plumbing.chat import reader
 from plumbing.console import UserError, warn
-from plumbing.disk import append as append
-from plumbing.disk import as_lines as as_lines
-from plumbing.disk import replace as replace
-from plumbing.storage.records import FORMAT as FORMAT
-from plumbing.storage.records import logged as logged
-from plumbing.storage.records import read_settings as read_settings
-from plumbing.storage.records import write_settings as write_settings
+from plumbing.storage.records import logged, read_settings, write_settings
 from plumbing.storage.settings import Settings
-from plumbing.storage.settings import differences as differences
-from plumbing.storage.settings import flat as flat
 
 _LOG = re.compile(r"(?:^|[._-])(?:logs?|out|err|output|stdout|stderr)(?:$|[._-])|^slurm|\.[oe]\d+$")  # a shell's
 _WORK = ("checkpoints/*step-*", "model", "progress/*", "summary.json")  # what makes a folder worth keeping
-_Advice = Callable[[Mapping[str, Any], Collection[str]], str]  # from the stored settings, and which of them differ
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 # A reward's pool inherits the lock, and a worker that outlived the run would keep it.
 os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _locks])
@@ -58,23 +48,23 @@ def peek(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
 
 
 def _refuse_changes(
-    out: Path, stored: Mapping[str, Any], settings: Settings, may_change: Collection[str], advice: _Advice | None
+    out: Path, stored: Mapping[str, Any], settings: Settings, may_change: Collection[str], advice: str
 ) -> None:
-    if changes := settings.changes_from(stored, may_change):
-        listed = changes.get("script") or "; ".join(changes.values())
-        more = advice(stored, changes) if advice and "script" not in changes else ""
-        raise UserError(f"{out} holds another run ({listed}): restore that, or choose another --out{more}")
+    changes = settings.changes_from(stored, may_change)
+    if "script" in changes:
+        raise UserError(f"{out} holds another run ({changes['script']}): choose another --out")
+    if changes:
+        are_flags = all(name.isidentifier() for name in changes)  # the others are hashes of what flags name
+        fix = f"to resume it, add {settings.flags_of(stored, changes)}" if are_flags else "restore that"
+        listed = "; ".join(changes.values())
+        raise UserError(f"{out} holds another run ({listed}): {fix}, or choose another --out{advice}")
 
 
-def check(out: Path, settings: Settings, may_change: Collection[str], advice: _Advice | None = None) -> None:
-    """Refuse what `hold` would, as far as these settings can tell. Every rank must call this, and nothing is made.
-
-    From here on, rows are read as the work in the folder read them.
-    """
+def check(out: Path, settings: Settings, may_change: Collection[str], advice: str = "") -> None:
+    """Refuse what `hold` would, as far as these settings can tell. Every rank must call this, and nothing is made."""
     with contextlib.ExitStack() as held:
         stored = launch.on_rank_zero(peek, out, held)
     launch.on_rank_zero(_refuse_changes, out, stored, settings, may_change, advice)
-    reader.follow(stored)
 
 
 def hold(
@@ -83,7 +73,7 @@ def hold(
     may_change: Collection[str],
     result: str,
     held: contextlib.ExitStack,
-    advice: _Advice | None = None,
+    advice: str = "",
 ) -> bool:
     """Lock the folder until `held` closes, and write the settings there. Every rank must call this.
 

@@ -10,6 +10,8 @@ from plumbing import disk
 from plumbing.console import UserError
 
 FORMAT = 1  # of args.json, metrics.jsonl and samples.jsonl
+# What a run did if its args.json lacks one of these flags, where that is not the flag's default
+BEFORE_THE_FLAG = {"importance_cap": None}
 
 
 def read_settings(out: Path) -> dict[str, Any] | None:

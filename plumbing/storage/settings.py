@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any
 
 from plumbing.launch import flags
-from plumbing.storage import model_names
+from plumbing.storage import model_names, records
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,6 @@ class _Rules:
     per_rank: Collection[str]
     fixed: Collection[str]
     paths: Collection[str]
-
-
-def _released_rules() -> _Rules:
-    """A fork of release 992f7d2 or before passes a plain dictionary, and relies on these."""
-    defaults = {"start_from": None, "quantize": None}
-    return _Rules(defaults, may_change=["log_kl"], per_rank=["cache_gib"], fixed=["critic"], paths=model_names.PLACES)
 
 
 def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,9 +39,9 @@ def differences(stored: Mapping[str, Any], settings: Mapping[str, Any], ignored:
 class Settings(dict[str, Any]):
     """As args.json holds them. Add to them with `|`."""
 
-    def __init__(self, values: Mapping[str, Any], rules: _Rules | None = None) -> None:
+    def __init__(self, values: Mapping[str, Any], rules: _Rules) -> None:
         super().__init__(flat(values))
-        self.rules: _Rules = rules or (values.rules if isinstance(values, Settings) else _released_rules())
+        self.rules = rules
 
     @classmethod
     def of(cls, args: Any, may_change: str = "", per_rank: str = "", fixed: str = "", paths: str = "") -> "Settings":
@@ -71,10 +66,17 @@ class Settings(dict[str, Any]):
     def __or__(self, more: Mapping[str, Any]) -> "Settings":  # type: ignore[override]
         return Settings({**self, **more}, self.rules)
 
+    def _completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A flag that is newer than the stored run counts as what that run did: its default, or else as listed."""
+        return {**self.rules.defaults, **records.BEFORE_THE_FLAG, **stored}
+
     def changes_from(self, stored: Mapping[str, Any], may_change: Collection[str] = ()) -> dict[str, str]:
-        """A flag that is newer than the stored run counts as its default, which is what that run did."""
         if not stored:
             return {}
-        rules, stored = self.rules, {**self.rules.defaults, **stored}
+        rules, stored = self.rules, self._completed(stored)
         ignored = {*may_change, *rules.may_change, *rules.per_rank, *model_names.respelt(stored, self, rules.paths)}
         return differences(stored, self, ignored)
+
+    def flags_of(self, stored: Mapping[str, Any], names: Collection[str]) -> str:
+        """For a command line: these flags as the stored run had them."""
+        return shlex.join(word for name in names for word in flags.spelt(name, self._completed(stored)[name]))

@@ -16,7 +16,8 @@ from data_fixtures import (
 )
 from transformers import AutoTokenizer
 
-from plumbing.chat import encode_answers, load_tokenizer, stop_ids
+from plumbing.chat import encode_answers
+from plumbing.chat.templates import load_tokenizer, stop_ids
 from plumbing.console import UserError
 from plumbing.data import load_demonstrations, load_pairs, load_prompts
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import PYTHON, ROOT
 
 from plumbing.console import UserError
-from plumbing.data.formats import plain_name, read_rows
+from plumbing.data.formats import open_rows, plain_name
 from plumbing.data.layouts import column_names
 
 _ROWS = [{"prompt": "Café, “quoted”?", "completion": 'two\nlines; "x"'}, {"prompt": "007", "completion": "N/A"}]
@@ -20,7 +20,7 @@ _PIECES = [*"ab ,;|\t\n\"'\\{}[]é😀\u2028\x85\x0c", "null", "N/A", "007", "pr
 def _read(path, data=None) -> list[dict]:
     if data is not None:
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-    rows = read_rows(str(path), column_names(()))
+    rows = open_rows(str(path), column_names(()), "train")[0]()
     return [{plain_name(key): value for key, value in row.items()} for _, row in rows]
 
 
@@ -187,12 +187,12 @@ def test_huge_deep_and_explosive_files_are_refused_under_a_memory_cap(tmp_path):
         (tmp_path / name).write_bytes(data)
     script = """
 import resource, sys
-from plumbing.data.formats import UserError, read_rows
+from plumbing.data.formats import UserError, open_rows
 limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 250_000_000
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 for path in sys.argv[1:]:
     try:
-        list(read_rows(path, {"prompt", "completion"}))
+        list(open_rows(path, {"prompt", "completion"}, "train")[0]())
     except UserError as error:
         print(error)
 """

@@ -5,7 +5,6 @@ from data_fixtures import TOOLS, chat, load, make_tokenizer, targets, whole
 from own_code import write
 
 from plumbing import data
-from plumbing.chat import reader
 from plumbing.launch import user_code
 
 TRACE = chat("TASK", *(text for i in range(9) for text in (f"act {i}", f"saw {i}")), "done", system="Rules")
@@ -44,17 +43,6 @@ def test_where_its_two_ends_do_not_fit_a_demonstration_loses_its_end(tmp_path, c
     )[0]
     assert "TASK" in tokenizer.decode(example.prompt.tolist()) and targets(tokenizer, example)[0] == "act 0<|im_end|>"
     assert ["lost the end" in line for line in warnings(capsys)] == [True]
-
-
-def test_a_run_of_an_earlier_version_reads_rows_as_it_did(tmp_path):
-    reader.follow({"script": "sft"})
-    tokenizer = make_tokenizer(TOOLS)
-    text = tokenizer.decode(
-        whole(
-            load(data.load_demonstrations, tmp_path, [{"messages": TRACE, "tools": [{"name": "f"}]}], tokenizer, 220)[0]
-        )
-    )
-    assert text.startswith('[{"name": "f"}]') and "TASK" not in text
 
 
 @pytest.mark.parametrize("tool", [{"parameters": {}}, {"type": "function", "parameters": {}}, {"input_schema": {}}])

@@ -107,7 +107,7 @@ def test_a_tools_records_are_kept_whole_and_parquet_adds_no_arguments(tmp_path):
     assert as_chat({"role": "tool", "content": records}, "")[0]["content"] == json.dumps(records)
     rows = [{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {x: 1}}]}]} for x in "ab"]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
-    assert [row for _, row in formats.read_rows(str(tmp_path / "a.parquet"), ())] == rows
+    assert [row for _, row in formats.open_rows(str(tmp_path / "a.parquet"), (), "train")[0]()] == rows
 
 
 def test_a_begun_turn_is_continued(read):

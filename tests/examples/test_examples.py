@@ -1,11 +1,10 @@
 """The worked fork, the calculator and the demo's arithmetic."""
 
 import re
-import subprocess
 
 import pytest
 import torch
-from helpers import PYTHON, ROOT, argv, assert_same_run, importing, load_lm, metrics, own_logprobs, read_rows, run
+from helpers import assert_same_run, load_lm, metrics, own_logprobs, read_rows, run
 
 from examples import calculator, demo, grpo, word_problems
 
@@ -21,8 +20,8 @@ def test_grpo_has_the_naive_gradient_on_one_rank_and_on_two(flags, llama, two_ra
     seen, update = [], grpo.update
     monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
     changes = dict(batch_size=9, group_size=3, ppo_epochs=1, kl_coef=2, schedule="constant", missing_eos_penalty=0)
-    before = run("examples.grpo", **flags("examples.grpo", tmp_path / "before", max_steps=1, **changes))
-    one = run("examples.grpo", **flags("examples.grpo", tmp_path / "one", max_steps=2, **changes))
+    before = run("grpo", **flags("grpo", tmp_path / "before", max_steps=1, **changes))
+    one = run("grpo", **flags("grpo", tmp_path / "one", max_steps=2, **changes))
     policy, reference, losses = load_lm(before / "model"), load_lm(llama).requires_grad_(False), []
     for example, scores in zip(seen[-1].examples, seen[-1].scores.view(3, 3), strict=True):
         for response, score in zip(example.continuations, scores, strict=True):
@@ -34,9 +33,7 @@ def test_grpo_has_the_naive_gradient_on_one_rank_and_on_two(flags, llama, two_ra
     assert (metrics(one)[2]["loss"], metrics(one)[2]["grad_norm"]) == pytest.approx(
         (loss.item(), norm.item()), rel=1e-3
     )
-    assert_same_run(
-        one, two_ranks.run("examples.grpo", **flags("examples.grpo", tmp_path / "two", max_steps=2, **changes))
-    )
+    assert_same_run(one, two_ranks.run("grpo", **flags("grpo", tmp_path / "two", max_steps=2, **changes)))
 
 
 @pytest.mark.parametrize(
@@ -64,13 +61,6 @@ def test_generated_problems_are_right_and_held_apart(flags, tmp_path):
     assert [int(a) + int(sign + b) for a, sign, b in problems] == [row["answer"] for row in rows]
     changes = dict(data=tmp_path / "train.jsonl", eval_data=None, reward=f"{calculator.__file__}:correct", max_steps=1)
     assert 0 <= metrics(run("ppo", **flags("ppo", tmp_path / "out", **changes)))[1]["score"] < 1
-
-
-@pytest.mark.parametrize("command", [["-m", "examples.grpo"], ["examples/grpo.py"]])
-def test_grpo_still_runs_under_its_earlier_name(command, flags, tmp_path):
-    words = argv(flags("grpo", tmp_path, max_steps=1, kl_coef=0))
-    subprocess.run([PYTHON, *command, *words], cwd=ROOT, env=importing(ROOT), check=True)
-    assert metrics(tmp_path)[1]["kl"] == 0
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 import torch
 from exactness import load
 from gpus import on_exact_gpu
-from helpers import CPU, load_lm, make_model, own_logprobs
+from helpers import load_lm, make_model, own_logprobs
 
-from fastpath import cache, decoding
+from fastpath import decoding
 from fastpath.schedule import Capacity, Row, Schedule
 from plumbing import launch
 from plumbing.models import sampling
@@ -119,24 +119,3 @@ def test_turns_are_those_of_a_plain_loop_however_rows_move_wait_and_are_evicted(
         context = [*prompts[number], *before]
         assert turn[0].tolist() == plain_turn(lm, context, uniforms[number, len(before) :], stops)
         np.testing.assert_allclose(turn[1], own_logprobs(lm, context, turn[0], 1.3), atol=1e-4)
-
-
-@pytest.mark.parametrize("ragged", [False, pytest.param(True, marks=pytest.mark.thorough)])
-@torch.no_grad()
-def test_a_forks_own_loop_on_the_released_cache_and_sample_still_work(ragged, deep_llama):
-    prompts, lm = [np.arange(5), np.arange(7, 10)], load_lm(deep_llama)
-    own = torch.stack([lm.model(torch.tensor([[*prompt, 42]]))[0][0, -2:] for prompt in prompts])
-    with on_exact_gpu() if ragged else contextlib.nullcontext():
-        policy, device = load(deep_llama), launch.device()
-        rooms = cache.Cache(np.array([8, 6, 9]), ragged, device)
-        rows, hidden = rooms.prefill(policy.lm, prompts, [[0, 2], [1]])
-        assert rows.tolist() == [0, 2, 1] and rooms.keep(np.array([1, 2])).tolist() == [1, 2]
-        tokens, positions, running = (torch.tensor(x, device=device) for x in ([42, 42], [3, 5], [True, True]))
-        stepped = rooms.step(policy.lm, tokens, positions, running, 6)
-        torch.testing.assert_close(torch.cat([hidden, stepped]).to(CPU), own[[0, 0, 1, 1, 0], [0, 0, 0, 1, 1]])
-        uniforms, stops = torch.full((2, 4), 0.6, device=device), torch.tensor([3], device=device)
-        drawn = decoding.sample(policy.lm, policy.paths, prompts, np.array([4, 2]), uniforms, 1.3, stops, 9, False)
-        assert drawn[0].tolist() == [
-            plain_turn(lm, prompts[0], [0.6] * 4, [3]),
-            [*plain_turn(lm, prompts[1], [0.6] * 2, [3]), 0, 0],
-        ]

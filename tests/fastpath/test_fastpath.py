@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from transformers import Conv1D
 
 import common
 from benchmarks.memory import LiveBytes
-from fastpath import dealing, decoding, masked, products, segments
+from benchmarks.one_turn import sample_once
+from fastpath import dealing, drawing, masked, products, segments
 from plumbing import console, launch
 from plumbing.models import sampling
 
@@ -129,7 +131,7 @@ def test_the_draw_in_two_levels_is_the_inverse_cdf(vocabulary):
     logits, uniforms = 4 * torch.randn(300, vocabulary, generator=generator), torch.rand(300, generator=generator)
     logits[:, [0, -1]] = -torch.inf
     uniforms[:2] = torch.tensor([0, 1 - 2**-24])
-    tokens, logprobs, entropy = decoding.draw(logits.clone(), uniforms)
+    tokens, logprobs, entropy = drawing.draw(logits.clone(), uniforms)
     probs = logits.double().softmax(1)
     assert tokens[2:].tolist() == (probs.cumsum(1) <= uniforms[:, None]).sum(1)[2:].tolist()
     torch.testing.assert_close(logprobs, probs[range(300), tokens.long()].log().float())
@@ -150,7 +152,7 @@ def test_finished_rows_leave_the_batch(gpu, deep_llama):
     with on_exact_gpu() if gpu else contextlib.nullcontext():
         policy = load(deep_llama)
         with Watch():
-            sampling.sample(
+            sample_once(
                 policy,
                 [np.arange(3)] * 8,
                 torch.full((8, 40), 0.5, device=launch.device()),
@@ -171,12 +173,12 @@ def test_generate_carries_no_row_past_the_last_position_and_says_what_that_costs
     policy = load(make_model(tmp_path, "gpt2", n_positions=64))
     prompts, limits = [np.arange(60), np.arange(3)], [4, 10]  # together, the first would go on to position 70
     uniforms = torch.rand(2, 10, generator=torch.Generator().manual_seed(0))
-    own, _, _ = sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=limits)
-    policy.left_padding = True
+    own, _, _ = sample_once(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=limits)
+    policy.paths = replace(policy.paths, sampler="padded")
     console.forget()
-    sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=[4, 4])
+    sample_once(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=[4, 4])
     assert "one episode at a time" not in capsys.readouterr().out
-    plain, _, _ = sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=limits)
+    plain, _, _ = sample_once(policy, prompts, uniforms, 1.0, [], 1.0, 100, limits=limits)
     assert "one episode at a time" in capsys.readouterr().out
     assert all(plain[row, :limit].tolist() == own[row, :limit].tolist() for row, limit in enumerate(limits))
 
@@ -200,9 +202,7 @@ def test_a_cpus_own_products_are_the_linear_layers(capability, shape, width, mon
         for _ in range(2):
             with torch.no_grad():
                 plain = layer(inputs)
-                with decoding.CpuProducts():
-                    in_the_mode = layer(inputs)
-            results.append([plain, in_the_mode, *torch.autograd.grad((layer(inputs) * upstream).sum(), leaves)])
+            results.append([plain, *torch.autograd.grad((layer(inputs) * upstream).sum(), leaves)])
             products.use_in(layer)
         torch.testing.assert_close(*results)
 

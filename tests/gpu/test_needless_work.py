@@ -11,6 +11,7 @@ from helpers import assert_same_run, make_model
 from torch.distributed.fsdp import fully_shard
 
 import common
+from benchmarks.one_turn import sample_once
 from fastpath import attention
 from plumbing import launch, models, runs
 from plumbing.models import adapters, headroom, memory, quantize, sampling
@@ -28,7 +29,7 @@ def placed(folder, **flags):
 
 def sample(policy, cache_gib=None):
     uniforms = torch.full((4, 12), 0.4, device=launch.device())
-    return sampling.sample(policy, [np.arange(5)] * 4, uniforms, 1.0, [], cache_gib, 64)
+    return sample_once(policy, [np.arange(5)] * 4, uniforms, 1.0, [], cache_gib, 64)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

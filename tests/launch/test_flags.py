@@ -86,7 +86,7 @@ def test_a_name_that_is_no_flag_fails_wherever_a_script_lists_it():
             mistake()
 
 
-@pytest.mark.parametrize("script", ["ppo", "grpo", "examples.grpo", "sample"])
+@pytest.mark.parametrize("script", ["ppo", "grpo", "sample"])
 @pytest.mark.parametrize("reward", [None, "not/trained/yet", "unwritten.py:score"])
 def test_a_dry_run_needs_no_reward(script, reward, flags, llama, tmp_path, capsys):
     given = dict(model=llama, data=flags("sft", None)["data"], reward=reward, out=tmp_path / "out")

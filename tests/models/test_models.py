@@ -5,14 +5,25 @@ import pytest
 import torch
 import transformers
 from exactness import assert_matches_own_forward, assert_samples_are_own, load, random_examples
-from helpers import CPU, FAMILIES, load_classifier, load_lm, make_model, make_tokenizer, metrics, run_in_full
+from helpers import (
+    CPU,
+    FAMILIES,
+    load_classifier,
+    load_lm,
+    make_model,
+    make_tokenizer,
+    metrics,
+    run_in_full,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
+from benchmarks.one_turn import sample_once
 from fastpath import decoding, head
+from fastpath.paths import blocks
 from plumbing import models
 from plumbing.console import UserError
-from plumbing.models import memory, probe, sampling
+from plumbing.models import memory
 
 PLAIN = {"bloom", "lfm2", "mpt", "mamba"}
 
@@ -120,7 +131,7 @@ def test_the_packer_gives_each_target_once_within_the_budget(seed, monkeypatch):
 def test_token_frequencies_match_the_tempered_softmax(tmp_path):
     folder = make_model(tmp_path, initializer_range=0.3, generation=dict(do_sample=True, top_k=1))
     prompt, uniforms = np.array([5, 6, 7]), torch.rand(4000, 1, generator=torch.Generator().manual_seed(0))
-    tokens, _, _ = sampling.sample(load(folder), [prompt] * 4000, uniforms, 0.7, [], 1.0, 1000)
+    tokens, _, _ = sample_once(load(folder), [prompt] * 4000, uniforms, 0.7, [], 1.0, 1000)
     expected = (load_lm(folder)(torch.tensor(prompt)[None]).logits[0, -1] / 0.7).softmax(0)
     assert expected.max() < 0.8
     assert (torch.bincount(tokens[:, 0], minlength=257) / 4000 - expected).abs().max() < 0.025
@@ -129,10 +140,10 @@ def test_token_frequencies_match_the_tempered_softmax(tmp_path):
 def test_a_small_cache_samples_the_same_in_smaller_batches(deep_llama, monkeypatch):
     policy, prompts = load(deep_llama), [e.prompt for e in random_examples(np.random.default_rng(0), 9)]
     uniforms = torch.rand(9, 6, generator=torch.Generator().manual_seed(0))
-    together = sampling.sample(policy, prompts, uniforms, 1.0, [], 1.0, 1000)
+    together = sample_once(policy, prompts, uniforms, 1.0, [], 1.0, 1000)
     sizes, own = [], decoding._draw_from
     monkeypatch.setattr(decoding, "_draw_from", lambda *args: sizes.append(len(args[2])) or own(*args))
-    torch.testing.assert_close(sampling.sample(policy, prompts, uniforms, 1.0, [], 4e-5, 10), together)
+    torch.testing.assert_close(sample_once(policy, prompts, uniforms, 1.0, [], 4e-5, 10), together)
     assert max(sizes) < 5 and sum(sizes) == 9 * 6
 
 
@@ -161,7 +172,7 @@ def test_dropout_is_off_and_checkpointing_really_recomputes(deep_llama, checkpoi
     (batch,) = common.micro_batches(random_examples(np.random.default_rng(0), 2), 1000, True, CPU)
     assert torch.equal(policy(batch)[0], policy(batch)[0])
     calls = []
-    probe.blocks(policy)[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    blocks(policy)[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     policy(batch)[0].sum().backward()
     assert len(calls) == 1 + checkpointing
 

@@ -1,12 +1,10 @@
-"""The order of plumbing/'s parts, and the paths that its modules had before."""
+"""The order of plumbing/'s parts."""
 
 import ast
 import graphlib
-import importlib
 import re
 import subprocess
 
-import pytest
 from helpers import PYTHON, ROOT
 
 import plumbing
@@ -48,25 +46,13 @@ def test_each_part_imports_only_those_before_it_and_nothing_imports_a_script():
     graph = {name: imports(path) for name, path in MODULES.items()}
     assert "plumbing.chat.content" in graph["plumbing.data.layouts"] and "plumbing.runs" in graph["sft"]
     for name, imported in graph.items():
-        assert imported <= MODULES.keys() - SCRIPTS, f"{name} imports a script, or a module by its old path"
+        assert imported <= MODULES.keys() - SCRIPTS, f"{name} imports a script"
         assert [other for other in imported if level(other) > level(name)] == [], name
     graphlib.TopologicalSorter(graph).prepare()  # nor is there a cycle within a part
 
 
-def test_an_old_path_gives_the_very_module_that_runs(monkeypatch):
-    for old, new in plumbing._MOVED.items():
-        module = importlib.import_module(f"plumbing.{new}")
-        assert importlib.import_module(f"plumbing.{old}") is module is getattr(plumbing, old)
-        assert module.__spec__.name == f"plumbing.{new}"
-        monkeypatch.delattr(plumbing, old)
-        assert getattr(plumbing, old) is module  # with no import of the old path, too
-    assert not hasattr(plumbing, "absent")
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("plumbing.absent")
-
-
 def test_every_module_can_be_the_first_import():
-    names = [name for name in MODULES if name not in SCRIPTS] + [f"plumbing.{old}" for old in plumbing._MOVED]
+    names = [name for name in MODULES if name not in SCRIPTS]
     code = f"""
 import functools, importlib, importlib.machinery, sys, torch, common
 torch.library.custom_op = lambda *_, **__: lambda function: type("", (), {{"register_fake": id}})

@@ -30,7 +30,7 @@ def trained(flags, llama, tmp_path_factory):
 
 
 def score(reward, record, inputs=()):
-    judges = rewards.load([str(reward)], [], inputs, torch.float32, False)
+    judges = list(rewards.load_beside(None, models.ModelArgs(""), [str(reward)], [], inputs))
     return rewards.judge(judges, [record], [PAIR["chosen"]], [torch.zeros(1)], None, 512, CPU).scores[0]
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 import transformers
 from helpers import (
     CPU,
@@ -22,6 +21,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from plumbing import rewards
 from plumbing.console import UserError
+from plumbing.models import ModelArgs
 
 
 def test_functions_are_called_as_trl_calls_them_and_are_weighted(flags, tmp_path):
@@ -72,8 +72,8 @@ def make_encoder(folder, family, token_types, kind=transformers.AutoModelForSequ
 def test_a_classifier_reads_text_under_its_own_tokenizer_and_limit(family, token_types, input, tmp_path):
     folder, tokenizer = make_encoder(tmp_path, family, token_types)
     prompts, completions = ["ab", "abcdefg" * 4, "c"], ["cd", "gg", ""]
-    judges = rewards.load([f"{folder}:good"], [], [input], torch.float32, False)
-    scores = rewards.score(judges, [{"prompt": p} for p in prompts], completions, [], 1, 100, CPU)[0]
+    judges = list(rewards.load_beside(None, ModelArgs(""), [f"{folder}:good"], [], [input]))
+    scores = rewards.judge(judges, [{"prompt": p} for p in prompts], completions, [], 1, 100, CPU).scores
     tokenizer.truncation_side = "left"
     for prompt, completion, score in zip(prompts, completions, scores):
         texts = {"auto": [[prompt + completion]], "pair": [[prompt], [completion]], "completion": [[completion]]}[input]
@@ -98,7 +98,7 @@ def test_rewards_that_cannot_work_are_refused(llama, tmp_path):
     }
     for spec, reason in reasons.items():
         with pytest.raises(UserError, match=reason):
-            rewards.load([spec], [], [], torch.float32, False)
+            list(rewards.load_beside(None, ModelArgs(""), [spec], [], []))
 
 
 REWARDS = """

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import sft
 from plumbing import export, models, runs
 from plumbing.console import UserError
+from plumbing.storage import model_names
 
 LEVEL = dict(schedule="constant", warmup_ratio=0)
 TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -82,7 +83,7 @@ def test_a_checkpoint_serves_wherever_its_model_does(lora_rank, flags, llama, tw
     for one, other in zip(*(read_rows(tmp_path / kind / "sample/samples.jsonl") for kind in ("model", "check"))):
         assert one | {"model": ""} == pytest.approx(other | {"model": ""}, abs=1e-4)
     if lora_rank:  # its adapter must not depend on a checkpoint, which peft cannot read
-        assert models.adapter_base(tmp_path / "check/ppo/adapter") == str(tmp_path / "check/ppo/base")
+        assert model_names.adapter_base(tmp_path / "check/ppo/adapter") == str(tmp_path / "check/ppo/base")
 
 
 def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):

@@ -29,20 +29,14 @@ from plumbing.storage import checkpoints, model_names, out_folder
         ("sft", dict(lora_alpha=4)),
     ],
 )
-def test_a_flag_that_would_do_nothing_is_refused_but_a_stored_run_goes_on(script, changes, flags, tmp_path, capsys):
+def test_a_flag_that_would_do_nothing_is_refused_but_a_stored_run_goes_on(script, changes, flags, tmp_path):
     given = flags(script, tmp_path, max_steps=2, **changes)
     with pytest.raises(UserError, match="does nothing"):
         run(script, **given)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runs, "refuse_if_set", lambda *_: None)
         run_until(1, script, given)
-    assert len(metrics(run(script, **given))) == 3 and "does nothing" in capsys.readouterr().out
-
-
-def test_a_flag_with_no_occasion_to_act_gets_a_warning(flags, tmp_path, capsys):
-    run("grpo", **flags("grpo", tmp_path, max_steps=0, ppo_epochs=1, clip_high=0.3, epochs=2, eval_fraction=0.5))
-    said = capsys.readouterr().out
-    assert said.count("does nothing") == 3 and "warning: --clip-high does nothing with one update" in said
+    assert len(metrics(run(script, **given))) == 3
 
 
 @pytest.mark.parametrize("place", [(checkpoints, "save"), (checkpoints, "prune"), (keep_best.Best, "mark"), "reward"])

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import statistics
+from dataclasses import replace
 
 import exactness
 import numpy as np
@@ -111,7 +112,7 @@ def test_entropy_and_the_full_kl_come_in_chunks_with_the_plain_gradients(family,
     folders = [make_model(tmp_path / str(seed), family, seed=seed) for seed in (0, 1)]
     named = [models.ModelArgs(folder) for folder in folders]
     ours, theirs = (models.load_policy(each, models.load_tokenizer(each), 64) for each in named)
-    ours.direct_head = ours.direct_head and family != "mamba"
+    ours.paths = replace(ours.paths, head="whole") if family == "mamba" else ours.paths
     example = common.Example(np.arange(4), (np.arange(9, 20),))
     (batch,) = common.micro_batches([example], 64, ours.packed, CPU)
     p, q = (policy(batch, TEMPERATURE, whole=True)[2] for policy in (ours, theirs.requires_grad_(False)))
@@ -164,7 +165,7 @@ def test_k3_is_capped_and_so_is_its_gradient():
 @pytest.mark.parametrize("family", ["llama", "xglm"])
 def test_the_plain_head_on_a_packed_row_keeps_examples_apart(family, tmp_path):
     policy = exactness.load(make_model(tmp_path, family))
-    policy.direct_head = False
+    policy.paths = replace(policy.paths, head="whole")
     assert policy.packed
     exactness.assert_matches_own_forward(policy, load_lm(tmp_path))
 
@@ -210,7 +211,7 @@ def test_no_kl_means_no_reference_and_the_same_weights(flags, tmp_path, monkeypa
     out = run("grpo", **flags("grpo", tmp_path / "out", kl_coef=0))
     assert len(loaded) == 1 and not {"kl", "eval/kl"} & metrics(out)[-1].keys()
     assert "kl" not in read_rows(out / "samples.jsonl")[0]
-    earlier = run("examples.grpo", **flags("grpo", tmp_path / "earlier", kl_coef=0))
+    earlier = run("grpo", **flags("grpo", tmp_path / "earlier", kl_coef=0, log_kl=True))
     assert len(loaded) == 3 and metrics(earlier)[-1]["kl"] != 0
     torch.testing.assert_close(weights(out), weights(earlier), rtol=0, atol=0)
 

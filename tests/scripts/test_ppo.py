@@ -9,7 +9,8 @@ from helpers import EOS, argv, load_classifier, load_lm, make_model, metrics, ow
 from own_code import function
 
 import ppo
-from plumbing import chat, launch
+from plumbing import launch
+from plumbing.chat.templates import load_tokenizer
 from plumbing.console import UserError
 
 
@@ -132,7 +133,7 @@ def test_a_reward_models_mean_is_subtracted_with_its_weight(flags, tmp_path, mon
     seen, pay = [], ppo.token_rewards
     monkeypatch.setattr(ppo, "token_rewards", lambda *args: seen.append(args[0]) or pay(*args))
     judge = make_model(tmp_path / "judge", classifier=True, num_labels=1, pad_token_id=255, score_mean=5.0)
-    chat.load_tokenizer(judge).save_pretrained(judge)  # with a template, as reward.py leaves it
+    load_tokenizer(judge).save_pretrained(judge)  # with a template, as reward.py leaves it
     changes = dict(reward=judge, reward_weights=2, scale_scores=None, missing_eos_penalty=0, max_steps=1)
     out = run("ppo", **flags("ppo", tmp_path / "out", **changes))
     assert seen[0].mean().item() == pytest.approx(metrics(out)[1]["score"] - 10, abs=1e-4)

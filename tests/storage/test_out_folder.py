@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 from faults import run_until
-from helpers import make_model, make_pairs, read_rows, run, write_rows
+from helpers import make_model, make_pairs, run, write_rows
 
 from plumbing.console import UserError
 from plumbing.storage.settings import Settings
@@ -61,18 +61,6 @@ def test_a_resume_goes_by_content_and_not_by_spelling(flags, llama, tmp_path, mo
     make_model(labelled, classifier=True, num_labels=2, pad_token_id=255, seed=4)
     with pytest.raises(UserError, match="hash of the rewards with a label was"):
         run("ppo", **settings)
-
-
-def test_a_run_on_rows_that_were_misread_is_told_so(flags, tmp_path):
-    out = run("sft", **flags("sft", tmp_path / "out", max_steps=1))
-    shutil.rmtree(out / "model")
-    stored = json.loads((out / "args.json").read_text())
-    del stored["settings"]["version of the data reader"]
-    stored["settings"]["training data"] = "8 rows with hash 0"
-    (out / "args.json").write_text(json.dumps(stored))
-    with pytest.raises(UserError, match="misread some rows.*--start-from"):
-        run("sft", **flags("sft", out, max_steps=1))
-    assert len(read_rows(run("sft", **flags("sft", tmp_path / "on", start_from=out)) / "metrics.jsonl")) == 2
 
 
 def test_a_scripts_rules_say_which_of_its_own_flags_may_differ(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from plumbing.console import UserError
 from plumbing.models import memory
 from plumbing.storage import checkpoints
-from plumbing.storage.checkpoints import State
+from plumbing.storage.state import State
 
 
 class Counting(torch.optim.Optimizer):

@@ -5,6 +5,7 @@ import torch
 from helpers import EOS, own_logprobs
 
 import common
+from benchmarks.one_turn import sample_once
 from plumbing import launch, models
 from plumbing.models import sampling
 
@@ -40,7 +41,7 @@ def assert_samples_are_own(policy, lm):
     prompts = [e.prompt for e in random_examples(np.random.default_rng(1), 5)]
     prompts.append(prompts[-1])
     uniforms, stops = torch.rand(6, 28, generator=torch.Generator().manual_seed(0)), list(range(30))
-    sampled = sampling.sample(policy, prompts, uniforms.to(launch.device()), 1.3, stops, 1.0, 40)
+    sampled = sample_once(policy, prompts, uniforms.to(launch.device()), 1.3, stops, 1.0, 40)
     tokens, logprobs, entropy = (each.cpu() for each in sampled)
     for i, prompt in enumerate(prompts):
         response = sampling.until_stop(tokens[i].numpy(), stops)

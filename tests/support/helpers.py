@@ -13,6 +13,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import quick
 import torch
 import torch.distributed as dist
@@ -244,3 +245,8 @@ class Ranks:
             process.kill()
             process.wait()
         self.processes = []
+
+
+def assert_same_line(ours, theirs):
+    numbers = {name: pytest.approx(value, abs=1e-4) for name, value in theirs.items() if isinstance(value, float)}
+    assert {name: ours[name] for name in theirs} == theirs | numbers

@@ -53,8 +53,8 @@ class Args:
     """Add this times the chosen answer's mean negative log-prob per token."""
     batch_size: int = 32
     """Pairs per optimizer step, over all ranks."""
-    lr: float = 1e-6
-    """AdamW's peak learning rate."""
+    lr: float = launch.AUTO
+    """AdamW's peak learning rate. auto is 1e-6, or ten times that with --lora-rank."""
     schedule: Literal["linear", "cosine", "constant"] = "cosine"
     """How the rate goes after warm-up: down towards 0, or level."""
     warmup_ratio: float = 0.05
@@ -67,8 +67,8 @@ class Args:
     """Passes over the data."""
     max_steps: int | None = None
     """Overrides --epochs, repeating the data as needed. 0 only evaluates."""
-    max_length: int = 1024
-    """Tokens in a prompt plus one answer. Longer rows are cut."""
+    max_length: int | None = None
+    """Tokens in a prompt plus one answer. Longer rows are cut. None is the positions that the model has."""
     seed: int = 0
     """Decides the held-out share, the order of the rows and LoRA's initial weights."""
 
@@ -195,6 +195,7 @@ def evaluate(
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    args = launch.fill(args, lr=1e-5 if args.weights.lora_rank else 1e-6)
     settings = Settings.of(args)
     runs.check(args.run, "dpo", settings)  # mistakes show before the data is tokenised
     runs.refuse_if_set(settings, "simpo_gamma", args.loss != "simpo", "without --loss simpo")
@@ -207,7 +208,7 @@ def main(args: Args) -> None:
     settings |= runs.identity("dpo", train, held_out, [args.weights.model])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
-        policy = models.load_policy(args.weights, tokenizer, max_length)
+        policy = models.load_policy(args.weights, tokenizer, max(train.longest, held_out.longest))
         memory.apply_compile(policy, args.memory)
         memory.apply_checkpointing(policy, args.memory)
         options = memory.fsdp_options(args.memory, args.weights.dtype, device)

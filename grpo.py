@@ -49,14 +49,14 @@ class Args:
     """One for each reward. The score is their weighted sum; by default the plain sum."""
     reward_inputs: tuple[rewards.Input, ...] = ()
     """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
-    max_new_tokens: int = 64
-    """The longest response, with all its turns."""
-    temperature: float = 0.7
+    max_new_tokens: int = launch.AUTO
+    """The longest response, with all its turns. auto is 1024, or half of --max-length if that is less."""
+    temperature: float = 1.0
     """Of sampling, and of every log-prob that is compared with a sampled one."""
-    kl_coef: float = 0.05
-    """The weight of the KL from the starting model. At 0 no reference is loaded."""
-    missing_eos_penalty: float = 1.0
-    """Subtracted from the score of a response that did not end."""
+    kl_coef: float = launch.AUTO
+    """The weight of the KL from the starting model. auto is 0.05 if a reward is a model, and else 0: no reference."""
+    missing_eos_penalty: float = launch.AUTO
+    """Subtracted from the score of a response that did not end. auto is 1 if a reward is a model, and else 0."""
     group_size: int = 8
     """Responses to each prompt. It must divide --batch-size."""
     leave_one_out: bool = False
@@ -71,8 +71,8 @@ class Args:
     """End a rollout's updates at the first minibatch whose approx_kl, in nats per token, is above this."""
     batch_size: int = 512
     """Episodes per rollout, over all ranks."""
-    lr: float = 3e-6
-    """AdamW's peak learning rate."""
+    lr: float = launch.AUTO
+    """AdamW's peak learning rate. auto is 3e-6, or ten times that with --lora-rank."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate goes after warm-up: down towards 0, or level."""
     warmup_ratio: float = 0.0
@@ -85,8 +85,8 @@ class Args:
     """Passes over the data."""
     max_steps: int | None = None
     """Rollouts. Overrides --epochs, repeating the data as needed. 0 only evaluates."""
-    max_length: int = 1024
-    """Tokens in a prompt plus its response. Longer prompts are cut."""
+    max_length: int | None = None
+    """Tokens in a prompt plus its response. Longer prompts are cut. None is the positions that the model has."""
     seed: int = 0
     """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
     cache_gib: float | None = None if torch.cuda.is_available() else 1.0
@@ -107,8 +107,8 @@ class Args:
     """A response that did not end gives no loss. Its score still counts in its group."""
     overlong_buffer: int = 0
     """A soft penalty, which grows from 0 to 1 over the last this many of --max-new-tokens."""
-    importance_cap: float | None = None
-    """Weigh each token by the trainer's probability over the sampler's, up to this. They differ in bf16."""
+    importance_cap: float | None = 2.0
+    """Weigh each token by the trainer's probability over the sampler's, up to this. None turns it off."""
     episode: EpisodeArgs = EpisodeArgs()
     kl_bias_correction: bool = False
     """Weigh k3 by the probability ratio, as TRL does by default. Its gradient is then that of KL(pi || pi_ref)."""
@@ -126,7 +126,7 @@ class Args:
         )
         if self.group_size < 2 or self.batch_size % self.group_size:
             raise UserError(f"--group-size must be at least 2 and divide --batch-size {self.batch_size}")
-        if self.overlong_buffer > self.max_new_tokens:
+        if self.max_new_tokens is not launch.AUTO and self.overlong_buffer > self.max_new_tokens:
             raise UserError(f"--overlong-buffer must be at most --max-new-tokens {self.max_new_tokens}")
         if self.kl_bias_correction and not (self.kl_coef and self.kl_estimator == "k3"):
             raise UserError("--kl-bias-correction needs --kl-estimator k3, and --kl-coef above 0")
@@ -458,6 +458,7 @@ def train_step(
     step: int,
     device: torch.device,
     show: bool = False,
+    checks_room: bool = False,
 ) -> runs.Metrics:
     """One rollout and its updates. `show` writes tokens.html."""
     # The step is all the random state that a checkpoint needs. The 1 keeps this stream apart from `Order`'s.
@@ -466,6 +467,8 @@ def train_step(
     # The old log-probs need a pass of their own only for a second update, or for a KL penalty in the scores.
     one_pass = args.ppo_epochs == args.minibatches == 1 and not (args.kl_coef and args.kl_estimator == "k1")
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step, trains=True, one_pass=one_pass)
+    if checks_room:
+        rollouts.require_room(rollout.lines, args.max_new_tokens, args.episode)
     rollouts.require_scores(rollout.lines, step)
     if not rollout.one_pass:
         rollouts.check_sampler_gap(metrics["sampler_gap"], args.weights.dtype, args.temperature, step)
@@ -530,10 +533,25 @@ def load_models(args: Args, tokenizer: Any, max_length: int, device: torch.devic
     return Models(tokenizer, policy, reference, judges)
 
 
+def with_defaults(args: Args, max_length: int) -> Args:
+    """The values of the flags that were left at auto."""
+    has_model = rewards.has_model(args.reward)
+    return launch.fill(
+        args,
+        lr=3e-5 if args.weights.lora_rank else 3e-6,
+        max_new_tokens=min(1024, max_length // 2),
+        missing_eos_penalty=1.0 if has_model else 0.0,  # a model's score means nothing on unfinished text
+        kl_coef=0.05 if has_model else 0.0,  # a model can be fooled far from its data, where a checker cannot
+    )
+
+
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    max_length, is_auto_length = models.fit_length(args.weights, args.max_length), args.max_new_tokens is launch.AUTO
+    args = with_defaults(args, max_length)
     settings = Settings.of(args, may_change="log_kl save_rollouts", per_rank="cache_gib", paths="reward")
     runs.check(args.run, "grpo", settings)  # mistakes show before the data is tokenised
+    runs.refuse_if_set(settings, "kl_estimator", not args.kl_coef, "at --kl-coef 0")
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
     models.check(args.weights)
     environments.check(args.episode, args.weights)
@@ -545,7 +563,6 @@ def main(args: Args) -> None:
         args.inputs.dry_run,
         optional=environments.has_reward(args.episode),
     )
-    max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     tools = rollouts.additions(args.episode, tokenizer, args.max_new_tokens)
     train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True, additions=tools)
@@ -555,7 +572,7 @@ def main(args: Args) -> None:
     settings |= runs.identity("grpo", train, held_out, [args.weights.model, *args.reward])
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
-        nets = load_models(args, tokenizer, max_length, device)
+        nets = load_models(args, tokenizer, max(train.longest, held_out.longest) + args.max_new_tokens, device)
         trained = [parameter for parameter in nets.policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
         if steps:
@@ -568,7 +585,8 @@ def main(args: Args) -> None:
         for step in run.steps():
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rows, evaluates = order.rows(step), run.evaluation_due(step)
-            metrics = train_step(args, nets, optimizer, train, rows, step, device, show=evaluates)
+            checks_room = is_auto_length and step == run.steps_before + 1
+            metrics = train_step(args, nets, optimizer, train, rows, step, device, evaluates, checks_room)
             run.log(metrics | {"lr": lr})
             idle_steps = idle_steps + 1 if metrics["equal_groups_left"] >= 0.9 else 0
             if idle_steps == min(5, steps):

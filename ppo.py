@@ -52,8 +52,8 @@ class Args:
     """One for each reward. The score is their weighted sum; by default the plain sum."""
     reward_inputs: tuple[rewards.Input, ...] = ()
     """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
-    max_new_tokens: int = 64
-    """The longest response, with all its turns."""
+    max_new_tokens: int = launch.AUTO
+    """The longest response, with all its turns. auto is 1024, or half of --max-length if that is less."""
     temperature: float = 0.7
     """Of sampling, and of every log-prob that is compared with a sampled one."""
     kl_coef: float = 0.05
@@ -62,8 +62,8 @@ class Args:
     """Adapt the coefficient, starting from --kl-coef, to reach this many nats per episode."""
     kl_horizon: int = 10000
     """About how many episodes the adaptive coefficient takes to change by a fifth."""
-    missing_eos_penalty: float = 1.0
-    """Subtracted from the score of a response that did not end."""
+    missing_eos_penalty: float = launch.AUTO
+    """Subtracted from the score of a response that did not end. auto is 1 if a reward is a model, and else 0."""
     scale_scores: bool = False
     """Standardise scores by the mean and deviation of all so far."""
     score_clip: float | None = None
@@ -88,8 +88,8 @@ class Args:
     """End a rollout's updates at the first minibatch whose approx_kl, in nats per token, is above this."""
     batch_size: int = 512
     """Episodes per rollout, over all ranks."""
-    lr: float = 3e-6
-    """AdamW's peak learning rate."""
+    lr: float = launch.AUTO
+    """AdamW's peak learning rate. auto is 3e-6, or ten times that with --lora-rank."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate goes after warm-up: down towards 0, or level."""
     warmup_ratio: float = 0.0
@@ -102,8 +102,8 @@ class Args:
     """Passes over the data."""
     max_steps: int | None = None
     """Rollouts. Overrides --epochs, repeating the data as needed. 0 only evaluates."""
-    max_length: int = 1024
-    """Tokens in a prompt plus its response. Longer prompts are cut."""
+    max_length: int | None = None
+    """Tokens in a prompt plus its response. Longer prompts are cut. None is the positions that the model has."""
     seed: int = 0
     """Decides the held-out share, the order of the rows, the samples and LoRA's initial weights."""
     cache_gib: float | None = None if torch.cuda.is_available() else 1.0
@@ -115,8 +115,8 @@ class Args:
     critic_warmup: int = 0
     """For this many steps only the critic learns: with --critic shared, only its head."""
     episode: EpisodeArgs = EpisodeArgs()
-    importance_cap: float | None = None
-    """Weigh each token by the trainer's probability over the sampler's, up to this. They differ in bf16."""
+    importance_cap: float | None = 2.0
+    """Weigh each token by the trainer's probability over the sampler's, up to this. None turns it off."""
     save_rollouts: int = 0
     """Keep every Nth step's training episodes, with their rewards and advantages, in OUT/rollouts. 0 keeps none."""
 
@@ -424,12 +424,15 @@ def train_step(
     kl_coef: Tensor,
     score_moments: Tensor,
     show: bool = False,
+    checks_room: bool = False,
 ) -> runs.Metrics:
     """One rollout and its updates. `kl_coef` and `score_moments` are changed in place. `show` writes tokens.html."""
     # The step is all the random state that a checkpoint needs. The 1 keeps this stream apart from `Order`'s.
     rng = np.random.default_rng([args.seed, step, 1])
     uniforms = common.to_device(rng.random((len(rows), args.max_new_tokens), np.float32), kl_coef.device)
     rollout, metrics = collect(args, nets, prompts, rows, uniforms, step)
+    if checks_room:
+        rollouts.require_room(rollout.lines, args.max_new_tokens, args.episode)
     rollouts.require_scores(rollout.lines, step)
     rollouts.check_sampler_gap(metrics["sampler_gap"], args.weights.dtype, args.temperature, step)
 
@@ -512,8 +515,21 @@ def _carried_over(args: Args, changed: Collection[str]) -> list[str]:
     return [name for name, kept in keeps.items() if kept]
 
 
+def with_defaults(args: Args, max_length: int) -> Args:
+    """The values of the flags that were left at auto."""
+    has_model = rewards.has_model(args.reward)
+    return launch.fill(
+        args,
+        lr=3e-5 if args.weights.lora_rank else 3e-6,
+        max_new_tokens=min(1024, max_length // 2),
+        missing_eos_penalty=1.0 if has_model else 0.0,  # a model's score means nothing on unfinished text
+    )
+
+
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    max_length, is_auto_length = models.fit_length(args.weights, args.max_length), args.max_new_tokens is launch.AUTO
+    args = with_defaults(args, max_length)
     settings = Settings.of(args, may_change="save_rollouts", per_rank="cache_gib", fixed="critic", paths="reward")
     runs.check(args.run, "ppo", settings)  # mistakes show before the data is tokenised
     runs.refuse_if_set(settings, "kl_target", not args.kl_coef, "at --kl-coef 0, since it multiplies that")
@@ -529,7 +545,6 @@ def main(args: Args) -> None:
         args.inputs.dry_run,
         optional=environments.has_reward(args.episode),
     )
-    max_length = models.fit_length(args.weights, args.max_length)
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     tools = rollouts.additions(args.episode, tokenizer, args.max_new_tokens)
     train, held_out = data.load_prompts(args.inputs, tokenizer, prompt_length, args.seed, shared=True, additions=tools)
@@ -543,7 +558,7 @@ def main(args: Args) -> None:
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
         if "critic_warmup" in run.changed and 0 < args.critic_warmup <= run.steps_before:
             raise UserError(f"--critic-warmup counts from the first run's start: add its {run.steps_before} steps")
-        nets = load_models(args, tokenizer, max_length, device)
+        nets = load_models(args, tokenizer, max(train.longest, held_out.longest) + args.max_new_tokens, device)
         learners = {"policy": nets.policy} | ({"critic": nets.critic} if nets.critic else {})
         trained = [p for model in learners.values() for p in model.parameters() if p.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
@@ -561,7 +576,10 @@ def main(args: Args) -> None:
         for step in run.steps():
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rows, evaluates = order.rows(step), run.evaluation_due(step)
-            metrics = train_step(args, nets, optimizer, train, rows, step, kl_coef, score_moments, show=evaluates)
+            checks_room = is_auto_length and step == run.steps_before + 1
+            metrics = train_step(
+                args, nets, optimizer, train, rows, step, kl_coef, score_moments, evaluates, checks_room
+            )
             run.log(metrics | {"lr": lr})
             if evaluates:
                 evaluate(args, nets, held_out, run, step, device)

@@ -42,8 +42,8 @@ class Args:
     memory: MemoryArgs
     batch_size: int = 32
     """Pairs per optimizer step, over all ranks."""
-    lr: float = 1e-5
-    """AdamW's peak learning rate."""
+    lr: float = launch.AUTO
+    """AdamW's peak learning rate. auto is 1e-5, or ten times that with --lora-rank."""
     schedule: Literal["linear", "cosine", "constant"] = "cosine"
     """How the rate goes after warm-up: down towards 0, or level."""
     warmup_ratio: float = 0.05
@@ -56,8 +56,8 @@ class Args:
     """Passes over the data."""
     max_steps: int | None = None
     """Overrides --epochs, repeating the data as needed. 0 only evaluates."""
-    max_length: int = 1024
-    """Tokens in a prompt plus one answer. Longer rows are cut."""
+    max_length: int | None = None
+    """Tokens in a prompt plus one answer. Longer rows are cut. None is the positions that the model has."""
     seed: int = 0
     """Decides the held-out share, the order of the rows, and the initial weights of the head and of LoRA."""
 
@@ -151,6 +151,7 @@ def evaluate(args: Args, model: common.Scorer, held_out: data.Dataset, device: t
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    args = launch.fill(args, lr=1e-4 if args.weights.lora_rank else 1e-5)
     settings = Settings.of(args)
     runs.check(args.run, "reward", settings)  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
@@ -163,7 +164,7 @@ def main(args: Args) -> None:
 
     with runs.Run(args.run, settings, steps, device, _EVAL_METRICS if len(held_out) else ()) as run:
         # A new head is N(0, 1 / (hidden + 1)). From zeros, scores would stay near 0 for hundreds of steps.
-        model = models.load_scorer(args.weights, tokenizer, max_length, head_gain=1.0)
+        model = models.load_scorer(args.weights, tokenizer, max(train.longest, held_out.longest), head_gain=1.0)
         memory.apply_compile(model, args.memory)
         memory.apply_checkpointing(model, args.memory)
         options = memory.fsdp_options(args.memory, args.weights.dtype, device)

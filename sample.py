@@ -58,10 +58,10 @@ class Args:
     """Responses to each prompt, from each model."""
     temperature: float = 0.7
     """Of sampling, and of the log-probs in the KL. 0 is greedy, with log-probs at 1."""
-    max_new_tokens: int = 64
-    """The longest response, with all its turns."""
-    max_length: int = 1024
-    """Tokens in a prompt plus its response. Longer prompts are cut."""
+    max_new_tokens: int = launch.AUTO
+    """The longest response, with all its turns. auto is 1024, or half of --max-length if that is less."""
+    max_length: int | None = None
+    """Tokens in a prompt plus its response. Longer prompts are cut. None is the positions that the model has."""
     seed: int = 0
     """Decides the samples."""
     split_seed: int | None = None
@@ -236,7 +236,7 @@ def _logprobs(
 
 
 def _add_responses(
-    args: Args, model: Contestant, judges: list[rewards.Reward], load: Loader, device: torch.device
+    args: Args, model: Contestant, judges: list[rewards.Reward], load: Loader, device: torch.device, checks_room: bool
 ) -> None:
     """Stage 1: fill `model.samples`. The next stages need `_ids` and `_logprob`, which are not output."""
     stage = Stage(args.out, "samples", model)  # it starts with what a killed attempt had done
@@ -263,6 +263,8 @@ def _add_responses(
             top_k=args.top_k,
             top_p=args.top_p,
         )
+        if checks_room and rows[0] == 0:
+            rollouts.require_room(episodes.lines, args.max_new_tokens, args.episode)
         lines = [line | ids for line, ids in zip(episodes.lines, contestants.spell_ids(episodes.examples))]
         if args.reference == model.weights.model:
             lines = [line | {"kl": 0.0} for line in lines]
@@ -320,6 +322,8 @@ def main(args: Args) -> None:
     reference = args.weights(args.reference) if args.reference else None
     distinct = dict.fromkeys([*named, reference] if reference else named)
     max_length = min(models.fit_length(weights, args.max_length) for weights in distinct)
+    is_auto_length = args.max_new_tokens is launch.AUTO
+    args = launch.fill(args, max_new_tokens=min(1024, max_length // 2))
     tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in distinct}
     if reference:
         contestants.check_reference(reference, tokenizers)
@@ -344,9 +348,10 @@ def main(args: Args) -> None:
 
     settings |= contestants.identity(entrants, other_models) | report.code_versions(judges, args.episode)
     with report.claimed(args.out, settings):
-        load = Loader(max_length, args.limits, device, sharded=args.episode.sampler_ranks > 1)
+        longest = max(model.prompts.longest for model in entrants) + args.max_new_tokens
+        load = Loader(longest, args.limits, device, sharded=args.episode.sampler_ranks > 1)
         for model in entrants:
-            _add_responses(args, model, judges, load, device)
+            _add_responses(args, model, judges, load, device, checks_room=is_auto_length and model is entrants[0])
         if reference:
             _add_kl(args, entrants, functools.partial(load, reference, tokenizers[reference]), device)
         if judges:

@@ -36,8 +36,8 @@ class Args:
     """Train on a chat's last assistant turn, not on all of them."""
     batch_size: int = 32
     """Examples per optimizer step, over all ranks."""
-    lr: float = 2e-5
-    """AdamW's peak learning rate."""
+    lr: float = launch.AUTO
+    """AdamW's peak learning rate. auto is 2e-5, or ten times that with --lora-rank."""
     schedule: Literal["linear", "cosine", "constant"] = "cosine"
     """How the rate goes after warm-up: down towards 0, or level."""
     warmup_ratio: float = 0.05
@@ -50,8 +50,8 @@ class Args:
     """Passes over the data."""
     max_steps: int | None = None
     """Overrides --epochs, repeating the data as needed. 0 only evaluates."""
-    max_length: int = 1024
-    """Tokens in a prompt plus one answer. Longer rows are cut."""
+    max_length: int | None = None
+    """Tokens in a prompt plus one answer. Longer rows are cut. None is the positions that the model has."""
     seed: int = 0
     """Decides the held-out share, the order of the rows and LoRA's initial weights."""
 
@@ -120,6 +120,7 @@ def evaluate(args: Args, policy: common.Policy, held_out: data.Dataset, device: 
 
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    args = launch.fill(args, lr=2e-4 if args.weights.lora_rank else 2e-5)
     settings = Settings.of(args)
     runs.check(args.run, "sft", settings)  # mistakes show before the data is tokenised
     tokenizer = models.load_tokenizer(args.weights, args.inputs.chat_template)
@@ -133,7 +134,7 @@ def main(args: Args) -> None:
     settings |= runs.identity("sft", train, held_out, [args.weights.model])
 
     with runs.Run(args.run, settings, steps, device, ["loss"] if len(held_out) else ()) as run:
-        policy = models.load_policy(args.weights, tokenizer, max_length)
+        policy = models.load_policy(args.weights, tokenizer, max(train.longest, held_out.longest))
         memory.apply_compile(policy, args.memory)
         memory.apply_checkpointing(policy, args.memory)
         options = memory.fsdp_options(args.memory, args.weights.dtype, device)

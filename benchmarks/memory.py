@@ -36,6 +36,7 @@ import common
 from fastpath import decoding
 from fastpath.paths import Paths
 from plumbing import chat, launch, models, rewards, rollouts
+from plumbing.chat import templates
 from plumbing.models import adapters, memory, probe, quantize
 from plumbing.storage import model_names
 
@@ -234,7 +235,9 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
     samples = row.script in ("ppo", "grpo")
     own = f"--cache-gib 4 --ppo-epochs 1 --max-new-tokens {row.response}" if samples else ""
     words = f"--model {row.model} --data - --out - {_CUDA_DEFAULTS} {own} {row.flags}".split()
-    args = launch.parse(script.Args, words)
+    args = launch.parse(
+        script.Args, ["--lr", "1e-6", *["--kl-coef", "0.05", "--missing-eos-penalty", "1"] * samples, *words]
+    )
     ids = np.random.default_rng(0).integers(3, 100, (count, length))
     answers = 0 if samples else 1 if row.script == "sft" else 2
     examples: Any = [common.Example(each[: row.prompt], (each[row.prompt :],) * answers) for each in ids]
@@ -256,7 +259,7 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         patch.object(probe, "choose_paths", _fast_paths),
         patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
         patch.object(rewards, "with_model", load_reward),
-        patch.object(chat, "stop_ids", lambda _: [2]),
+        patch.object(templates, "stop_ids", lambda _: [2]),
         patch.object(chat, "encode_answers", lambda *_: ids.tolist()),
         patch.object(launch, "gather", lambda mine: [all_scores] if isinstance(mine, dict) else [mine] * row.ranks),
         contextlib.redirect_stdout(io.StringIO()),

@@ -65,9 +65,16 @@ def _step(args: Args, lengths: Sequence[int], turns: int = 1, flags: Sequence[st
     if not (args.out / "tokenizer.json").exists():
         make_random_model(args.out, tiny=True)
     words = f"--data - --out - --kl-coef 0 --missing-eos-penalty 0 --micro-batch-tokens 8192 --group-size {_GROUP}"
-    given = ["--model", str(args.out), "--reward", f"{__file__}:half_equal", *words.split()]
+    given = [
+        *speed_ours.fixed_flags("grpo"),
+        "--model",
+        str(args.out),
+        "--reward",
+        f"{__file__}:half_equal",
+        *words.split(),
+    ]
     script = launch.parse(grpo.Args, [*given, *speed_ours.episode_flags(max(lengths), turns), *flags])
-    nets = grpo.load_models(script, models.load_tokenizer(script.weights), script.max_length, launch.device())
+    nets = grpo.load_models(script, models.load_tokenizer(script.weights), 1024, launch.device())
     ids = np.random.default_rng(0).integers(2, 1000, (args.prompts, args.prompt_tokens)).tolist()
     records = [{"prompt": "w2", "number": number} for number in range(args.prompts)]
     rows: Any = speed_ours.Rows([dict(prompt=p, answers=[], targets=[], record=r) for p, r in zip(ids, records)])

@@ -185,6 +185,13 @@ def _sample(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.nda
     return time_steps(job, step)
 
 
+def fixed_flags(stage: str) -> list[str]:
+    """The settings that every trainer in a comparison has, whatever a script would choose."""
+    rates = {"sft": 2e-5, "reward": 1e-5, "dpo": 1e-6}
+    rollouts = "--temperature 0.7 --kl-coef 0.05 --missing-eos-penalty 1 --importance-cap None" * (stage not in rates)
+    return f"--max-length 1024 --lr {rates.get(stage, 3e-6)} {rollouts}".split()
+
+
 def measure(job: Job) -> Result:
     device = launch.start(0)
     flags = ["--model", job.classifier if job.stage == "reward" else job.model, "--data", "unread", "--out", "unused"]
@@ -197,7 +204,7 @@ def measure(job: Job) -> Result:
     if job.stage == "sample":
         flags += episode_flags(max(len(row["answers"][0]) for batch in job.batches for row in batch), job.turns)
     script: Any = {"sft": sft, "reward": reward, "dpo": dpo, "ppo": ppo, "grpo": grpo, "sample": ppo}[job.stage]
-    args = launch.parse(script.Args, flags + job.options)
+    args = launch.parse(script.Args, [*flags, *fixed_flags(job.stage), *job.options])
     rows = Rows([row for batch in job.batches for row in batch])
     batches = np.split(np.arange(len(rows)), len(job.batches))
     run = {"ppo": _ppo, "grpo": _grpo, "sample": _sample}.get(job.stage, _offline)

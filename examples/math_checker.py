@@ -6,6 +6,7 @@ SymPy can hang on an answer such as 9^9^9^9, at times in code that no alarm inte
 own, which is killed when it is late.
 """
 
+import atexit
 import functools
 import multiprocessing
 from multiprocessing.pool import Pool
@@ -25,7 +26,9 @@ def _is_right(reply: str, answer: str) -> bool:
 @functools.cache
 def _worker() -> Pool:
     """A fork needs no import, and this one never touches the GPU."""
-    return multiprocessing.get_context("fork").Pool(1)
+    pool = multiprocessing.get_context("fork").Pool(1)
+    atexit.register(pool.terminate)
+    return pool
 
 
 def _score(reply: str, answer: str) -> dict[str, float]:

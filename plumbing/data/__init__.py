@@ -85,6 +85,11 @@ class Dataset:
         return Example(example.prompt, (np.resize(example.prompt, new_tokens),)) if new_tokens else example
 
     @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and one of its answers."""
+        return int(_lengths(self._store)[self._rows].max(initial=0))
+
+    @property
     def prompt_hashes(self) -> np.ndarray:
         """Of each row's prompt as the source has it, whatever the tokenizer."""
         return np.frombuffer(self._store.keys, np.int64)[1::3][self._rows]
@@ -215,9 +220,7 @@ def _load(
     starts = [end - ends[len(args.data) - 1] for end in ends[len(args.data) - 1 :]]
     held_out = replace(held_out, _starts=tuple(zip(names_of(args.eval_data), starts)))
 
-    sizes = np.diff(store.bounds).reshape(-1, answers + 1)
-    lengths = sizes[:, 0] + sizes[:, 1:].max(axis=1, initial=0)
-    median, most, longest = np.percentile(lengths, [50, 95, 100]).astype(int)
+    median, most, longest = np.percentile(_lengths(store), [50, 95, 100]).astype(int)
     if trains:
         say(f"{len(train):,} to train on and {len(held_out):,} held out, {len(store.ids):,} tokens in all")
     say(f"Tokens a row: median {median}, 95% within {most}, longest {longest}, limit {max_length}")
@@ -228,6 +231,11 @@ def _load(
             launch.on_rank_zero(additions.show_observation, train)
         raise SystemExit(0)
     return train, held_out
+
+
+def _lengths(store: Store) -> np.ndarray:
+    sizes = np.diff(store.bounds).reshape(-1, store.answers + 1)
+    return sizes[:, 0] + sizes[:, 1:].max(axis=1, initial=0)
 
 
 def _hold_out(keys: np.ndarray, fraction: float) -> np.ndarray:

@@ -19,7 +19,9 @@ import transformers
 from plumbing import console
 from plumbing.console import UserError, printable
 from plumbing.launch import abort, signals, user_code
+from plumbing.launch.flags import AUTO as AUTO
 from plumbing.launch.flags import check_flags as check_flags
+from plumbing.launch.flags import fill as fill
 from plumbing.launch.flags import parse as parse
 
 _Result = TypeVar("_Result")

@@ -14,6 +14,22 @@ from plumbing.console import UserError
 _Args = TypeVar("_Args")
 
 
+class _Auto(int):
+    def __repr__(self) -> str:
+        return "auto"
+
+    def __reduce__(self) -> str:  # a copy is still the one object
+        return "AUTO"
+
+
+AUTO = _Auto(-1)  # the default of a number that depends on other flags. `fill` gives it its value.
+
+
+def fill(args: Any, **defaults: Any) -> Any:
+    """The flags, with these values for those that the user left at `AUTO`."""
+    return dataclasses.replace(args, **{name: x for name, x in defaults.items() if getattr(args, name) is AUTO})
+
+
 def declared(args_class: Any, group: str = "other") -> Iterator[tuple[str, Any, dataclasses.Field]]:
     """Every flag's group, class and field. A nested dataclass is a group, with the name of the field that holds it."""
     kinds = get_type_hints(args_class)
@@ -39,7 +55,7 @@ def require_known(names: Iterable[str], known: Collection[str], caller: str) -> 
 
 
 def check_flags(flags: Any, above_zero: str = "", at_least_zero: str = "", zero_to_one: str = "") -> None:
-    """Refuse numbers out of range. Each argument lists field names, separated by spaces. None always passes."""
+    """Refuse numbers out of range. Each argument lists field names, separated by spaces. None and AUTO pass."""
     ranges = [
         (above_zero, "above 0", lambda value: 0 < value < math.inf),
         (at_least_zero, "0 or more", lambda value: 0 <= value < math.inf),
@@ -48,7 +64,7 @@ def check_flags(flags: Any, above_zero: str = "", at_least_zero: str = "", zero_
     for names, wanted, is_in_range in ranges:
         require_known(names.split(), [field.name for field in dataclasses.fields(flags)], "check_flags")
         for name in names.split():
-            if (value := getattr(flags, name)) is not None and not is_in_range(value):
+            if (value := getattr(flags, name)) is not None and value is not AUTO and not is_in_range(value):
                 raise UserError(f"--{name.replace('_', '-')} must be {wanted}, not {value}")
 
 

@@ -20,12 +20,14 @@ import common
 from fastpath.paths import Paths, WithPaths, blocks
 from fastpath.positions import max_positions, stated_positions
 from plumbing.chat import templates
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say, say_once, warn
 from plumbing.launch import check_flags
 from plumbing.models import adapters, families, probe, quantize
 from plumbing.models.adapters import import_peft
 from plumbing.storage import checkpoints, model_names
 from plumbing.storage.model_names import adapter_base, tokenizer_source
+
+_ENDLESS = 2**20  # tokens, for a model that states no positions
 
 
 @dataclass(frozen=True)
@@ -155,15 +157,15 @@ def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     return templates.saved_tokenizer(tokenizer_source(name), trust_remote_code)
 
 
-def fit_length(args: ModelArgs, max_length: int) -> int:
-    """`max_length`, lowered to the positions that the model has."""
-    config = load_config(args.model, args.trust_remote_code)
-    limit, stated = max_positions(config) or max_length, stated_positions(config) or max_length
-    if stated < min(limit, max_length):
-        say(f"{args.model} states {stated} positions, and its RoPE scaling is taken to make that {limit}")
-    if limit < max_length:
-        say(f"{args.model} has {limit} positions, so --max-length is {limit}, not {max_length}")
-    return min(limit, max_length)
+def fit_length(args: ModelArgs, max_length: int | None) -> int:
+    """The positions that the model has, or `max_length` if that is less."""
+    config, wanted = load_config(args.model, args.trust_remote_code), max_length or _ENDLESS
+    limit, stated = max_positions(config) or wanted, stated_positions(config) or wanted
+    if stated < min(limit, wanted):
+        say_once(f"{args.model} states {stated} positions, and its RoPE scaling is taken to make that {limit}")
+    if max_length and limit < max_length:
+        say_once(f"{args.model} has {limit} positions, so --max-length is {limit}, not {max_length}")
+    return min(limit, wanted)
 
 
 def is_classifier(name: str, trust_remote_code: bool = False) -> bool:

@@ -107,6 +107,11 @@ def _longest_text(lm: Any, tokenizer: Any) -> int:
     return limit
 
 
+def has_model(specs: Sequence[str]) -> bool:
+    """Is any of these rewards a model, and not a function?"""
+    return not all(user_code.is_code(model_names.split_label(spec)[0]) for spec in specs)
+
+
 def code_version(rewards: Sequence[Reward]) -> str:
     """Changes with a reward function's file, or a module beside it, as they were when imported."""
     return " ".join(user_code.version(reward.name) for reward in rewards if reward.function)

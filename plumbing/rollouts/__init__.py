@@ -288,6 +288,16 @@ def check_sampler_gap(gap: Tensor | float, dtype: torch.dtype, temperature: floa
         warn(f"{found}, so the episodes are somewhat off-policy")
 
 
+def require_room(lines: Sequence[dict[str, Any]], max_new_tokens: int, episode: EpisodeArgs) -> None:
+    """For the first rollout under a default --max-new-tokens. If most are cut, the scores measure brevity."""
+    cut = sum(not line["finished"] and line.get("turns", 0) != episode.max_turns for line in lines)
+    if 2 * cut > len(lines):
+        raise UserError(
+            f"{cut} of the first {len(lines)} responses were cut at the default of {max_new_tokens} tokens: "
+            "set --max-new-tokens, higher to let them end, or to any number if they are meant to be cut"
+        )
+
+
 def count_scored(lines: Sequence[dict[str, Any]]) -> int:
     return sum(line.get("score", 0) is not None for line in lines)
 

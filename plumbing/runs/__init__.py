@@ -34,6 +34,7 @@ from plumbing.storage.model_names import HASHES, contents, fingerprint, split_la
 from plumbing.storage.settings import Settings, differences
 
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
+_ON_THE_BAR = ("loss", "accuracy", "score", "kl", "length", "eos_rate")
 Metrics = dict[str, Tensor | float]
 
 
@@ -432,7 +433,7 @@ class Run(contextlib.ExitStack):
             say(f"step {step}: {', '.join(shown)}")
         if step == 0:
             return
-        self._bar.set_postfix({k: line[k] for k in ("loss", "accuracy", "score", "kl") if k in line}, refresh=False)
+        self._bar.set_postfix({name: line[name] for name in _ON_THE_BAR if name in line}, refresh=False)
         broken, was_broken, self._was_broken = _is_broken(line), self._was_broken, False
         if broken and (was_broken or (step == self._steps and line.get("eval/loss", line.get("loss", 0)) is None)):
             when = "for the second step running" if was_broken else "and no step follows"

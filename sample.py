@@ -27,11 +27,12 @@ import common
 from plumbing import launch, models, rewards, rollouts, runs
 from plumbing.compare import contestants, report
 from plumbing.compare.contestants import Contestant, Loader, Stage
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say
 from plumbing.data import DataArgs
 from plumbing.models import headroom, memory, sampling
 from plumbing.rollouts import environments, turns
 from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.storage import records
 from plumbing.storage.settings import Settings
 
 _MAY_CHANGE = "out data map trust_remote_code reward_timeout batch_size micro_batch_tokens cache_gib compile "
@@ -153,18 +154,24 @@ def best_of_n_kl(scores: np.ndarray, kl: np.ndarray, n: int) -> np.ndarray:
 
 
 def win_rate(scores: np.ndarray, first_scores: np.ndarray) -> np.ndarray:
-    """Each of a prompt's samples against each of the first model's. A tie is half."""
-    pairs = zip(scores, np.sort(first_scores, 1))
-    beaten = [theirs.searchsorted(ours, "left") + theirs.searchsorted(ours, "right") for ours, theirs in pairs]
-    return np.mean(beaten, 1) / 2 / first_scores.shape[1]
+    """Each of a prompt's samples against each of the first model's. A tie is half, and NaN is no score."""
+    return np.array([_mean(np.sign(ours[:, None] - theirs) + 1) / 2 for ours, theirs in zip(scores, first_scores)])
+
+
+def _mean(values: np.ndarray) -> float:
+    """Of those that are not NaN."""
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))
 
 
 def pick_pair(samples: Sequence[dict]) -> tuple[dict, dict] | None:
-    """A prompt's chosen and rejected sample, for pairs.jsonl: the best and the worst of all the models' samples."""
-    scored = [sample for sample in samples if sample.get("score") is not None]
+    """A prompt's chosen and rejected sample, for pairs.jsonl: the best and the worst of all the models' samples.
+
+    One that was cut is neither, since training would end it there.
+    """
+    scored = [sample for sample in samples if sample.get("score") is not None and sample["finished"]]
     if not scored:
         return None
-    chosen = max(scored, key=lambda sample: (sample["score"], sample["finished"]))  # of equals, one that ended
+    chosen = max(scored, key=lambda sample: sample["score"])
     rivals = [sample for sample in scored if sample.get("observation") == chosen.get("observation")]
     rejected = min(rivals, key=lambda sample: sample["score"])
     return (chosen, rejected) if chosen["score"] > rejected["score"] else None
@@ -177,25 +184,32 @@ def _sizes(samples: int) -> list[int]:
 def _by_prompt(
     samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]], solved_by: int | None, solved_at: float | None
 ) -> dict[str, np.ndarray]:
-    """Each measure: [prompts]."""
+    """Each measure: [prompts]. Those of scores leave out samples that have none, and are NaN if too few are left."""
 
     def column(name: str, groups: Sequence[Sequence[dict]] = samples) -> np.ndarray:
-        return np.array([[sample.get(name) or 0 for sample in group] for group in groups], float)  # [prompts, samples]
+        return np.array([[sample.get(name, 0) for sample in group] for group in groups], float)  # None becomes NaN
 
-    fields = samples[0][0]
+    def of_scored(measure: Callable[..., np.ndarray], size: int, *columns: np.ndarray) -> np.ndarray:
+        rows = [[each[[prompt]][:, kept] for each in columns] for prompt, kept in enumerate(~np.isnan(scores))]
+        return np.array([measure(*row, size)[0] if row[0].size >= size else math.nan for row in rows])
+
+    fields, scores = samples[0][0], column("score")
     names = [name for name in ("score", "kl", "length", "turns", "tools/calls", "tools/errors") if name in fields]
     names += [name for name in fields if name.startswith("score/") and "score/2" in fields]
-    measures = {name: column(name).mean(1) for name in names} | {"eos_rate": column("finished").mean(1)}
+    measures = {name: np.array(list(map(_mean, column(name)))) for name in names}
+    measures["eos_rate"] = column("finished").mean(1)
+    if np.isnan(scores).any():
+        measures["unscored"] = np.isnan(scores).mean(1)
     if "score" in fields:
-        scores, kl, sizes = column("score"), column("kl"), _sizes(len(samples[0]))
+        kl, sizes = column("kl"), _sizes(len(samples[0]))
         measures["win_rate"] = win_rate(scores, column("score", first))
         marks = column(f"score/{solved_by or 1}") if solved_by or solved_at is None else scores
-        is_clear = np.isin(marks, (0, 1)).all() and (solved_by or "score/2" not in fields)
+        is_clear = np.isin(marks[~np.isnan(marks)], (0, 1)).all() and (solved_by or "score/2" not in fields)
         if solved_at is not None or is_clear:
             solved = marks >= (1 if solved_at is None else solved_at) - 1e-6  # weights that sum to 1 may fall short
-            measures |= {f"pass@{k}": pass_at_k(solved, k) for k in sizes}
-        measures |= {f"best_of_{n}_score": best_of_n(scores, scores, n) for n in sizes}
-        measures |= {f"best_of_{n}_kl": best_of_n_kl(scores, kl, n) for n in sizes}
+            measures |= {f"pass@{k}": of_scored(pass_at_k, k, solved) for k in sizes}
+        measures |= {f"best_of_{n}_score": of_scored(best_of_n, n, scores, scores) for n in sizes}
+        measures |= {f"best_of_{n}_kl": of_scored(best_of_n_kl, n, scores, kl) for n in sizes}
     return measures
 
 
@@ -213,7 +227,8 @@ def summarise(
         measures |= {f"{name}_gain": measures[name] - theirs[name] for name in paired}
     summary: dict[str, float | None] = {}
     for name, values in measures.items():
-        summary[name] = float(values.mean())
+        values = values[~np.isnan(values)]
+        summary[name] = float(values.mean()) if len(values) else None
         summary[f"{name}_se"] = float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
     # A reward function logs a metric for a whole batch, so there is no spread over prompts to give.
     logged = [sample.get("_logged", {}) for group in samples for sample in group]
@@ -335,16 +350,17 @@ def main(args: Args) -> None:
     settings = Settings.of(args, may_change=_MAY_CHANGE, paths="reference reward") | {"script": "sample"}
     if not args.dry_run:
         report.check(args.out, settings)
+    if launch.on_rank_zero(records.read_settings, args.out) is None:  # a folder that has begun so goes on
+        if args.reference and (args.top_k or args.top_p):
+            raise UserError("samples under --top-k or --top-p do not measure a KL: leave them out, or --reference")
+        if args.temperature == 0 and args.samples > 1:
+            raise UserError(f"--temperature 0 would give one response {args.samples} times: raise it, or --samples 1")
     prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
     tools = functools.partial(rollouts.additions, args.episode, max_new_tokens=args.max_new_tokens)
     entrants = contestants.prepare(named, tokenizers, args.inputs, prompt_length, args.seed, args.samples, tools)
     other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
     if judges and args.solved_at is None:
         say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
-    if args.reference and (args.top_k or args.top_p):
-        warn("`kl` is the whole models' log-ratio on these samples, which --top-k and --top-p keep from being a KL")
-    if args.temperature == 0 and args.samples > 1:
-        warn(f"--temperature 0 gives the same response {args.samples} times, so pass@k and best-of-n say nothing")
 
     settings |= contestants.identity(entrants, other_models) | report.code_versions(judges, args.episode)
     with report.claimed(args.out, settings):

@@ -19,6 +19,7 @@ from plumbing.chat.templates import Style, find_style, holds, render, render_pro
 from plumbing.chat.tokenising import Cutter, Tokens
 from plumbing.console import UserError, warn_once
 
+_LOST_ITS_END = "cut: lost the end of an answer, and its terminator"
 _RENDERED = re.compile(r"(?:<[|｜][^\s<>]+>|<start_of_turn>)(?:assistant|model)\b|<[|｜]+[Aa]ssistant[|｜]+>|\[/INST\]")
 
 
@@ -186,7 +187,7 @@ def _finish(job: _Job, content: Content, texts: list[str], sides: list[Tokens]) 
     kept = _keep_end(style, prompt, max(max_length - longest, max_length // 2))
     room = max_length - len(kept)
     notes += ["cut: lost the start of the prompt"] * (len(kept) < len(prompt))
-    notes += ["cut: lost the end of an answer, and its terminator"] * (longest > room)
+    notes += [_LOST_ITS_END] * (longest > room)
     masks = [_mask([(shared, own[0][1]), *own[1:]])[shared : shared + room].rstrip(b"\0") for own in stretches]
     answers = [side.ids[shared : shared + len(mask)] for side, mask in zip(sides, masks)]
     if not all(answers):
@@ -298,12 +299,12 @@ def encode_answers(
     answers: list[Any],
     max_length: int,
     options: Sequence[dict[str, Any]] = (),
-) -> list[list[int]]:
-    """The ids of prompt + answer + terminator, as one side of a pair would be tokenised and cut.
+) -> list[list[int] | None]:
+    """The ids of prompt + answer + terminator, as one side of a pair would be. None if the answer would be cut.
 
     `options` are each row's arguments for the template, such as its tools.
     """
-    style, rows = find_style(tokenizer), []
+    style, rows = find_style(tokenizer), list[list[int] | None]()
     given = zip(prompts, answers, options or [{}] * len(prompts), strict=True)
     contents = [continued(Content(p, (as_answer(p, answer),), template_kwargs=kwargs)) for p, answer, kwargs in given]
     for content, encoded in zip(contents, encode(style, contents, max_length, every_turn=False)):
@@ -315,5 +316,6 @@ def encode_answers(
             (encoded,) = _encode(job, [replace(content, answers=(plain,))])
         if isinstance(encoded, Unusable):
             raise UserError(f"cannot score an answer to {str(content.prompt)[:80]}: {encoded}")
-        rows.append(encoded.example.prompt.tolist() + encoded.example.continuations[0].tolist())
+        ids = encoded.example.prompt.tolist() + encoded.example.continuations[0].tolist()
+        rows.append(None if _LOST_ITS_END in encoded.notes else ids)
     return rows

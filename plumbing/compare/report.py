@@ -18,11 +18,11 @@ from plumbing.rewards import functions
 from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage import out_folder, records
-from plumbing.storage.settings import Settings, differences
+from plumbing.storage.settings import Settings
 
 Summary = dict[str, dict[str, float | None]]  # by model, then by measure
 _Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejected one
-_REWARD_CODE, _ENVIRONMENT_CODE = _CODE = ("the code of the reward functions", "the code of the environment")
+_REWARD_CODE, _ENVIRONMENT_CODE = ("the code of the reward functions", "the code of the environment")
 
 
 def code_versions(judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> dict[str, str]:
@@ -41,19 +41,15 @@ def check(out: Path, settings: Settings) -> None:
 def claimed(out: Path, settings: Settings) -> Iterator[None]:
     """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
     stored = launch.on_rank_zero(records.read_settings, out) or {}
-    edited = [code for code in _CODE if code in differences(stored, settings, ignored=())]
+    edited = [name for name in (_REWARD_CODE, "solved_by", "solved_at") if stored.get(name) != settings.get(name)]
     with contextlib.ExitStack() as held:
-        if out_folder.hold(out, settings, _CODE, "summary.json", held):
-            edited += [
-                f"--solved-{x}" for x in ("by", "at") if stored.get(f"solved_{x}") != settings.get(f"solved_{x}")
-            ]
+        if out_folder.hold(out, settings, [_REWARD_CODE], "summary.json", held):  # scores can be made again
             if edited:
-                raise UserError(f"{out} was finished before {edited[0]} changed: choose another --out, or remove it")
+                what = f"--{edited[0].replace('_', '-')}" if edited[0].isidentifier() else edited[0]
+                raise UserError(f"{out} was finished before {what} changed: choose another --out, or remove it")
             summary = json.loads(launch.on_rank_zero((out / "summary.json").read_text))
             say(f"{table(summary)}\nthis run has already finished: see {out}")
             raise SystemExit(0)
-        if _ENVIRONMENT_CODE in edited:
-            warn(f"{_ENVIRONMENT_CODE} has changed, and any samples that {out} has so far came from the earlier code")
         yield
 
 
@@ -87,10 +83,8 @@ def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str
 def _write_pairs(path: Path, entrants: Sequence[Contestant], picks: Sequence[_Pair | None]) -> None:
     pairs = {row: pick for row, pick in enumerate(picks) if pick}
     disk.replace(path, disk.as_lines(_pair(entrants[0].prompts.record(row), *pair) for row, pair in pairs.items()))
-    if tied := len(picks) - len(pairs):
-        say(f"{tied:,} of {len(picks):,} prompts give no pair, since their samples all score the same")
-    if unfinished := sum(not chosen["finished"] for chosen, _ in pairs.values()):
-        warn(f"{unfinished:,} chosen samples did not end, and training would end them there: raise --max-new-tokens")
+    if left := len(picks) - len(pairs):
+        say(f"{left:,} of {len(picks):,} prompts give no pair, for lack of two finished samples with different scores")
 
 
 def _draw(path: Path, summary: Summary, sizes: Sequence[int]) -> None:

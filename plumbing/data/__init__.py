@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -31,7 +32,7 @@ class DataArgs:
     data: tuple[str, ...]
     """Files, folders saved by `datasets`, or hub data sets as NAME[:CONFIG[:SPLIT]]. SOURCE@0.25 takes a quarter."""
     eval_data: tuple[str, ...] = ()
-    """Held-out sources, written like --data. A data set's default split is `test` here and `train` there."""
+    """Held-out sources, written like --data, and never trained on. A data set's default split is `test` here."""
     eval_fraction: float = 0.05
     """Without --eval-data, the share of --data to hold out, by prompt, up to 500 rows. 0 holds out none."""
     columns: tuple[str, ...] = ()
@@ -206,17 +207,13 @@ def _load(
 
     keys = np.frombuffer(store.keys, np.int64).reshape(-1, 3)
     held = np.arange(len(keys)) >= ends[len(args.data) - 1]
-    if args.eval_data:
-        if both := np.isin(keys[held, 1], keys[~held, 1]).sum():
-            warn(f"{both:,} rows of --eval-data have a prompt that is also in --data")
-    elif args.eval_fraction > 0:
-        held = _hold_out(keys, args.eval_fraction)
-        if not held.any():
-            warn("nothing is held out, since the rows share one prompt; give --eval-data to evaluate")
+    if not args.eval_data and args.eval_fraction > 0 and not (held := _hold_out(keys, args.eval_fraction)).any():
+        warn("nothing is held out, since the rows have too few different prompts; give --eval-data to evaluate")
+    trained = _not_in_eval_data(store, keys, held, recipe.observes) if args.eval_data else ~held
     digest = hashlib.sha256()
     for buffer in (store.ids, store.targets, store.bounds, store.margins, store.records):
         digest.update(buffer)
-    train, held_out = (_subset(store, np.flatnonzero(selected), digest.copy()) for selected in (~held, held))
+    train, held_out = (_subset(store, np.flatnonzero(selected), digest.copy()) for selected in (trained, held))
     starts = [end - ends[len(args.data) - 1] for end in ends[len(args.data) - 1 :]]
     held_out = replace(held_out, _starts=tuple(zip(names_of(args.eval_data), starts)))
 
@@ -238,6 +235,22 @@ def _lengths(store: Store) -> np.ndarray:
     return sizes[:, 0] + sizes[:, 1:].max(axis=1, initial=0)
 
 
+def _not_in_eval_data(store: Store, keys: np.ndarray, held: np.ndarray, observes: bool) -> np.ndarray:
+    """Which rows to train on. They are compared by prompt, unless most share theirs: then with their answers."""
+    seen = ~held & np.isin(keys[:, 1], keys[held, 1])
+    if seen.sum() > (~held).sum() / 2:
+        spans = itertools.pairwise(store.bounds[:: store.answers + 1])
+        whole = np.array([zlib.crc32(store.ids[start:end]) for start, end in spans])
+        seen &= np.isin(whole, whole[held])
+    if (seen | held).all():
+        if observes:  # the rows say nothing, and the environment draws each task
+            return ~held
+        raise UserError("every row of --data is also in --eval-data, which is never trained on: give other rows")
+    if seen.any():
+        warn(f"{seen.sum():,} rows of --data are not trained on, since --eval-data has them too")
+    return ~held & ~seen
+
+
 def _hold_out(keys: np.ndarray, fraction: float) -> np.ndarray:
     """Which rows to hold out. Chats that open alike stay together, unless most do, as after a few-shot preamble."""
     wanted = max(1, min(round(fraction * len(keys)), _MAX_HELD_OUT, len(keys) - 1))
@@ -249,7 +262,7 @@ def _hold_out(keys: np.ndarray, fraction: float) -> np.ndarray:
 def _whole_groups(groups: np.ndarray, prompts: np.ndarray, wanted: int) -> np.ndarray:
     # Hash order is a seeded shuffle that ignores row order, so each script holds out much the same prompts.
     values, counts = np.unique(groups, return_counts=True)
-    chosen, room = [], max(wanted, counts.min())
+    chosen, room = [], max(wanted, min(counts.min(), _MAX_HELD_OUT))
     for value, count in zip(values, counts):
         if count <= room and count < len(groups):
             chosen.append(value)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -17,7 +18,7 @@ from fastpath.paths import Paths, WithPaths
 from fastpath.positions import max_positions, steady_positions
 from plumbing import chat, launch, models
 from plumbing.chat import messages, templates
-from plumbing.console import UserError, say, say_once, warn, warn_once
+from plumbing.console import UserError, say, say_once, warn
 from plumbing.data import layouts
 from plumbing.launch import user_code
 from plumbing.models import headroom, probe, quantize
@@ -77,7 +78,7 @@ class Verdict:
 
     by_reward: np.ndarray  # [rewards, episodes], unweighted
     scores: np.ndarray  # [episodes] their weighted sum
-    scored: np.ndarray  # [episodes] false where every reward gave None
+    scored: np.ndarray  # [episodes] false where every reward gave None, or a model could not read the answer
     lines: list[dict[str, Any]]  # for each episode: score, score/1, score/2, ..., and what `log_extra` gave
     logged: dict[str, float]  # reward/NAME for each name that `log_metric` gave
 
@@ -129,8 +130,6 @@ def _name_all(specs: Sequence[str], weights: Sequence[float], inputs: Sequence[I
         if not user_code.is_code(name):
             named.append(Reward(spec, weight, input=input, source=name))
         elif label:
-            if input != "auto":
-                warn_once(f"--reward-inputs {input} does nothing for {spec}, since a function is given everything")
             named.append(Reward(spec, weight, function=user_code.load("--reward", spec)))
         else:
             raise UserError(f"--reward {spec}: name the function, as {name}:FUNCTION")
@@ -251,20 +250,26 @@ def _as_texts(reward: Reward, prompt: Any, answer: Any) -> tuple[str, str]:
 
 def _encode_foreign(
     reward: Reward, prompt: Any, answer: Any, template_options: dict[str, Any], limit: int
-) -> dict[str, list[int]]:
-    """Text for a classifier that was trained elsewhere. What is too long loses the prompt's start."""
+) -> dict[str, list[int]] | None:
+    """For a classifier that was trained elsewhere. The prompt may lose its start. None if the answer does not fit."""
     tokenizer, is_chat = reward.tokenizer, not isinstance(prompt, str)
+    is_rendered = is_chat and reward.input == "auto" and bool(tokenizer.chat_template)
+    is_pair = not is_rendered and (reward.input == "pair" or (is_chat and reward.input == "auto"))
+    if is_rendered:
+        render = functools.partial(tokenizer.apply_chat_template, tokenize=False, **template_options)
+        whole = render([*prompt, *answer])
+        text = os.path.commonprefix([render(prompt), whole])
+        completion = whole[len(text) :]
+    else:
+        text, completion = _as_texts(reward, prompt, answer)
+        whole = text + "\n\n" * (is_chat and reward.input != "completion") + completion
+    room = limit - bool(text) - (0 if is_rendered else tokenizer.num_special_tokens_to_add(is_pair))
+    if len(tokenizer.encode(completion, add_special_tokens=False, verbose=False)) > room:
+        return None
     tokenizer.truncation_side = "left"
-    options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
-    if is_chat and reward.input == "auto" and tokenizer.chat_template:
-        text = tokenizer.apply_chat_template([*prompt, *answer], tokenize=False, **template_options)
-        return tokenizer(text, add_special_tokens=False, **options)
-    text, completion = _as_texts(reward, prompt, answer)
-    if reward.input == "completion":
-        return tokenizer(completion, **options)
-    if reward.input == "pair" or (is_chat and reward.input == "auto"):
-        return {key: rows[0] for key, rows in tokenizer([text], [completion], **options).items()}
-    return tokenizer(text + "\n\n" * is_chat + completion, **options)
+    texts = ([text], [completion]) if is_pair else ([whole],)
+    options = {"truncation": "only_first", "max_length": limit, "return_attention_mask": False}
+    return {key: rows[0] for key, rows in tokenizer(*texts, add_special_tokens=not is_rendered, **options).items()}
 
 
 @headroom.retried
@@ -276,20 +281,26 @@ def _score_with_model(
     max_tokens: int,
     device: torch.device,
 ) -> dict[int, float]:
+    """This rank's scores, by episode. An answer that the model cannot read whole has none on any rank."""
     limit, max_tokens = _longest_text(model.lm, reward.tokenizer), headroom.lowered(max_tokens)
     prompts, options = [record["prompt"] for record in records], list(map(layouts.template_options, records))
     if reward.mean is None:
-        rows = [_encode_foreign(reward, *row, limit) for row in zip(prompts, answers, options)]
-        return _score_padded(model, rows, max_tokens, device)
+        encoded = (_encode_foreign(reward, *row, limit) for row in zip(prompts, answers, options))
+        rows = {number: row for number, row in enumerate(encoded) if row is not None}
+        numbers, scored = list(rows), _score_padded(model, list(rows.values()), max_tokens, device) if rows else {}
+        return {numbers[place]: score for place, score in scored.items()}
     if reward.input != "auto":  # as raw text. To a causal model, a pair is two texts joined.
         pairs = [_as_texts(reward, prompt, answer) for prompt, answer in zip(prompts, answers)]
         prompts = [text + "\n\n" * (bool(text) and not isinstance(p, str)) for (text, _), p in zip(pairs, prompts)]
         answers = [completion for _, completion in pairs]
-    texts = [np.array(ids or [0]) for ids in chat.encode_answers(reward.tokenizer, prompts, answers, limit, options)]
-    examples = [common.Example(ids[:1], (ids[1:],)) for ids in texts]
+    tokenised = chat.encode_answers(reward.tokenizer, prompts, answers, limit, options)
+    if not (texts := {number: np.array(ids) for number, ids in enumerate(tokenised) if ids}):
+        return {}
+    numbers, examples = list(texts), [common.Example(ids[:1], (ids[1:],)) for ids in texts.values()]
     batches = list(common.micro_batches(examples, max_tokens, model.packed, device))
     scores = torch.cat([model(batch) for batch in headroom.gathered_once(batches, reward.model)])
-    return dict(zip(torch.cat([batch.sequences for batch in batches]).tolist(), scores.tolist()))
+    places = torch.cat([batch.sequences for batch in batches]).tolist()
+    return {numbers[place]: score for place, score in zip(places, scores.tolist())}
 
 
 def _score_padded(
@@ -346,8 +357,8 @@ def _title(reward: Reward, step: int | None) -> str:
 
 def nothing_scored(step: int, prompt: Any) -> user_code.Failure:
     return user_code.Failure(
-        f"step {step}: every reward gave None for every episode, the first for the prompt {functions.tail(prompt)}; "
-        "one must give a finite number"
+        f"step {step}: no episode has a score, the first for the prompt {functions.tail(prompt)}; "
+        "a reward must give a finite number, not None, and answers must fit any reward model"
     )
 
 
@@ -391,6 +402,7 @@ def conclude(
     prompts = [record["prompt"] for record in records]
     answers = [messages.renderable(answer) for answer in map(chat.as_answer, prompts, completions)]
     table: list[list[float | None]] = []
+    is_read = np.ones(len(prompts), bool)  # by every model. A sum that lacked one's score could be the highest.
     for number, reward in enumerate(rewards):
         if model := reward.guest or reward.model:
             try:
@@ -398,19 +410,24 @@ def conclude(
             except UserError as error:  # from the texts, which every rank encodes
                 raise user_code.Failure(f"{_title(reward, step)} {error}") from None
             scores = {i: value for part in launch.gather(mine) for i, value in part.items()}
-            table.append([scores[i] for i in range(len(prompts))])
+            table.append([scores.get(i) for i in range(len(prompts))])
+            is_read &= [i in scores for i in range(len(prompts))]
+            if unread := len(prompts) - len(scores):
+                limit = _longest_text(model.lm, reward.tokenizer)
+                warn(f"{unread} answers do not fit the {limit} tokens of {reward.name}: lower --max-new-tokens")
         else:
             table.append([value for share in shares for value in share.scores[number]])
         for prompt, value in zip(prompts, table[-1]):
             if not abs(value or 0) < np.finfo(np.float32).max:
                 message = f"gave {value} for the prompt {functions.tail(prompt)}; it must give a finite number"
                 raise user_code.Failure(f"{_title(reward, step)} {message}")
-    scored = np.array([not rewards or any(row[i] is not None for row in table) for i in range(len(prompts))])
+    scored = is_read & np.array([not rewards or any(row[i] is not None for row in table) for i in range(len(prompts))])
     if not scored.all():
         first = functions.tail(prompts[scored.argmin()])
-        effect = "count as 0" if step is None else "teach nothing, and are left out of the means"
-        warn(f"no reward scored {(~scored).sum()} of {len(scored)} episodes, which {effect} (first for {first})")
+        effect = "are left out of the means" + " and teach nothing" * (step is not None)
+        warn(f"{(~scored).sum()} of {len(scored)} episodes have no score, so they {effect} (first for {first})")
     by_reward = np.array([[value or 0 for value in row] for row in table], np.float32).reshape(-1, len(prompts))
+    by_reward *= scored
     weights = np.array([reward.weight for reward in rewards], np.float32)
     totals = (weights[:, None] * by_reward).sum(0)
     logged, extras = merged([share.logs for share in shares], len(prompts))

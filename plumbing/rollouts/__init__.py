@@ -148,9 +148,10 @@ def generate(
 
     def own_share() -> _Share:
         started, own_uniforms = time.perf_counter(), uniforms[common.to_device(np.array(mine, int), device)]
-        seeds = _seeds(own_uniforms) if environment.factory or environment.schemas or uses_vllm else [0] * len(mine)
+        every = _seeds(uniforms) if environment.factory or environment.schemas or uses_vllm else [0] * count
+        seeds, tasks = [every[i] for i in mine], [every[i - i % group_size] for i in mine]  # a group shares its task
         transcripts = [turns.Transcript(prompts[i // group_size], records[i]) for i in mine]
-        own = [Episode(setting, transcript, seed) for transcript, seed in zip(transcripts, seeds)]
+        own = [Episode(setting, transcript, seed) for transcript, seed in zip(transcripts, tasks)]
         has_ended = writer.has_ended if episode.stop else None
         draws = Draws(own_uniforms, temperature, writer.stop_ids, has_ended, episode.max_turn_tokens, top_k, top_p)
         lengths, limits = np.array([len(each.prompt) for each in transcripts], int), np.full(len(mine), width)

@@ -1,6 +1,8 @@
 """--start-from: which checkpoint a new run starts from, and whether it can."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from plumbing.console import UserError, warn
 from plumbing.storage import checkpoints, model_names, records
@@ -21,6 +23,10 @@ def _newest(run: Path) -> Path:
     raise UserError(f"--start-from {run} has no intact checkpoint")
 
 
+def _split(settings: Mapping[str, Any]) -> int | None:
+    return settings.get("seed") if settings.get("split_seed") is None else settings["split_seed"]
+
+
 def check(name: Path, out: Path, settings: Settings) -> model_names.Checkpoint:
     """As far as the new run's flags can tell."""
     source = model_names.checkpoint(name) or model_names.checkpoint(_newest(name))
@@ -28,8 +34,15 @@ def check(name: Path, out: Path, settings: Settings) -> model_names.Checkpoint:
     if out.resolve().is_relative_to(source.run):
         raise UserError(f"--start-from leaves {source.run} as it is: choose an --out outside that folder")
     changes = settings.changes_from(source.settings, [] if settings.get("lora_rank") else ["lora_alpha"])
-    if fixed := [changes[setting] for setting in (*_FIXED, *settings.rules.fixed) if setting in changes]:
-        raise UserError(f"--start-from {name} is another kind of run ({'; '.join(fixed)}): restore that")
+    if fixed := [setting for setting in (*_FIXED, *settings.rules.fixed) if setting in changes]:
+        fix = "use its script" if "script" in fixed else f"add {settings.flags_of(source.settings, fixed)}"
+        raise UserError(
+            f"--start-from {name} is another kind of run ({'; '.join(map(changes.__getitem__, fixed))}): {fix}"
+        )
+    if settings.get("eval_fraction") and not settings.get("eval_data") and _split(settings) != _split(source.settings):
+        raise UserError(
+            f"another seed would hold out rows that {source.run} trained on: add --split-seed {_split(source.settings)}"
+        )
     if not source.started_from(settings["model"]):
         raise UserError(
             f"--start-from {name} needs the --model that it started from, {source.settings['model']}, as it was then. "
@@ -48,9 +61,5 @@ def find(name: Path, out: Path, settings: Settings, steps: int) -> model_names.C
             "raise --max-steps or --epochs, which count from the first run's start"
         )
     if "held-out data" in changes and not settings.get("eval_data") and settings.get("eval_fraction"):
-        split_seed = source.settings.get("split_seed")
-        warn(
-            f"the held-out rows are not those of {source.run}, so it may have trained on them. On the same data, "
-            f"--split-seed {source.settings.get('seed') if split_seed is None else split_seed} keeps its split."
-        )
+        warn(f"the data is not that of {source.run}, which may have trained on rows that are now held out")
     return source

@@ -32,7 +32,7 @@ from plumbing.data import DataArgs
 from plumbing.models import headroom, memory, sampling
 from plumbing.rollouts import environments, turns
 from plumbing.rollouts.environments import EpisodeArgs
-from plumbing.storage import records
+from plumbing.storage import model_names, records
 from plumbing.storage.settings import Settings
 
 _MAY_CHANGE = "out data map trust_remote_code reward_timeout batch_size micro_batch_tokens cache_gib compile "
@@ -88,9 +88,11 @@ class Args:
     system_prompt: str | None = None
     """For chats that have none."""
     template_kwargs: tuple[str, ...] = ()
-    """Arguments for the chat template, such as enable_thinking=false. A row's chat_template_kwargs go before them."""
+    """Arguments for the chat template, such as enable_thinking=false, over those that the model was trained with."""
     map: str | None = None
     """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
+    prompt_format: Literal["chat", "raw"] | None = None
+    """Is a prompt that is plain text sent as a user's message, or as it is? None is as the model was trained."""
     quantize: Literal["4bit", "8bit"] | None = None
     """Hold the linear layers of every model in this many bits."""
     episode: EpisodeArgs = EpisodeArgs()
@@ -122,8 +124,8 @@ class Args:
 
     @property
     def inputs(self) -> DataArgs:
-        names = ("data", "columns", "dry_run", "split_seed", "system_prompt", "template_kwargs", "map")
-        return DataArgs(**{name: getattr(self, name) for name in names})
+        names = "data columns dry_run split_seed system_prompt template_kwargs map prompt_format"
+        return DataArgs(**{name: getattr(self, name) for name in names.split()})
 
     def weights(self, name: str) -> models.ModelArgs:
         names = ("precision", "trust_remote_code", "quantize")
@@ -333,6 +335,8 @@ def _add_scores(args: Args, entrants: Sequence[Contestant], judges: list[rewards
 @torch.no_grad()
 def main(args: Args) -> None:
     device = launch.start(args.seed)
+    stored = launch.on_rank_zero(records.read_settings, args.out)
+    model_names.pin(stored or {})
     named = [args.weights(name) for name in args.model]
     reference = args.weights(args.reference) if args.reference else None
     distinct = dict.fromkeys([*named, reference] if reference else named)
@@ -350,7 +354,7 @@ def main(args: Args) -> None:
     settings = Settings.of(args, may_change=_MAY_CHANGE, paths="reference reward") | {"script": "sample"}
     if not args.dry_run:
         report.check(args.out, settings)
-    if launch.on_rank_zero(records.read_settings, args.out) is None:  # a folder that has begun so goes on
+    if stored is None:  # a folder that has begun so goes on
         if args.reference and (args.top_k or args.top_p):
             raise UserError("samples under --top-k or --top-p do not measure a KL: leave them out, or --reference")
         if args.temperature == 0 and args.samples > 1:

@@ -21,22 +21,31 @@ class Head:
     bias: Tensor | None
     scale: float  # the family's own, over the temperature
     cap: float | None
+    rows: tuple[Tensor, Tensor] | None = None  # token ids, and what training adds to their rows of a frozen weight
 
     @staticmethod
     def of(lm: Any, temperature: float) -> "Head":
         """Under FSDP the weight is whole only inside the model's `forward` and the sampler."""
         layer, config = lm.get_output_embeddings(), lm.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return Head(layer.weight, layer.bias, scale / temperature, getattr(config, "final_logit_softcapping", None))
+        rows = (layer.token_ids, layer.token_rows) if getattr(layer, "uses_token_rows", False) else None
+        cap = getattr(config, "final_logit_softcapping", None)
+        return Head(layer.weight, layer.bias, scale / temperature, cap, rows)
 
     def copy(self) -> "Head":
         """One that outlives FSDP's gathered weight. Gradients still reach that."""
-        return Head(self.weight.clone(), None if self.bias is None else self.bias.clone(), self.scale, self.cap)
+        bias, rows = (
+            None if self.bias is None else self.bias.clone(),
+            self.rows and (self.rows[0], self.rows[1].clone()),
+        )
+        return Head(self.weight.clone(), bias, self.scale, self.cap, rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[positions, vocabulary] in fp32."""
         hidden = hidden.to(self.weight.dtype)  # some trunks end in fp32 whatever their weights
         logits = products.linear(hidden, self.weight, self.bias).float()
+        if self.rows:
+            logits.index_add_(-1, self.rows[0], F.linear(hidden.float(), self.rows[1].float()))
         if self.cap:
             logits = logits.div_(self.cap).tanh_() * self.cap
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -47,11 +56,12 @@ class Head:
         Earlier ones are computed again.
         """
         hidden = hidden.to(self.weight.dtype)
-        if not compile or not len(hidden):
+        if not self.rows and not (compile and len(hidden)):
             return _Logprobs.apply(hidden, self.weight, self.bias, labels, self.scale, self.cap)
-        size = max(1, 2 * _CHUNK // len(self.weight))  # fused, a chunk's logits are never upcast to fp32
+        logits = 2 * _CHUNK if compile else _CHUNK // 2  # fused, a chunk's logits are never upcast to fp32
+        size = max(1, logits // len(self.weight))
         *early, last = zip(hidden.split(size), labels.split(size))
-        fused = compiled(_picked)
+        fused = compiled(_picked) if compile and len(hidden) else _picked
         parts = [checkpoint(fused, self, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early]
         return torch.cat([*parts, fused(self, *last)])
 

@@ -4,6 +4,7 @@ Each part imports only those before it:
 
     console    what the user reads
     disk       atomic writes and JSONL
+    redaction  secrets out of flags
     launch/    a process's start and end
     chat/      messages to tokens
     data/      files to examples

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import sys
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import tyro
 
-from plumbing import disk
+from plumbing import disk, redaction
 from plumbing.console import UserError, printable, say, warn
 from plumbing.storage import records
 
@@ -83,30 +84,30 @@ def _positions(runs: list[_Curves], metric: str, steps: list[int], x: str) -> li
 
 
 def _groups(runs: dict[Path, _Curves]) -> dict[str, list[_Curves]]:
-    """Those that differ only in seed, each group under the flags that set it apart."""
-    members: dict[str, list[tuple[Path, Any, Any]]] = {}
+    """Those that differ only in seed, and ran the same code, each group under the flags that set it apart."""
+    members: dict[str, list[tuple[Path, Any]]] = {}
     for run in runs:
         folder = run.parent if run.is_file() else run
         if (settings := records.read_settings(folder)) is None:
             raise UserError(f"--group needs each run's flags, and {folder} has no args.json")
         code = (records.read_code(folder) or [{}])[-1]
         flags = {name: x for name, x in settings.items() if name.isidentifier() and name not in _NO_EFFECT}
-        flags = {name: x for name, x in sorted((flags | {"file": code.get("script")}).items()) if x is not None}
-        members.setdefault(json.dumps(flags), []).append((run, settings.get("seed"), json.dumps(code.get("files"))))
+        flags |= {"file": code["script"], "code": f"{zlib.crc32(repr(code['files']).encode()):08x}"} if code else {}
+        flags = {name: x for name, x in sorted(flags.items()) if x is not None}
+        members.setdefault(json.dumps(flags), []).append((run, settings.get("seed")))
     every = [json.loads(key) for key in members]
     differing = [
         name for name in {n: 0 for flags in every for n in flags} if len({str(x.get(name)) for x in every}) > 1
     ]
-    groups = {}
+    groups: dict[str, list[_Curves]] = {}
     for flags, own in zip(every, members.values()):
-        label = printable(", ".join(f"{name}={flags[name]}" for name in differing if name in flags)) or "the rest"
-        label = label if differing else "all runs"
-        paths, seeds, codes = zip(*own)
+        shown = redaction.of_settings({name: flags[name] for name in differing if name in flags})
+        label = printable(", ".join(f"{name}={x}" for name, x in shown.items())) or "the rest"
+        label = (label if differing else "all runs") + f" ({len(groups) + 1})" * (label in groups)
+        paths, seeds = zip(*own)
         groups[label], names = [runs[path] for path in paths], ", ".join(map(str, paths))
         if len(set(seeds)) < len(seeds):
-            warn(f"{names} are one group, and some have the same seed, so its deviation is too small")
-        if len(set(codes) - {"null"}) > 1:
-            warn(f"{names} are one group, and were run with different code: compare their code/ folders")
+            raise UserError(f"{names} are one group, and some have the same seed: name one run for each seed")
         if len({max(map(max, run.values())) for run in groups[label]}) > 1:
             warn(f"{names} end at different steps, so their group stops at the last that all have")
     return groups

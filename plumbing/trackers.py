@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from plumbing import disk
+from plumbing import disk, redaction
 from plumbing.console import UserError, printable, warn
 
 _START_SECONDS = 30  # from launch: the end of a very short run waits this long for a library to load
@@ -53,7 +53,7 @@ class Trackers:
         with contextlib.suppress(OSError, ValueError, TypeError):
             self._ids = dict(json.loads(self._ids_path.read_text()))
         self._launched = time.monotonic()
-        opening = [str(out.resolve()), settings, sys.argv]
+        opening = [str(out.resolve()), redaction.of_settings(settings), redaction.of_command(sys.argv)]
         self._links = [_Link(name, [*opening, self._ids.get(name)], self._remember) for name in dict.fromkeys(names)]
 
     def log(self, step: int, metrics: dict[str, float | None]) -> None:

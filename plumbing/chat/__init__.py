@@ -220,7 +220,7 @@ def _remarks(job: _Job, content: Content, text: str) -> list[str]:
     if not is_raw and any(_RENDERED.search(turn["content"]) for turn in content.prompt if turn["role"] == "user"):
         remarks.append(
             "have a question that a chat template has already rendered, and are now rendered again; to use it as raw "
-            "text, make it the string under `prompt`, as --columns prompt=prompt.0.content does"
+            "text, give --prompt-format raw, and for messages also --columns prompt=prompt.0.content"
         )
     if not is_raw and not style.has_system and content.prompt[0]["role"] == "system":
         remarks.append("have a system prompt, put in the first question since the template has no place for one")

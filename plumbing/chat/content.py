@@ -20,6 +20,7 @@ class Content:
     notes: tuple[str, ...] = field(default=(), compare=False)  # what the summary should count about this row
     template_kwargs: dict[str, Any] | None = None
     gaps: tuple[list[Gap], ...] = ()  # for each answer, if any has text that is no target
+    is_split: bool = field(default=False, compare=False)  # the prompt is only what two whole texts begin with
 
     @property
     def options(self) -> dict[str, Any]:

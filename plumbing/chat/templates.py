@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -50,9 +50,9 @@ class Style:
     frames: Frames | None = None
 
 
-def saved_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def saved_tokenizer(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision or "main")
     except Exception as error:  # the hub and the library have many kinds, and each is the user's to fix
         reason = " ".join(str(error).split())
         raise UserError(f"{name}: no tokenizer loads from it; check the name or path ({reason})") from None
@@ -70,9 +70,12 @@ def round_trip_fault(tokenizer: Any, name: str) -> str | None:
     )
 
 
-def load_tokenizer(model: str, chat_template: str | None = None, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(
+    model: str, chat_template: str | None = None, trust_remote_code: bool = False, revision: str | None = None
+) -> Any:
     """The model's tokenizer, always with a template. `chat_template` is a jinja file, or a model to borrow from."""
-    tokenizer = saved_tokenizer(model, trust_remote_code)
+    tokenizer = saved_tokenizer(model, trust_remote_code, revision)
+    tokenizer.had_template, tokenizer.template_added = bool(tokenizer.chat_template), []
     if not tokenizer.is_fast:
         raise UserError(f"{model}: its tokenizer gives no character offsets; use a copy that has a tokenizer.json")
     if fault := round_trip_fault(tokenizer, model):
@@ -103,6 +106,7 @@ def set_template(tokenizer: Any, chat_template: str, load_lender: Callable[[str]
     used = re.findall(_CONTROL_TOKEN, sample) + [token for token in lent if token in sample]
     if missing := sorted(set(used) - set(tokenizer.get_added_vocab())):
         tokenizer.add_tokens(missing, special_tokens=True)
+        tokenizer.template_added = missing
         say(f"Added the template's control tokens to the tokenizer: {' '.join(missing)}")
 
 
@@ -178,6 +182,15 @@ def for_many(style: Style) -> Style:
 def stop_ids(tokenizer: Any) -> list[int]:
     """The token that ends an assistant turn, then EOS if that is another, and any other that ends a turn."""
     return tokenizer.convert_tokens_to_ids(list(find_style(tokenizer).stops))
+
+
+def tokens_to_learn(tokenizer: Any, stops: Collection[int]) -> list[int]:
+    """The template's control tokens, unless the model knows them: it has them all, and `stops` on the terminator."""
+    terminator, sample = stop_ids(tokenizer)[0], _sample(tokenizer)
+    if terminator in stops and not getattr(tokenizer, "template_added", None):
+        return []
+    used = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in sample}
+    return sorted(used | {terminator})
 
 
 def render(style: Style, chat: Chat, options: dict[str, Any], generation_prompt: bool = False) -> str:

@@ -93,6 +93,7 @@ def prepare(
     for number, weights in enumerate(named):
         tokenizer = tokenizers[weights]
         style = repr((tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map))
+        style += repr((tokenizer.prompting, tokenizer.is_for_chats))
         if style not in read:
             read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed, True, additions(tokenizer))
         prompts = read[style]

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from plumbing.chat.templates import find_style
 from plumbing.console import UserError, say, warn
 from plumbing.data import reading
 from plumbing.data.order import in_turn
-from plumbing.data.store import Store
+from plumbing.data.store import PLAIN_PROMPTS, Store
 
 _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
 
@@ -46,9 +46,11 @@ class DataArgs:
     system_prompt: str | None = None
     """For chats that have none."""
     template_kwargs: tuple[str, ...] = ()
-    """Arguments for the chat template, such as enable_thinking=false. A row's chat_template_kwargs go before them."""
+    """Arguments for the chat template, such as enable_thinking=false, over those that the model was trained with."""
     map: str | None = None
     """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
+    prompt_format: Literal["chat", "raw"] | None = None
+    """Is a prompt that is plain text sent as a user's message, or as it is? None is as the model was trained."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,7 @@ class Dataset:
     fingerprint: str  # changes with anything that training reads
     # Each --eval-data source's name and first row, if there are several
     _starts: tuple[tuple[str, int], ...] = (("", 0),)
+    prompting: dict[str, Any] = field(default_factory=dict)  # the prompt_format and template_kwargs, for the export
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -190,9 +193,13 @@ def _load(
     if not 0 <= args.eval_fraction < 1:
         raise UserError(f"--eval-fraction is {args.eval_fraction}; it must be at least 0 and below 1")
     style, additions = find_style(tokenizer), additions or Additions()
-    kwargs = _template_kwargs(args.template_kwargs) | ({"tools": additions.tools} if additions.tools else {})
+    trained_with = getattr(tokenizer, "prompting", {})
+    own_kwargs = trained_with.get("template_kwargs", {}) | _template_kwargs(args.template_kwargs)
+    kwargs = own_kwargs | ({"tools": additions.tools} if additions.tools else {})
     recipe = reading.Recipe(answers, every_turn, max_length, seed, args.columns, args.system_prompt, kwargs)
     recipe = replace(recipe, calls_tools=bool(additions.tools), observes=additions.show_observation is not None)
+    unless_said = None if getattr(tokenizer, "is_for_chats", False) else "raw"
+    recipe = replace(recipe, prompt_format=args.prompt_format or trained_with.get("prompt_format", unless_said))
     # Opening every source first reports a mistake in the last one before the first is tokenised.
     sources = [(source, "train") for source in args.data] + [(source, "test") for source in args.eval_data]
     if shared and len(set(counts := launch.gather(len(sources)))) > 1:
@@ -204,6 +211,8 @@ def _load(
     for source in opened[1:]:
         store.extend(reading.load(source, recipe, style, shared))
         ends.append(len(store))
+    if absent := sorted(recipe.mapped - store.seen.keys()):
+        raise UserError(f"--columns names {absent[0]!r}, and no row has such a column: correct it")
 
     keys = np.frombuffer(store.keys, np.int64).reshape(-1, 3)
     held = np.arange(len(keys)) >= ends[len(args.data) - 1]
@@ -214,6 +223,9 @@ def _load(
     for buffer in (store.ids, store.targets, store.bounds, store.margins, store.records):
         digest.update(buffer)
     train, held_out = (_subset(store, np.flatnonzero(selected), digest.copy()) for selected in (trained, held))
+    prompt_format = recipe.prompt_format if PLAIN_PROMPTS in store.seen else trained_with.get("prompt_format")
+    prompting = {"prompt_format": prompt_format, "template_kwargs": own_kwargs}
+    train = replace(train, prompting={name: value for name, value in prompting.items() if value})
     starts = [end - ends[len(args.data) - 1] for end in ends[len(args.data) - 1 :]]
     held_out = replace(held_out, _starts=tuple(zip(names_of(args.eval_data), starts)))
 

@@ -12,7 +12,7 @@ from typing import Any
 from plumbing.chat import messages
 from plumbing.chat.content import Content, Gap, continued, is_empty
 from plumbing.chat.messages import Chat, Unusable, as_text, is_blank, new_turn, objects
-from plumbing.console import UserError, warn
+from plumbing.console import UserError
 from plumbing.data import unused_fields
 from plumbing.data.formats import plain_name
 
@@ -130,7 +130,7 @@ def _unprompted(row: _Row, *fields: str) -> Content:
     # The prompt is the words in common, short of either text's end, so that each answer has some text.
     shared = os.path.commonprefix([text[:-1] for text in texts])
     end = max(shared.rfind(" "), shared.rfind("\n"), 0) or len(shared)
-    return Content(shared[:end], tuple(text[end:] for text in texts))
+    return Content(shared[:end], tuple(text[end:] for text in texts), is_split=True)
 
 
 def _openai_pair(row: _Row, field: str, *answer_fields: str) -> Content:
@@ -241,9 +241,6 @@ def find_layout(
     where: str, first: _Row, names: dict[str, str], answers: int, may_be_empty: bool = False
 ) -> tuple[str, Callable]:
     """The layout of a source's first row, as a name and a function from each row to its contents."""
-    for theirs, name in names.items():
-        if theirs != plain_name(name) and theirs not in map(plain_name, first):
-            warn(f"{where}: --columns maps {theirs!r} to {name!r}, but there is no such column here")
     mapping = tuple((theirs, name) for theirs, name in names.items())
     row = {name: first[column] for name, column in _sources(tuple(first), mapping).items()}
     present = set(row) | {f"{name}.{key}" for name in row if isinstance(row[name], dict) for key in row[name]}
@@ -364,13 +361,28 @@ def _gaps(row: _Row, side: str) -> list[Gap]:
     raise UserError(f"field {field!r} is not a list of [message, start, end] within {side!r}")
 
 
+def has_plain_prompt(content: Content) -> bool:
+    """Text that could be meant for the model as it is, or as a user's message."""
+    return isinstance(content.prompt, str) and bool(content.prompt.strip()) and not content.is_split
+
+
+def in_format(content: Content, prompt_format: str | None) -> Content:
+    """For a plain prompt."""
+    if prompt_format is None:
+        raise UserError(
+            "this prompt is plain text, and the model has a chat template. Add --prompt-format chat to send it as a "
+            "user's message, or --prompt-format raw to send it as it is"
+        )
+    joined = _join(content.prompt, list(content.answers)) if prompt_format == "chat" else content
+    return replace(content, prompt=joined.prompt, answers=joined.answers)
+
+
 def with_defaults(content: Content, system: str | None, template_kwargs: dict[str, Any]) -> Content:
     """What the flags give to a row that does not say."""
     content = replace(content, template_kwargs=template_kwargs | (content.template_kwargs or {}))
-    if system and isinstance(content.prompt, str):
-        note = "are raw text, which takes no --system-prompt; --columns question=prompt makes them chats"
-        return replace(content, notes=(*content.notes, note))
-    if system and all(turn["role"] != "system" for turn in content.prompt):
+    if system and has_plain_prompt(content):
+        raise UserError("raw text has no place for --system-prompt: leave that out, or add --prompt-format chat")
+    if system and isinstance(content.prompt, list) and all(turn["role"] != "system" for turn in content.prompt):
         return replace(content, prompt=[new_turn("system", system), *content.prompt])
     return content
 

@@ -26,7 +26,7 @@ from plumbing.chat.tokenising import Cutter
 from plumbing.console import UserError, say, warn
 from plumbing.data import formats, layouts, token_cache, unused_fields
 from plumbing.data.formats import Rows, plain_name
-from plumbing.data.store import TEMPLATE_KWARGS, Store
+from plumbing.data.store import PLAIN_PROMPTS, TEMPLATE_KWARGS, Store
 from plumbing.launch import user_code
 
 _LARGE_FILE = 2**24  # bytes
@@ -46,10 +46,16 @@ class Recipe:
     template_kwargs: dict[str, Any]
     calls_tools: bool = False
     observes: bool = False  # an environment adds to each prompt, which may then be empty, or the same in every row
+    prompt_format: str | None = "raw"  # None if nothing says
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
         return layouts.column_names(self.columns)
+
+    @functools.cached_property
+    def mapped(self) -> set[str]:
+        """The columns that --columns names."""
+        return {theirs for theirs, name in self.names.items() if theirs != plain_name(name)}
 
 
 @dataclass(frozen=True)
@@ -163,14 +169,27 @@ def _record(row: dict, names: dict[str, str], content: Content, prompt: Any) -> 
     return record | ({TEMPLATE_KWARGS: content.template_kwargs} if content.template_kwargs else {})
 
 
+def _as_flags_say(content: Content, recipe: Recipe, store: Store) -> Content:
+    if layouts.has_plain_prompt(content):
+        store.seen[PLAIN_PROMPTS] = None
+        content = layouts.in_format(content, recipe.prompt_format)
+    content = layouts.ready_to_observe(content) if recipe.observes else content
+    if recipe.calls_tools and isinstance(content.prompt, str):
+        raise UserError("tools need a chat, and this is raw text: add --prompt-format chat")
+    if recipe.system_prompt or recipe.template_kwargs:
+        return layouts.with_defaults(content, recipe.system_prompt, recipe.template_kwargs)
+    return content
+
+
 def _encode(
     batch: list[tuple[str, dict]], source: Source, recipe: Recipe, style: templates.Style, cutter: Cutter
 ) -> Store:
     store, usable = Store(recipe.answers), []
     for where, row in batch:
         store.count("read", where)
+        store.seen.update(dict.fromkeys(recipe.mapped and recipe.mapped & set(map(plain_name, row))))
         try:
-            contents = source.read(row)
+            contents = [_as_flags_say(content, recipe, store) for content in source.read(row)]
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         except Unusable as reason:
@@ -179,11 +198,6 @@ def _encode(
         if not contents:
             store.count("dropped: the tree has no usable replies", where)
         for content in contents:
-            content = layouts.ready_to_observe(content) if recipe.observes else content
-            if recipe.calls_tools and isinstance(content.prompt, str):
-                raise UserError(f"{where}: tools need a chat, and this is raw text; try --columns question=prompt")
-            if recipe.system_prompt or recipe.template_kwargs:
-                content = layouts.with_defaults(content, recipe.system_prompt, recipe.template_kwargs)
             for note in content.notes:
                 store.count(note, where)
             try:

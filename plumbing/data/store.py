@@ -13,6 +13,7 @@ from common import Example
 from plumbing.chat.content import Content
 
 TEMPLATE_KWARGS = "chat_template_kwargs"  # in a record, if the row or the flag has any
+PLAIN_PROMPTS = "a plain prompt"  # in `seen`, if a row needed a --prompt-format
 BUFFERS = ("ids", "targets", "bounds", "margins", "keys", "records", "record_bounds")
 
 
@@ -27,6 +28,7 @@ class Store:
     records: array = field(default_factory=lambda: array("B"))  # JSON
     record_bounds: array = field(default_factory=lambda: array("q", [0]))
     columns: dict[str, None] = field(default_factory=dict)  # of all records
+    seen: dict[str, None] = field(default_factory=dict)  # each column of --columns that a row had
     counts: Counter[str] = field(default_factory=Counter)  # how often each thing happened to the rows
     places: dict[str, str] = field(default_factory=dict)  # and where first
 
@@ -57,6 +59,7 @@ class Store:
         for name in ("ids", "targets", "margins", "keys", "records"):
             getattr(self, name).extend(getattr(other, name))
         self.columns.update(other.columns)
+        self.seen.update(other.seen)
         self.counts.update(other.counts)
         self.places.update(other.places | self.places)
 

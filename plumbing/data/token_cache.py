@@ -99,7 +99,7 @@ def save(name: str, store: Store) -> None:
             for member in BUFFERS:
                 with archive.open(f"{name}/{member}", "w", force_zip64=True) as file:
                     file.write(memoryview(getattr(store, member)))
-            summary = {"columns": store.columns, "counts": store.counts, "places": store.places}
+            summary = {member: getattr(store, member) for member in ("columns", "seen", "counts", "places")}
             archive.writestr(f"{name}/summary", json.dumps(summary))
     except OSError as error:
         warn(f"cannot cache the tokens in {folder} ({error.strerror}); PLAIN_RLHF_CACHE names another folder, or none")

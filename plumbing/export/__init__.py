@@ -7,6 +7,7 @@ A run does this when it ends. For an earlier step:
 
 import contextlib
 import copy
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ from plumbing import disk, launch, models
 from plumbing.chat import templates
 from plumbing.console import UserError, say
 from plumbing.export import card, source_files
-from plumbing.models import adapters, families, memory, quantize
+from plumbing.models import adapters, families, memory, quantize, token_rows
 from plumbing.storage import model_names, records
 
 
@@ -75,15 +76,21 @@ def _give_own_pad(lm: Any, tokenizer: Any) -> None:
     tokenizer.padding_side = "right"
 
 
-def _for_a_reward_adapter(tokenizer: Any, out: Path) -> Any:
-    """An adapter cannot change its base's config or embeddings. So it pads with a special token that is there."""
+def _for_a_reward_adapter(tokenizer: Any, base_pad_id: int | None) -> Any:
+    """An adapter cannot add an embedding. So it pads with a special token that is there, and is no terminator."""
     tokenizer, stops = copy.deepcopy(tokenizer), templates.stop_ids(tokenizer)
     special = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
-    pad_id = next((number for number in (tokenizer.pad_token_id, *special) if number not in (None, *stops)), None)
+    choices = (base_pad_id, tokenizer.pad_token_id, *special)
+    pad_id = next((number for number in choices if number in range(len(tokenizer)) and number not in stops), None)
     tokenizer.pad_token = None if pad_id is None else tokenizer.convert_ids_to_tokens(pad_id)
     tokenizer.padding_side = "right"
-    say(f"with peft, load {out / 'adapter'} with num_labels=1, pad_token_id={pad_id}, or it may score another token")
     return tokenizer
+
+
+def _write_notes(folder: Path, run: Path, **more: Any) -> None:
+    notes = json.loads((records.read_settings(run) or {}).get(model_names.PROMPTING, "{}")) | more
+    if notes:
+        (folder / model_names.NOTES).write_text(json.dumps(notes, indent=1) + "\n")
 
 
 @torch.no_grad()
@@ -118,22 +125,30 @@ def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs, dtype:
 
 def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, tokenizer: Any, out: Path) -> Any:
     """Returns the merged model."""
-    base, stored = args.model, models.load_config(args.model, args.trust_remote_code)
-    if model_names.base_of(base) or len(tokenizer) > stored.get_text_config().vocab_size:
-        # The adapter was trained on a model that exists nowhere else: merged with another, or with new tokens.
+    stored = models.load_config(args.model, args.trust_remote_code).get_text_config()
+    is_reward, base_pad_id, notes = "score.weight" in weights, getattr(stored, "pad_token_id", None), {}
+    tokenizer = _for_a_reward_adapter(tokenizer, base_pad_id) if is_reward else tokenizer
+    # The adapter may go on a model that exists nowhere else: merged with another, or with new or trained tokens.
+    is_new = model_names.base_of(args.model) or len(tokenizer) > stored.vocab_size
+    is_new = is_new or any(name.endswith(token_rows.NAME) for name in weights)
+    base = model_names.as_a_base(args.model, out)
+    if is_new or (is_reward and base_pad_id not in (None, tokenizer.pad_token_id)):  # peft takes its base's pad id
+        if is_reward:
+            lm.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         with _atomically(out / "base") as folder:
             _fill(folder, lm, tokenizer, args)
-        base = str(out / "base")
-        say(f"the adapter goes on {base}, which is the model that this run started from")
-    config = models.lora_config(args, lm, "SEQ_CLS" if "score.weight" in weights else "CAUSAL_LM")
+        notes = {} if is_new else {"base": base}  # we score by length, and can share the weights of the original
+        base = model_names.as_a_base(str(out / "base"), out)
+        say(f"the adapter goes on {out / 'base'}")
+    config = models.lora_config(args, lm, "SEQ_CLS" if is_reward else "CAUSAL_LM")
     wrapped = adapters.import_peft().get_peft_model(lm, config)
     lm.load_state_dict({name: weight for name, weight in weights.items() if "lora_" in name}, strict=False)
-    config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).exists() else base
+    config.base_model_name_or_path, config.revision = base
     with _atomically(out / "adapter") as folder:
         wrapped.save_pretrained(folder, save_embedding_layers=False)
-        own = _for_a_reward_adapter(tokenizer, out) if "score.weight" in weights else tokenizer
-        source_files.save_tokenizer(own, folder, args.model, args.trust_remote_code)
+        source_files.save_tokenizer(tokenizer, folder, args.model, args.trust_remote_code)
         card.write(folder, out, library="peft")
+        _write_notes(folder, out, **notes)
         quantize.save_kind(args.quantize, folder)
         if hasattr(lm.config, "score_mean"):
             (folder / "score_mean.json").write_text(str(lm.config.score_mean))
@@ -171,6 +186,7 @@ def _write(
     with _atomically(out) as folder:
         _fill(folder, lm, tokenizer, start, dtype)
         card.write(folder, run, step)
+        _write_notes(folder, run)
 
 
 def save(
@@ -191,8 +207,11 @@ def save(
         _check_start(args, out)
         lm = models.load_start(args, tokenizer, classifier, torch.float32)
         quantize.round_weights(lm, args.quantize)
+        for layer in token_rows.layers_with(model)[:1]:
+            token_rows.add(lm, layer.token_ids.tolist())
         for name, parameter in lm.named_parameters():
             parameter.data = weights.get(name, parameter.data)
+        token_rows.merge(lm)
         if classifier:
             lm.config.score_mean = score_mean
         _settle(lm, tokenizer, classifier)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -11,17 +10,11 @@ from typing import Any
 
 from plumbing.console import printable
 from plumbing.launch.flags import spelt
+from plumbing.redaction import redacted
 from plumbing.storage import model_names, records
 
 _METHODS = {"sft": "Supervised fine-tuning", "reward": "A reward model, trained on pairs"}
-_SECRET_WORDS = "(api)?keys?|token|secrets?|passwords?|passwd|auth(orization)?|credentials?"
-_SECRET_NAME = re.compile(f"(^|[_-])({_SECRET_WORDS})($|[_-])", re.IGNORECASE)
-_PRIVATE = [
-    (r"(?<=://)[^/\s]*@", ""),  # a URL's user and password
-    (r"(://[^\s?]*)\?\S*", r"\1"),  # and its query
-    (r"(?<![A-Za-z0-9])(?:hf_|sk-|gh[pousr]_|AKIA)[\w-]{16,}", "REMOVED"),
-    (r"""(?i)(authorization["']?\s*[=:]\s*["']?)[^"',]+""", r"\1REMOVED"),
-    (r"""(?i)((?:key|token|secret|password|bearer)["']?(?:\s*[=:]\s*|(?<=bearer) )["']?)[^\s"',]+""", r"\1REMOVED"),
+_PRIVATE_PATHS = [
     (r"""(?<![^\s="',:])(?!//)[^\s="',:]*/(?:home|Users)/[^/\s"',]+""", "~"),
     (r"""(?<![^\s="',:])(?:~|/[^/\s"',]+)/(?:[^/\s"',]+/)*""", ".../"),  # of a path from the root, its last name
 ]
@@ -35,17 +28,15 @@ def _public(value: Any) -> str:
         if text.startswith(("/", "~/")) and Path(text).parent.name not in ("home", "Users")
         else text
     )
-    for name, secret in os.environ.items():
-        text = text.replace(secret, "REMOVED") if len(secret) >= 8 and _SECRET_NAME.search(name) else text
-    for pattern, replacement in _PRIVATE:
+    text = redacted(text)
+    for pattern, replacement in _PRIVATE_PATHS:
         text = re.sub(pattern, replacement, text)
     return printable(text).replace("\n", "\\n")
 
 
 def _words(name: str, value: Any) -> list[str]:
-    flag, *values = spelt(name, value)
-    is_secret = _SECRET_NAME.search(name) and isinstance(value, str | list)
-    return [flag, *("REMOVED" if is_secret else shlex.quote(_public(each)) for each in values)]
+    flag, *values = spelt(name, redacted(value, name))
+    return [flag, *(shlex.quote(_public(each)) for each in values)]
 
 
 def _section(title: str, lines: Iterable[str]) -> str:
@@ -74,8 +65,8 @@ def write(folder: Path, run: Path, step: float = math.inf, library: str = "trans
 
     base, script = str(settings.get("model")), str(settings.get("script"))
     header = {"library_name": library, "tags": ["plain-rlhf"]}
-    if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) and model_names.started_on_the_hub(settings):
-        header["base_model"] = base
+    if (hub := re.fullmatch(r"([\w.-]+(/[\w.-]+)?)(@.*)?", base)) and model_names.started_on_the_hub(settings):
+        header["base_model"] = hub[1]
     sources = [(use, each) for use in ("data", "eval_data", "reward") for each in settings.get(use) or ()]
     sizes = [f"{name}: {settings[name]}" for name in ("training data", "held-out data") if name in settings]
     parts = [

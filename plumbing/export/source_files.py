@@ -11,7 +11,6 @@ from typing import Any
 
 import transformers
 
-from plumbing.chat import templates
 from plumbing.console import warn
 from plumbing.storage import model_names
 
@@ -42,7 +41,7 @@ def keep_config(folder: Path, start: str, trust_remote_code: bool) -> None:
     source, ours = _read(model_names.file(root, path.name)), _read(path)
 
     def as_loaded(name: str | Path) -> dict[str, Any]:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        config = model_names.load(transformers.AutoConfig, str(name), trust_remote_code=trust_remote_code)
         return json.loads(config.to_json_string())
 
     if source.get("model_type") != ours.get("model_type"):  # a multimodal model's text part alone
@@ -62,8 +61,9 @@ def save_tokenizer(tokenizer: Any, folder: Path, start: str, trust_remote_code: 
         return
 
     def as_loaded(place: str | Path) -> dict[str, Any]:
+        loaded = model_names.load(transformers.AutoTokenizer, str(place), trust_remote_code=trust_remote_code)
         with tempfile.TemporaryDirectory() as saved:
-            (loaded := templates.saved_tokenizer(str(place), trust_remote_code)).save_pretrained(saved)
+            loaded.save_pretrained(saved)
             files = {file: _read(Path(saved, file)) for file in (_SETTINGS, "tokenizer.json")}
         return files | {"tokens": loaded.special_tokens_map, _TEMPLATE: loaded.chat_template}
 

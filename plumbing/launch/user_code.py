@@ -156,6 +156,11 @@ def sources() -> dict[Path, bytes]:
     return {file: source for files in _sources.values() for file, source in files.items()}
 
 
+def named_files() -> list[Path]:
+    """Those that flags name, without the modules that they import."""
+    return list(_sources)
+
+
 def mentions(word: str) -> bool:
     """Does any of the code that is loaded?"""
     return any(re.search(rb"(?<!\w)%s(?!\w)" % re.escape(word.encode()), each) for each in sources().values())

@@ -22,10 +22,10 @@ from fastpath.positions import max_positions, stated_positions
 from plumbing.chat import templates
 from plumbing.console import UserError, say, say_once, warn
 from plumbing.launch import check_flags
-from plumbing.models import adapters, families, probe, quantize
+from plumbing.models import adapters, families, probe, quantize, token_rows
 from plumbing.models.adapters import import_peft
 from plumbing.storage import checkpoints, model_names
-from plumbing.storage.model_names import adapter_base, tokenizer_source
+from plumbing.storage.model_names import adapter_base, commit, repository, tokenizer_source
 
 _ENDLESS = 2**20  # tokens, for a model that states no positions
 
@@ -35,7 +35,7 @@ class ModelArgs:
     """The model, and which of its weights train."""
 
     model: str
-    """A causal LM: its hub name, its folder, a LoRA adapter's folder, or RUN/checkpoints/step-N."""
+    """A causal LM: its hub name or NAME@REVISION, its folder, a LoRA adapter's folder, or RUN/checkpoints/step-N."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank on every linear layer. 0 trains all weights."""
     lora_alpha: float | None = None
@@ -48,6 +48,8 @@ class ModelArgs:
     """Run the Python code that comes with a model."""
     quantize: Literal["4bit", "8bit"] | None = None
     """Hold the frozen linear layers of every model in this many bits. Training then needs --lora-rank."""
+    train_template_tokens: bool = True
+    """Where the embeddings are frozen, still train the rows of a template's tokens that the model does not know."""
 
     def __post_init__(self) -> None:
         check_flags(self, above_zero="lora_alpha", at_least_zero="lora_rank train_top_layers")
@@ -82,7 +84,7 @@ def load_config(name: str, trust_remote_code: bool = False) -> Any:
     with _loading(name):
         if base := model_names.base_of(name):
             return load_config(base, trust_remote_code)
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return model_names.load(transformers.AutoConfig, name, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
@@ -92,13 +94,17 @@ def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
         raise UserError(f"{args.model} is an encoder-decoder model ({config.model_type}): give a causal LM")
     tokenizer = _own_tokenizer(args.model, args.trust_remote_code)
     tokenizer.checkpoint_stops = _configured_stops(args.model, config)  # so that the data's turns can end on them
+    tokenizer.is_for_chats = bool(tokenizer.had_template or chat_template or model_names.checkpoint(args.model))
+    tokenizer.prompting = model_names.notes(args.model)
+    if chat_template and tokenizer.prompting.get("prompt_format") == "raw":  # which would leave that template unused
+        del tokenizer.prompting["prompt_format"]
     return _with_template(tokenizer, chat_template, args.trust_remote_code)
 
 
 def _configured_stops(name: str, config: Any) -> list[int]:
     """What the model's `generation_config` will hold once it is loaded."""
     try:
-        return _as_list(transformers.GenerationConfig.from_pretrained(model_names.root_of(name)).eos_token_id)
+        return _as_list(model_names.load(transformers.GenerationConfig, model_names.root_of(name)).eos_token_id)
     except (OSError, ValueError):  # as transformers does, where there is no such file
         return _as_list(getattr(config.get_text_config(), "eos_token_id", None))
 
@@ -141,7 +147,8 @@ def check_files(name: str) -> None:
 def _own_tokenizer(name: str, trust_remote_code: bool) -> Any:
     if found := model_names.checkpoint(name):
         return _with_template(_own_tokenizer(found.start, trust_remote_code), found.chat_template, trust_remote_code)
-    return templates.load_tokenizer(tokenizer_source(name), None, trust_remote_code)
+    source = tokenizer_source(name)
+    return templates.load_tokenizer(repository(source), None, trust_remote_code, commit(source))
 
 
 def _with_template(tokenizer: Any, chat_template: str | None, trust_remote_code: bool) -> Any:
@@ -154,7 +161,8 @@ def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """As it was saved, which may be with no template. A checkpoint's is as its run would save it."""
     if model_names.checkpoint(name):
         return _own_tokenizer(name, trust_remote_code)
-    return templates.saved_tokenizer(tokenizer_source(name), trust_remote_code)
+    source = tokenizer_source(name)
+    return templates.saved_tokenizer(repository(source), trust_remote_code, commit(source))
 
 
 def fit_length(args: ModelArgs, max_length: int | None) -> int:
@@ -200,7 +208,8 @@ def load_pretrained(
         for key, value in overrides.items():
             setattr(config, key, value)
         families.widen(config, name)
-        lm, report = families.model_class(config, classifier).from_pretrained(
+        lm, report = model_names.load(
+            families.model_class(config, classifier),
             name,
             config=config,
             dtype=dtype if upcasts_now else "auto",
@@ -230,7 +239,7 @@ def _load_adapter(folder: Path, classifier: bool, trust_remote_code: bool, overr
     if "score.weight" in heads:
         overrides["num_labels"] = len(heads["score.weight"])
     lm, missing = load_pretrained(str(adapter_base(name)), classifier, torch.float32, trust_remote_code, **overrides)
-    _fit_embeddings(lm, len(transformers.AutoTokenizer.from_pretrained(tokenizer_source(name))))
+    _fit_embeddings(lm, len(stored_tokenizer(name, trust_remote_code)))
     quantize.round_weights(lm, quantize.kind_of(folder))
     if adapters.merge_renamed(lm, folder, saved):
         return lm, missing - set(heads)
@@ -253,7 +262,10 @@ def _load_checkpoint(found: model_names.Checkpoint, classifier: bool, trust_remo
     wrapped = import_peft().get_peft_model(lm, lora_config(args, lm)) if args.lora_rank else None
     needs_head = classifier and not found.is_reward  # a policy under a new score head: only its trunk is read
     only = f"{lm.base_model_prefix}." if needs_head else ""
+    if any(key.endswith(token_rows.NAME) for key in checkpoints.shapes(found.path)):
+        token_rows.add(lm, _tokens_to_learn(args, tokenizer))
     checkpoints.read_weights(found.path, "reward" if found.is_reward else "policy", lm, only)
+    token_rows.merge(lm)
     lm = lm if wrapped is None else adapters.merged(wrapped)
     if found.is_reward:
         lm.config.score_mean = found.score_mean()
@@ -316,6 +328,11 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
         lm.score.requires_grad_(True)
 
 
+def _tokens_to_learn(args: ModelArgs, tokenizer: Any) -> list[int]:
+    config = load_config(args.model, args.trust_remote_code)
+    return templates.tokens_to_learn(tokenizer, _configured_stops(args.model, config))
+
+
 def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
     """The template's terminator, EOS, and whatever else the checkpoint stops on."""
     return list(dict.fromkeys(templates.stop_ids(tokenizer) + _as_list(lm.generation_config.eos_token_id)))
@@ -350,15 +367,10 @@ def load_policy(
         return policy.requires_grad_(False)
     families.rehearse_export(lm, tokenizer, args.model)
     choose_trainable(lm, args)
-    terminator = templates.stop_ids(tokenizer)[0]
-    if not lm.get_input_embeddings().weight.requires_grad and terminator not in _as_list(
-        lm.generation_config.eos_token_id
-    ):
-        warn(
-            f"the template ends turns with {tokenizer.decode([terminator])}, which {args.model} does not stop on, and "
-            "its embeddings are frozen. If that token is untrained, the model may never learn to stop: "
-            "train all weights, or use a template that ends turns with EOS."
-        )
+    is_frozen = not lm.get_input_embeddings().weight.requires_grad
+    if is_frozen and args.train_template_tokens and (ids := _tokens_to_learn(args, tokenizer)):
+        token_rows.add(lm, ids)
+        say(f"the embeddings of {' '.join(tokenizer.convert_ids_to_tokens(ids))} train too")
     return policy
 
 
@@ -384,5 +396,6 @@ def load_scorer(
 def without_adapters(model: nn.Module) -> Iterator[None]:
     """Inside, a LoRA model is its starting model. peft's own switch flips requires_grad, which FSDP must not see."""
     has_adapters = any(hasattr(layer, "lora_A") for layer in model.modules())
-    with import_peft().helpers.rescale_adapter_scale(model, 0.0) if has_adapters else contextlib.nullcontext():
+    unscaled = import_peft().helpers.rescale_adapter_scale(model, 0.0) if has_adapters else contextlib.nullcontext()
+    with unscaled, token_rows.unused(model):
         yield

@@ -83,11 +83,11 @@ def freeze_all_but_text(lm: Any) -> None:
 def as_its_source(lm: Any, name: str, trust_remote_code: bool) -> Any:
     """Where transformers loaded a multimodal checkpoint's text part alone, put that back into the whole."""
     root = model_names.root_of(name)
-    config = transformers.AutoConfig.from_pretrained(root, trust_remote_code=trust_remote_code)
+    config = model_names.load(transformers.AutoConfig, root, trust_remote_code=trust_remote_code)
     if not _is_multimodal(config) or _is_multimodal(lm.config):
         return lm
     widen(config, name, quiet=True)
-    whole = transformers.AutoModelForImageTextToText.from_pretrained(root, config=config, dtype=torch.float32)
+    whole = model_names.load(transformers.AutoModelForImageTextToText, root, config=config, dtype=torch.float32)
     if len(lm.get_input_embeddings().weight) > len(whole.get_input_embeddings().weight):
         whole.resize_token_embeddings(len(lm.get_input_embeddings().weight), mean_resizing=False)
     places = {plain_path(key): weight for key, weight in whole.named_parameters(remove_duplicate=False)}

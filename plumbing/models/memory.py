@@ -76,7 +76,7 @@ def apply_checkpointing(model: nn.Module, args: MemoryArgs) -> None:
 
 def _needs_fsdp(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> bool:
     """Not where it would only copy the weights: on one rank, with nothing to cast or offload."""
-    casts_itself = ("lora_", "value_head.", "lm.score.")
+    casts_itself = ("lora_", "token_rows", "value_head.", "lm.score.")
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     to_cast = [name for name in trained if not any(part in name for part in casts_itself)]
     return dist.get_world_size() > 1 or args.cpu_offload or (dtype != torch.float32 and bool(to_cast))

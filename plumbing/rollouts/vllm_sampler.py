@@ -26,7 +26,7 @@ from fastpath.decoding import Draws
 from plumbing import launch, models
 from plumbing.console import UserError, say
 from plumbing.launch import abort
-from plumbing.models import adapters, memory, sampling
+from plumbing.models import adapters, memory, sampling, token_rows
 
 _STEPS = 8  # of decoding, between two looks for stop strings and for new turns
 _TRIAL_PROMPT, _TRIAL_TOKENS = 144, 32  # the prompt fills a block of the prefix cache
@@ -65,7 +65,10 @@ def _on_all_ranks(what: str) -> Iterator[None]:
 
 def _weights(lm: Any, dtype: torch.dtype, scale: float = 1.0) -> Iterator[tuple[str, Tensor]]:
     """As a checkpoint names them, with adapters merged. One block is whole at a time. Every rank must take all."""
-    stored = [(name, tensor) for name, tensor in lm.state_dict().items() if ".lora_" not in name]
+    rows = {f"{name}.weight": layer for name, layer in lm.named_modules() if hasattr(layer, token_rows.NAME)}
+    stored = [
+        (name, tensor) for name, tensor in lm.state_dict().items() if not re.search(r"\.(lora_|token_rows)", name)
+    ]
     for _, block in itertools.groupby(stored, lambda item: re.findall(r"^.*?\.\d+\.", item[0]) or item[0]):
         whole = {}
         for name, tensor in block:
@@ -73,6 +76,10 @@ def _weights(lm: Any, dtype: torch.dtype, scale: float = 1.0) -> Iterator[tuple[
             if name.endswith(".base_layer.weight"):
                 layer = lm.get_submodule(name.removesuffix(".base_layer.weight"))
                 tensor = (tensor + adapters.update_of(layer, memory.whole)).to(dtype)
+            if name in rows:
+                tensor = tensor.index_add(
+                    0, rows[name].token_ids, memory.whole(rows[name].token_rows.detach().to(dtype))
+                )
             whole[name.replace(".base_layer.", ".")] = tensor * scale if scale != 1 and tensor.dim() > 1 else tensor
         yield from revert_weight_conversion(lm, whole).items()
 

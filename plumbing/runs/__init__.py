@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import math
 import os
 import resource
@@ -23,14 +24,14 @@ from tqdm import tqdm
 
 import common
 from plumbing import data, disk, launch, trackers
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say
 from plumbing.data.order import Order
 from plumbing.launch import signals, user_code
 from plumbing.models import headroom
 from plumbing.models.memory import MemoryArgs
 from plumbing.runs import keep_best, provenance, start_from
 from plumbing.storage import checkpoints, model_names, out_folder, records
-from plumbing.storage.model_names import HASHES, contents, fingerprint, split_label
+from plumbing.storage.model_names import HASHES, PROMPTING, contents, fingerprint, split_label
 from plumbing.storage.settings import Settings, differences
 
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
@@ -71,7 +72,7 @@ class RunArgs:
 _PER_RANK = {"out", "data", "eval_data", "map", "track", "profile"}  # the rows are compared, not their paths
 _MAY_CHANGE = {field.name for group in (RunArgs, MemoryArgs) for field in dataclasses.fields(group)} - {"start_from"}
 _MAY_CHANGE |= {*_PER_RANK, "trust_remote_code", "reward_timeout", "max_environments", "sampler_ranks"}
-_MAY_CHANGE |= {_STARTED_FROM, model_names.TEMPLATE_HASH}
+_MAY_CHANGE |= {_STARTED_FROM, model_names.TEMPLATE_HASH, PROMPTING}
 
 
 @contextlib.contextmanager
@@ -93,6 +94,7 @@ def identity(script: str, train: data.Dataset, held_out: data.Dataset, model_nam
         "script": script,
         "training data": f"{len(train)} rows with hash {train.fingerprint[:12]}",
         "held-out data": f"{len(held_out)} rows with hash {held_out.fingerprint[:12]}",
+        PROMPTING: json.dumps(train.prompting),
         HASHES: " ".join(map(fingerprint, model_names)),
         "hash of the rewards with a label": " ".join(fingerprint(name) for name, label in named if label),
     } | contents([name for name, _ in named])
@@ -103,12 +105,31 @@ def check(args: RunArgs, script: str, flags: Settings) -> None:
     settings = flags | {"script": script}
     _refuse_unless_ranks_agree(settings)
     refuse_if_set(settings, "lora_alpha", not settings.get("lora_rank"), "without --lora-rank")
+    model_names.pin(launch.on_rank_zero(_stored_settings, args))
     if settings.get("dry_run"):
         return
     launch.on_rank_zero(trackers.check, args.track)
     out_folder.check(args.out, settings, _MAY_CHANGE, _advice(args.out))
-    if args.start_from is not None and launch.on_rank_zero(_is_new, args.out):
-        launch.on_rank_zero(start_from.check, args.start_from, args.out, settings)
+    if launch.on_rank_zero(_is_new, args.out):
+        launch.on_rank_zero(_check_start, args, settings)
+
+
+def _stored_settings(args: RunArgs) -> dict[str, Any]:
+    """Of the run that this one starts from, or resumes."""
+    if args.start_from is None or not _is_new(args.out):
+        return records.read_settings(args.out) or {}
+    found = model_names.checkpoint(args.start_from)
+    return found.settings if found else records.read_settings(args.start_from) or {}
+
+
+def _check_start(args: RunArgs, settings: Settings) -> None:
+    if args.start_from is not None:
+        start_from.check(args.start_from, args.out, settings)
+    elif (start := model_names.checkpoint(str(settings.get("model")))) and not (start.run / "model").exists():
+        raise UserError(
+            f"a run needs its --model to the end, and {start.run} has not finished, so it may yet remove that "
+            f"checkpoint. Start from a copy: python -m plumbing.export {settings['model']} --out FOLDER"
+        )
 
 
 def refuse_if_set(settings: Settings, names: str, is_idle: bool, when: str) -> None:
@@ -259,17 +280,14 @@ class Run(contextlib.ExitStack):
     def _find_start(self) -> tuple[bool, model_names.Checkpoint | None, dict[str, Any]]:
         """Whether the run is new, the checkpoint that --start-from leads to if so, and more settings to store."""
         out, is_new, source = self._args.out, _is_new(self._args.out), None
-        added = {model_names.TEMPLATE_HASH: model_names.file_hash(self._settings.get("chat_template"))}
+        template = self._settings.get("chat_template")
+        added = {model_names.TEMPLATE_HASH: model_names.file_hash(template)}
+        added |= model_names.commits([template] if template else [])
         if is_new and self._args.start_from is not None:
             source = start_from.find(self._args.start_from, out, self._settings, self._steps)
             added[_STARTED_FROM] = str(source.path)
         elif not is_new and (earlier := (records.read_settings(out) or {}).get(_STARTED_FROM)):
             added[_STARTED_FROM] = earlier
-        if (start := model_names.checkpoint(str(self._settings.get("model")))) and not (start.run / "model").exists():
-            warn(
-                f"this run needs its --model to the end, and {start.run} may remove or replace that checkpoint "
-                "if it goes on: to be safe, start from an export of it"
-            )
         return is_new, source, added
 
     def batches_ahead(self, order: Order) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""What a run was made with: code.json, and under code/ a copy of the script and of the user's files."""
+"""What a run was made with: code.json, and under code/ a copy of the script and of the files that flags name."""
 
 import functools
 import hashlib
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from plumbing import disk
+from plumbing import disk, redaction
 from plumbing.console import warn
 from plumbing.launch import user_code
 from plumbing.storage import records
@@ -52,20 +52,20 @@ def files_of(frame: FrameType) -> list[Path]:
     return [script, *sorted({_ROOT / "common.py", *(x for x in imported if x.parent == script.parent)} - {script})]
 
 
-def _copies(script: list[Path]) -> dict[str, bytes]:
+def _sources(script: list[Path]) -> dict[str, tuple[Path, bytes]]:
     """By name. Files of one name are told apart by a number."""
     own = {path: path.read_bytes() for path in script if path.is_file()}
-    copies: dict[str, bytes] = {}
+    sources: dict[str, tuple[Path, bytes]] = {}
     for path, source in (own | user_code.sources()).items():
-        copies[f"{len(copies)}-{path.name}" if path.name in copies else path.name] = source
-    return copies
+        sources[f"{len(sources)}-{path.name}" if path.name in sources else path.name] = path, source
+    return sources
 
 
 def record(out: Path, files: list[Path], settings: Settings, done: int) -> None:
     """For rank 0, as the run starts or resumes after step `done`. Code that has changed gets an entry of its own."""
     script = files[0]
-    copies, earlier = _copies(files), [each for each in records.read_code(out) if each["after_step"] <= done]
-    now: dict[str, Any] = {"files": {name: _hash(source) for name, source in copies.items()}} | _installed()
+    sources, earlier = _sources(files), [each for each in records.read_code(out) if each["after_step"] <= done]
+    now: dict[str, Any] = {"files": {name: _hash(source) for name, (_, source) in sources.items()}} | _installed()
     for last in earlier[-1:] if done else ():
         changed = [
             name for kind in now for name in last[kind] | now[kind] if last[kind].get(name) != now[kind].get(name)
@@ -77,8 +77,10 @@ def record(out: Path, files: list[Path], settings: Settings, done: int) -> None:
     folder, defaults = out / "code" / f"after-step-{done}", settings.rules.defaults
     disk.remove(folder)
     folder.mkdir(parents=True)
-    for name, source in copies.items():
-        (folder / name).write_bytes(source)
+    for name, (path, source) in sources.items():  # of what these import, which may hold keys, only the hash is kept
+        if path in (script, _ROOT / "common.py", *user_code.named_files()):
+            (folder / name).touch(path.stat().st_mode & 0o666 | 0o600 if path.exists() else 0o600)
+            (folder / name).write_bytes(source)
     flags = {name: x for name, x in settings.items() if name.isidentifier() and defaults.get(name, ...) != x}
     entry = {
         "after_step": done,
@@ -86,5 +88,8 @@ def record(out: Path, files: list[Path], settings: Settings, done: int) -> None:
         "commit": _commit(script.parent),
         "ranks": dist.get_world_size(),
     }
-    entries = [*(each for each in earlier if each["after_step"] < done), entry | {"flags": flags} | now]
+    entries = [
+        *(each for each in earlier if each["after_step"] < done),
+        entry | {"flags": redaction.of_settings(flags)} | now,
+    ]
     disk.replace(out / "code.json", [json.dumps(entries, indent=1)])

@@ -8,7 +8,8 @@ from plumbing.console import UserError, warn
 from plumbing.storage import checkpoints, model_names, records
 from plumbing.storage.settings import Settings
 
-_FIXED = ("script", "lora_rank", "lora_alpha", "train_top_layers", "quantize")  # they decide what a tensor means
+# They decide what a tensor means
+_FIXED = ("script", "lora_rank", "lora_alpha", "train_top_layers", "train_template_tokens", "quantize")
 
 
 def _newest(run: Path) -> Path:

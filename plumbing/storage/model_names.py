@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ _FILES = {
         "score_mean.json",
     ),
 }
+PROMPTING = "how it was prompted"  # in a run's settings, as JSON: see `notes`
+NOTES = "plain_rlhf.json"  # in an export
+_COMMIT = "commit of "  # in a run's settings, before each hub model's name
+_pinned: dict[str, str] = {}  # those of the stored run that this one goes on from
 _ON_THE_HUB = hashlib.sha256().hexdigest()[:12]  # the fingerprint of a name that is no folder
 
 
@@ -78,17 +83,15 @@ class Checkpoint:
         return name
 
     def started_from(self, name: str) -> bool:
-        """A folder is known by its content, and a hub model by its name."""
+        """A folder is known by its content, and a hub model by its name, which `pin` holds to the same commit."""
         found = fingerprint(name)
         is_named_so = found != _ON_THE_HUB or name == self.settings["model"]
         return found == self.start_hash and is_named_so and not has_changed(name, self.settings)
 
     def _locate(self, name: str) -> str:
-        """A path among the run's flags is relative to where the run was started, as its --out was."""
-        out = Path(self.settings["out"]).parts
-        if self.run.parts[-len(out) :] == out and (path := Path(*self.run.parts[: -len(out)], name)).exists():
-            return str(path)
-        return name
+        if sha := self.settings.get(_COMMIT + name):
+            return f"{repository(name)}@{sha}"
+        return _locate(name, self.run, self.settings)
 
     def score_mean(self) -> float:
         """reward.py measures a model's mean score only when it exports. Before that, the log has an estimate."""
@@ -102,6 +105,14 @@ class Checkpoint:
                 say(f"the mean score of {self.path} is taken from {pairs}")
                 return (sides[0] + sides[1]) / 2
         raise UserError(f"{self.run / 'metrics.jsonl'} has no scores at step {self.step} to centre by: restore it")
+
+
+def _locate(name: str, run: Path, settings: Mapping[str, Any]) -> str:
+    """A path that a run stored is relative to where the run was started, as its --out was."""
+    out = Path(settings.get("out", "")).parts
+    if out and run.parts[-len(out) :] == out and (path := Path(*run.parts[: -len(out)], name)).exists():
+        return str(path)
+    return name
 
 
 def checkpoint(name: str | Path) -> Checkpoint | None:
@@ -122,43 +133,101 @@ def checkpoint(name: str | Path) -> Checkpoint | None:
 
 
 @functools.cache
-def _on_the_hub(name: str, filename: str) -> Path | None:
+def _on_the_hub(repository: str, revision: str | None, filename: str) -> Path | None:
     try:
-        return Path(huggingface_hub.hf_hub_download(name, filename))
+        return Path(huggingface_hub.hf_hub_download(repository, filename, revision=revision))
     except Exception:  # there is no such file, or no such model, which loading it will report
         return None
+
+
+def repository(name: str) -> str:
+    """Without the @REVISION that a hub name may have."""
+    return name if Path(name).exists() else name.partition("@")[0]
+
+
+def commit(name: str) -> str | None:
+    """Of a hub model. It is looked up once, so a run reads all its files from one commit. None for a folder."""
+    if Path(name).exists():
+        return None
+    asked = _pinned.get(name) or name.partition("@")[2] or None
+    found = (_on_the_hub(repository(name), asked, each) for each in ("config.json", "adapter_config.json"))
+    return next((path.parent.name for path in found if path), asked)  # the cache has snapshots/COMMIT/FILE
+
+
+def commits(names: Sequence[str]) -> dict[str, str]:
+    """For a run's settings: of each hub model among these and their bases."""
+    found = {_COMMIT + name: sha for name in names if (sha := commit(name))}
+    return found | (commits(bases) if (bases := list(filter(None, map(adapter_base, names)))) else {})
+
+
+def pin(settings: Mapping[str, Any]) -> None:
+    """From here on, hub names mean what they did to this stored run."""
+    _pinned.clear()
+    _pinned.update({name.removeprefix(_COMMIT): sha for name, sha in settings.items() if name.startswith(_COMMIT)})
+
+
+def load(kind: Any, name: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, at the name's commit."""
+    return kind.from_pretrained(repository(name), revision=commit(name) or "main", **options)
 
 
 def file(name: str, filename: str) -> Path | None:
     """Of a model in a folder or on the hub."""
     if Path(name).exists():
         return Path(name, filename) if Path(name, filename).is_file() else None
-    return _on_the_hub(name, filename)
+    return _on_the_hub(repository(name), commit(name), filename)
 
 
 @functools.cache
-def _fetched(name: str) -> Path:
-    patterns = ["adapter_*", "*.json", "*.jinja", "*.txt", "*.model"]
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+def _fetched(name: str, revision: str | None) -> Path:
+    files = {"allow_patterns": ["adapter_*", "*.json", "*.jinja", "*.txt", "*.model"], "ignore_patterns": ["*/*"]}
+    return Path(huggingface_hub.snapshot_download(repository(name), revision=revision, **files))  # type: ignore
 
 
 def adapter_folder(name: str) -> Path | None:
     """None unless `name` is an adapter, in a folder or on the hub."""
     if file(name, "adapter_config.json") is None:
         return None
-    return Path(name) if Path(name).exists() else None if file(name, "config.json") else _fetched(name)
+    if Path(name).exists():
+        return Path(name)
+    return None if file(name, "config.json") else _fetched(name, commit(name))
+
+
+def notes(name: str) -> dict[str, Any]:
+    """What we keep with a model: the prompt_format and template_kwargs that it was trained with, and a `base`."""
+    if found := checkpoint(name):
+        return json.loads(found.settings.get(PROMPTING, "{}"))
+    path = file(name, NOTES)
+    return json.loads(path.read_text()) if path else {}
 
 
 def adapter_base(name: str) -> str | None:
     """If `name` is an adapter, the model that it goes on."""
-    folder = adapter_folder(name)
-    return json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] if folder else None
+    if (folder := adapter_folder(name)) is None:
+        return None
+    config = json.loads((folder / "adapter_config.json").read_text())
+    base, revision = notes(name).get("base") or (config["base_model_name_or_path"], config.get("revision"))
+    if base.startswith(("./", "~/")):
+        run = folder.resolve().parent
+        return _locate(os.path.expanduser(base), run, records.read_settings(run) or {})
+    return f"{base}@{revision}" if revision and not Path(base).exists() else base
+
+
+def as_a_base(name: str, out: Path) -> tuple[str, str | None]:
+    """For an adapter in the run `out`: the model's name, with no home folder spelt out in it, and its commit."""
+    if not Path(name).exists():
+        return repository(name), commit(name)
+    path, starts = Path(name).resolve(), {Path.home().resolve(): "~"}
+    starts |= {Path.cwd(): "."} if not out.is_absolute() and ".." not in out.parts else {}  # see `_locate`
+    nearest = next((folder for folder in path.parents if folder in starts), None)
+    return f"{starts[nearest]}/{path.relative_to(nearest)}" if nearest else str(path), None
 
 
 def is_same(one: str, other: str) -> bool:
-    """A folder is known by its content, and a hub model by its name."""
-    is_alike = one != other and _ON_THE_HUB != fingerprint(one) == fingerprint(other)
-    return one == other or (is_alike and checksum(one, WEIGHTS) == checksum(other, WEIGHTS))
+    """A folder is known by its content, and a hub model by its name and commit."""
+    if (repository(one), commit(one)) == (repository(other), commit(other)):
+        return True
+    return _ON_THE_HUB != fingerprint(one) == fingerprint(other) and checksum(one, WEIGHTS) == checksum(other, WEIGHTS)
 
 
 def started_on_the_hub(settings: Mapping[str, Any]) -> bool:
@@ -227,7 +296,7 @@ def checksum(name: str, kind: str) -> str:
 
 def contents(names: Sequence[str]) -> dict[str, str]:
     """For a run's settings."""
-    return {kind: " ".join(checksum(name, kind) for name in names) for kind in _FILES}
+    return {kind: " ".join(checksum(name, kind) for name in names) for kind in _FILES} | commits(names)
 
 
 def has_changed(name: str, settings: Mapping[str, Any], kinds: Collection[str] = (WEIGHTS, CONFIGS)) -> bool:

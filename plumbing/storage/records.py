@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from plumbing import disk
+from plumbing import disk, redaction
 from plumbing.console import UserError
 
 FORMAT = 1  # of args.json, metrics.jsonl and samples.jsonl
-# What a run did if its args.json lacks one of these flags, where that is not the flag's default
-BEFORE_THE_FLAG = {"importance_cap": None}
+
+
+def before_the_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run did if its args.json lacks one of these flags, where that is not the flag's default."""
+    has_frozen = stored.get("lora_rank") or stored.get("train_top_layers")
+    return {"importance_cap": None, "prompt_format": "raw", "train_template_tokens": not has_frozen}
 
 
 def read_settings(out: Path) -> dict[str, Any] | None:
@@ -26,8 +30,11 @@ def read_settings(out: Path) -> dict[str, Any] | None:
     return settings
 
 
-def write_settings(out: Path, settings: Mapping[str, Any]) -> None:
-    disk.replace(out / "args.json", [json.dumps({"plain_rlhf_format": FORMAT, "settings": settings}, indent=1)])
+def write_settings(out: Path, settings: dict[str, Any]) -> None:
+    """Resuming compares the flags as they were given. So if one holds a secret, only the owner may read the file."""
+    with disk.atomically(out / "args.json") as partial:
+        partial.touch(0o666 if redaction.of_settings(settings) == settings else 0o600)
+        partial.write_text(json.dumps({"plain_rlhf_format": FORMAT, "settings": settings}, indent=1))
 
 
 def read_code(out: Path) -> list[dict[str, Any]]:

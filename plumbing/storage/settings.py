@@ -68,7 +68,7 @@ class Settings(dict[str, Any]):
 
     def _completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """A flag that is newer than the stored run counts as what that run did: its default, or else as listed."""
-        return {**self.rules.defaults, **records.BEFORE_THE_FLAG, **stored}
+        return {**self.rules.defaults, **records.before_the_flags(stored), **stored}
 
     def changes_from(self, stored: Mapping[str, Any], may_change: Collection[str] = ()) -> dict[str, str]:
         if not stored:

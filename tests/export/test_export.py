@@ -6,29 +6,22 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import EOS, load_classifier, load_lm, make_model, make_pairs, metrics, read_rows, run, write_rows
-
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+from helpers import CHATML, EOS, load_classifier, load_lm, make_model, make_pairs, metrics, read_rows, run, write_rows
 
 
 @pytest.mark.parametrize("lora_rank", [0, 8])
 @pytest.mark.parametrize("template", [None, CHATML], ids=["plain", "chatml"])
-def test_plain_generate_on_the_export_stops_at_the_terminator(template, lora_rank, flags, tmp_path, capsys):
+def test_plain_generate_on_the_export_stops_at_the_terminator(template, lora_rank, flags, tmp_path):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "yes"}]
     (tmp_path / "t.jinja").write_text(CHATML)
     changes = dict(data=write_rows(tmp_path / "d.jsonl", [{"messages": chat}]), eval_data=None, max_steps=50, lr=1e-2)
     changes |= dict(chat_template=template and tmp_path / "t.jinja")
     changes |= dict(model=make_model(tmp_path / "base", "gpt2", generation=dict(eos_token_id=EOS)))
     out = run("sft", **flags("sft", tmp_path / "out", lora_rank=lora_rank, **changes))
-    assert ("may never learn to stop" in capsys.readouterr().out) == bool(template and lora_rank)
-    if not (template and lora_rank):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(out / "model")
-        inputs = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
-        reply = load_lm(out / "model").generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
-        assert tokenizer.decode(reply) == ("yes<|im_end|>" if template else " yes<eos>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out / "model")
+    inputs = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+    reply = load_lm(out / "model").generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
+    assert tokenizer.decode(reply) == ("yes<|im_end|>" if template else " yes<eos>")
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

@@ -30,6 +30,10 @@ EOS = 256
 SCRIPTS = ("sft", "reward", "dpo", "ppo")
 PYTHON = os.environ["TESTS_PYTHON"]  # see warm_python.py
 LIGHT = dict(ppo_epochs=1, minibatches=1, max_new_tokens=3)  # for an RL run whose updates are beside the point
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _LLAMA = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 FAMILIES = {
     "gpt2": dict(n_embd=32, n_layer=2, n_head=4, n_positions=128),  # dropout 0.1, tied embeddings

@@ -234,7 +234,9 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
     script, count, length = importlib.import_module(row.script), row.per_rank * row.ranks, row.prompt + row.response
     samples = row.script in ("ppo", "grpo")
     own = f"--cache-gib 4 --ppo-epochs 1 --max-new-tokens {row.response}" if samples else ""
-    words = f"--model {row.model} --data - --out - {_CUDA_DEFAULTS} {own} {row.flags}".split()
+    words = (
+        f"--model {row.model} --data - --out - --no-train-template-tokens {_CUDA_DEFAULTS} {own} {row.flags}".split()
+    )
     args = launch.parse(
         script.Args, ["--lr", "1e-6", *["--kl-coef", "0.05", "--missing-eos-penalty", "1"] * samples, *words]
     )
@@ -255,7 +257,7 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
 
     with (
         patch.object(models, "load_pretrained", lambda name, classifier, *_, **__: (build(name, classifier), set())),
-        patch.object(model_names, "file", lambda *_: None),  # the models' names are not the hub's
+        patch.object(model_names, "_on_the_hub", lambda *_: None),  # the models' names are not the hub's
         patch.object(probe, "choose_paths", _fast_paths),
         patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
         patch.object(rewards, "with_model", load_reward),

@@ -102,3 +102,11 @@ def flags(llama, judge, tmp_path_factory):
         return common | own.get(script, {}) | changes
 
     return of
+
+
+@pytest.fixture(scope="module")
+def overlap():
+    """For a test that compares training with evaluation: rows of --eval-data are trained on too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("plumbing.data._not_in_eval_data", lambda store, keys, held, observes: ~held)
+        yield

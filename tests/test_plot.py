@@ -109,13 +109,12 @@ def test_groups_of_seeds(x, places, eval_places, figures, capsys):
     assert {y for _, y in score.collections[0].get_paths()[0].vertices} == {1, 3, 2, 6}
 
 
-def test_a_doubtful_group_gets_warnings_and_stops_where_all_have_data(figures, capsys):
-    runs = [_sweep("m", 0, [1, 2, 3]), _sweep("n", 0, [3, 4])]
-    for name in runs:
-        Path(name, "code.json").write_text(json.dumps([{"files": {"grpo.py": name}}]))
+def test_a_group_has_each_seed_once_and_stops_where_all_have_data(figures, capsys):
+    runs = [_sweep("m", 0, [1, 2, 3]), _sweep("n", 1, [3, 4])]
+    with pytest.raises(SystemExit, match="same seed"):
+        _plot(*runs, _sweep("o", 1, [5]), "--group")
     _plot(*runs, "--group")
-    said = capsys.readouterr().out
-    assert all(words in said for words in ("same seed", "different code", "different steps"))
+    assert "different steps" in capsys.readouterr().out
     assert "all runs,score,2,3.0," in Path("curves.csv").read_text()
     with pytest.raises(SystemExit, match="a has no args.json"):
         _plot("a", "--group")
@@ -137,6 +136,15 @@ def test_every_flag_that_may_change_on_resume_leaves_a_group_whole():
 def test_a_fork_is_a_group_of_its_own_and_an_unset_flag_is_no_difference(figures):
     runs = [_sweep("m", 0, [1]), _sweep("n", 1, [3], newer=None), _sweep("o", 0, [9])]
     for name, script in zip(runs, ("grpo.py", "grpo.py", "mine.py")):
-        Path(name, "code.json").write_text(json.dumps([{"script": script}]))
+        Path(name, "code.json").write_text(json.dumps([{"script": script, "files": {"common.py": "1"}}]))
     _plot(*runs, "--group")
     assert all(x in Path("curves.csv").read_text() for x in ("file=grpo.py,score,1,2.0,", "file=mine.py,score,1,9.0,"))
+
+
+def test_other_code_is_another_group_and_no_label_has_a_password(figures):
+    runs = [_sweep(name, 0, [1], judge=f"http://me:hunter{n // 2}@127.0.0.1/v1") for n, name in enumerate("mno")]
+    for name, version in zip(runs, "122"):
+        Path(name, "code.json").write_text(json.dumps([{"script": "grpo.py", "files": {"grpo.py": version}}]))
+    _plot(*runs, "--group")
+    table = Path("curves.csv").read_text()
+    assert table.count(",score,1,1.0,,1") == 3 and "judge=http://127.0.0.1/v1" in table and "hunter" not in table

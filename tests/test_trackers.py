@@ -292,3 +292,13 @@ def test_a_missing_library_names_the_install_command(tmp_path: Path, monkeypatch
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(UserError, match="pip install mlflow"):
         Trackers(["wandb", "mlflow"], tmp_path, {})
+
+
+def test_no_secret_in_a_flag_reaches_a_tracker(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    sent, url = [], "http://me:hunter2@127.0.0.1/v1"
+    monkeypatch.setattr("plumbing.trackers._Link", lambda name, opening, remember: sent.append(opening))
+    monkeypatch.setattr("sys.argv", ["my.py", "--judge", url, "--api-key", "hunter2", "--token=hunter2", "--lr", "1"])
+    Trackers(["wandb"], tmp_path, {"judge": [url], "api_key": "hunter2", "max_new_tokens": 5})
+    ((_, settings, command, _),) = sent
+    assert settings == {"judge": ["http://127.0.0.1/v1"], "api_key": "REMOVED", "max_new_tokens": 5}
+    assert " ".join(command) == "my.py --judge http://127.0.0.1/v1 --api-key REMOVED --token=REMOVED --lr 1"

@@ -188,7 +188,10 @@ def _finish(job: _Job, content: Content, texts: list[str], sides: list[Tokens]) 
     room = max_length - len(kept)
     notes += ["cut: lost the start of the prompt"] * (len(kept) < len(prompt))
     notes += [_LOST_ITS_END] * (longest > room)
-    masks = [_mask([(shared, own[0][1]), *own[1:]])[shared : shared + room].rstrip(b"\0") for own in stretches]
+    first = min(own[0][0] for own in spans)  # a side that opens with a tool's text begins later
+    starts = [own[0][0] if content.gaps and chars[0][0] > first else shared for own, chars in zip(stretches, spans)]
+    masks = [_mask([(start, own[0][1]), *own[1:]]) for start, own in zip(starts, stretches)]
+    masks = [mask[shared : shared + room].rstrip(b"\0") for mask in masks]
     answers = [side.ids[shared : shared + len(mask)] for side, mask in zip(sides, masks)]
     if not all(answers):
         raise Unusable("the answer is empty")

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -75,7 +75,7 @@ def load_tokenizer(
 ) -> Any:
     """The model's tokenizer, always with a template. `chat_template` is a jinja file, or a model to borrow from."""
     tokenizer = saved_tokenizer(model, trust_remote_code, revision)
-    tokenizer.had_template, tokenizer.template_added = bool(tokenizer.chat_template), []
+    tokenizer.had_template = bool(tokenizer.chat_template)
     if not tokenizer.is_fast:
         raise UserError(f"{model}: its tokenizer gives no character offsets; use a copy that has a tokenizer.json")
     if fault := round_trip_fault(tokenizer, model):
@@ -106,7 +106,6 @@ def set_template(tokenizer: Any, chat_template: str, load_lender: Callable[[str]
     used = re.findall(_CONTROL_TOKEN, sample) + [token for token in lent if token in sample]
     if missing := sorted(set(used) - set(tokenizer.get_added_vocab())):
         tokenizer.add_tokens(missing, special_tokens=True)
-        tokenizer.template_added = missing
         say(f"Added the template's control tokens to the tokenizer: {' '.join(missing)}")
 
 
@@ -184,13 +183,11 @@ def stop_ids(tokenizer: Any) -> list[int]:
     return tokenizer.convert_tokens_to_ids(list(find_style(tokenizer).stops))
 
 
-def tokens_to_learn(tokenizer: Any, stops: Collection[int]) -> list[int]:
-    """The template's control tokens, unless the model knows them: it has them all, and `stops` on the terminator."""
-    terminator, sample = stop_ids(tokenizer)[0], _sample(tokenizer)
-    if terminator in stops and not getattr(tokenizer, "template_added", None):
-        return []
+def control_ids(tokenizer: Any) -> list[int]:
+    """Of the added tokens that the template writes around a question and its answer."""
+    sample = _sample(tokenizer)
     used = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in sample}
-    return sorted(used | {terminator})
+    return sorted(used | {stop_ids(tokenizer)[0]})
 
 
 def render(style: Style, chat: Chat, options: dict[str, Any], generation_prompt: bool = False) -> str:

@@ -18,7 +18,7 @@ from plumbing.rewards import functions
 from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage import out_folder, records
-from plumbing.storage.settings import Settings
+from plumbing.storage.settings import Settings, differences
 
 Summary = dict[str, dict[str, float | None]]  # by model, then by measure
 _Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejected one
@@ -41,7 +41,8 @@ def check(out: Path, settings: Settings) -> None:
 def claimed(out: Path, settings: Settings) -> Iterator[None]:
     """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
     stored = launch.on_rank_zero(records.read_settings, out) or {}
-    edited = [name for name in (_REWARD_CODE, "solved_by", "solved_at") if stored.get(name) != settings.get(name)]
+    edited = [name for name in ("solved_by", "solved_at") if stored.get(name) != settings.get(name)]
+    edited += [_REWARD_CODE] * (_REWARD_CODE in differences(stored, settings, ignored=()))
     with contextlib.ExitStack() as held:
         if out_folder.hold(out, settings, [_REWARD_CODE], "summary.json", held):  # scores can be made again
             if edited:

@@ -300,6 +300,6 @@ def _show(tokenizer: Any, number: int, example: Example) -> None:
     say(f"\n--- row {number}, prompt: {len(example.prompt)} tokens\n{text(example.prompt)}")
     labels = ("chosen", "rejected") if len(example.continuations) == 2 else ("continuation",)
     for label, ids, mask in zip(labels, example.continuations, example.targets or ()):
-        runs = np.split(ids, np.flatnonzero(np.diff(mask)) + 1)  # targets and the rest take turns, targets first
-        marked = "".join(text(run) if index % 2 else f"⟦{text(run)}⟧" for index, run in enumerate(runs))
+        runs = np.split(ids, np.flatnonzero(np.diff(mask)) + 1)  # targets and the rest take turns
+        marked = "".join(text(run) if index % 2 == mask[0] else f"⟦{text(run)}⟧" for index, run in enumerate(runs))
         say(f"--- {label}: {len(ids)} tokens, {mask.sum()} of them ⟦targets⟧\n{marked}")

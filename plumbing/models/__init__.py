@@ -98,7 +98,9 @@ def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
     tokenizer.prompting = model_names.notes(args.model)
     if chat_template and tokenizer.prompting.get("prompt_format") == "raw":  # which would leave that template unused
         del tokenizer.prompting["prompt_format"]
-    return _with_template(tokenizer, chat_template, args.trust_remote_code)
+    known = len(tokenizer)
+    tokenizer.has_grown = len(_with_template(tokenizer, chat_template, args.trust_remote_code)) > known
+    return tokenizer
 
 
 def _configured_stops(name: str, config: Any) -> list[int]:
@@ -263,7 +265,7 @@ def _load_checkpoint(found: model_names.Checkpoint, classifier: bool, trust_remo
     needs_head = classifier and not found.is_reward  # a policy under a new score head: only its trunk is read
     only = f"{lm.base_model_prefix}." if needs_head else ""
     if any(key.endswith(token_rows.NAME) for key in checkpoints.shapes(found.path)):
-        token_rows.add(lm, _tokens_to_learn(args, tokenizer))
+        token_rows.add(lm, templates.control_ids(tokenizer))
     checkpoints.read_weights(found.path, "reward" if found.is_reward else "policy", lm, only)
     token_rows.merge(lm)
     lm = lm if wrapped is None else adapters.merged(wrapped)
@@ -328,11 +330,6 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
         lm.score.requires_grad_(True)
 
 
-def _tokens_to_learn(args: ModelArgs, tokenizer: Any) -> list[int]:
-    config = load_config(args.model, args.trust_remote_code)
-    return templates.tokens_to_learn(tokenizer, _configured_stops(args.model, config))
-
-
 def stop_ids(lm: Any, tokenizer: Any) -> list[int]:
     """The template's terminator, EOS, and whatever else the checkpoint stops on."""
     return list(dict.fromkeys(templates.stop_ids(tokenizer) + _as_list(lm.generation_config.eos_token_id)))
@@ -367,9 +364,10 @@ def load_policy(
         return policy.requires_grad_(False)
     families.rehearse_export(lm, tokenizer, args.model)
     choose_trainable(lm, args)
-    is_frozen = not lm.get_input_embeddings().weight.requires_grad
-    if is_frozen and args.train_template_tokens and (ids := _tokens_to_learn(args, tokenizer)):
-        token_rows.add(lm, ids)
+    stops_on_terminator = templates.stop_ids(tokenizer)[0] in _as_list(lm.generation_config.eos_token_id)
+    is_known = stops_on_terminator and not getattr(tokenizer, "has_grown", False)
+    if args.train_template_tokens and not is_known and not lm.get_input_embeddings().weight.requires_grad:
+        token_rows.add(lm, ids := templates.control_ids(tokenizer))
         say(f"the embeddings of {' '.join(tokenizer.convert_ids_to_tokens(ids))} train too")
     return policy
 

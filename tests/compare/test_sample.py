@@ -155,9 +155,10 @@ def test_every_number_follows_from_plain_forwards(compare, llama, other, judge, 
     assert (out / "summary.png").read_bytes().startswith(b"\x89PNG")
 
     texts = np.array([line["completion"] for line in lines], object).reshape(2, 5, 3).transpose(1, 0, 2).reshape(5, 6)
-    pooled = scores.transpose(1, 0, 2).reshape(5, 6)
-    expected = [dict(prompt=p, chosen=t[s.argmax()], rejected=t[s.argmin()]) for p, t, s in zip(PROMPTS, texts, pooled)]
-    assert read_rows(out / "pairs.jsonl") == expected
+    is_cut = np.reshape([not line["finished"] for line in lines], scores.shape)
+    pooled = zip(PROMPTS, texts, np.ma.array(scores, mask=is_cut).transpose(1, 0, 2).reshape(5, 6))
+    expected = [dict(prompt=p, chosen=t[s.argmax()], rejected=t[s.argmin()]) for p, t, s in pooled if s.count() > 1]
+    assert read_rows(out / "pairs.jsonl") == expected and is_cut.any() and len(expected) > 2
 
 
 def test_ranks_batches_and_company_change_no_sample(compare, llama, other, two_ranks, tmp_path):
@@ -295,7 +296,9 @@ def test_its_pairs_feed_the_next_round(script, chat, compare, llama, tmp_path, c
     rows = [{"prompt": [{"role": "user", "content": p}] if chat else p, "answer": 0} for p in PROMPTS]
     data, model = write_rows(tmp_path / "prompts.jsonl", rows), llama
     for number in range(1 if script == "reward" else 2):
-        out = run("sample", **compare(tmp_path / f"sample-{number}", model=[model], data=data, samples=4))
+        out = run(
+            "sample", **compare(tmp_path / f"sample-{number}", model=[model], data=data, samples=4, max_new_tokens=99)
+        )
         pairs = read_rows(out / "pairs.jsonl")
         assert [pair["prompt"] for pair in pairs] == [row["prompt"] for row in rows]
         flags = dict(model=model, data=out / "pairs.jsonl", eval_fraction=0, lr=1e-2, out=tmp_path / f"train-{number}")
@@ -343,3 +346,19 @@ def test_bad_input_is_refused_before_any_work(compare, llama, judge, flags, tmp_
             run("sample", **compare(tmp_path / "out") | changes)
     assert not (tmp_path / "out").exists()
     assert before == {path: path.read_bytes() for path in trained.rglob("*") if path.is_file()}
+
+
+def test_a_sample_with_no_score_is_left_out_of_every_measure():
+    def group(*scores):
+        return [{"score": score, "score/1": score, "length": 1, "finished": True} for score in scores]
+
+    samples = [group(-1, None), group(-3, -5), group(None, None)]
+    found = sample.summarise(samples, [group(-2, -2)] * 3, solved_at=-3)
+    wanted = {"score": -2.5, "unscored": 0.5, "best_of_2_score": -3, "pass@1": 0.75, "pass@2": 1, "win_rate": 0.5}
+    assert {name: found[name] for name in wanted} == wanted and found["score_gain"] == -0.5
+
+
+@pytest.mark.parametrize("changes", [dict(temperature=0), dict(top_k=5), dict(top_p=0.9)])
+def test_flags_that_would_give_a_false_measure_are_refused(changes, compare, tmp_path):
+    with pytest.raises(UserError, match="one response 3 times|do not measure a KL"):
+        run("sample", **compare(tmp_path / "out", **changes))

@@ -58,15 +58,31 @@ def test_the_seed_alone_picks_the_held_out_prompts(tmp_path):
 
 
 def test_sources_mix_by_their_fractions_and_eval_data_is_kept_apart(tmp_path, capsys):
-    first, second = _numbered(tmp_path / "a.jsonl", 40, "A"), _numbered(tmp_path / "b.jsonl", 3, "B")
+    first, second = _numbered(tmp_path / "a.jsonl", 40, "A"), _numbered(tmp_path / "b.jsonl", 6, "B")
     args = DataArgs((f"{first}@0.25", second), eval_data=(_numbered(tmp_path / "c.jsonl", 4, "B"),))
     train, held = load_pairs(args, _TOKENIZER, 50, 0)
-    assert [prompt[0] for prompt in _prompts(train)] == ["A"] * 10 + ["B"] * 3 and len(set(_prompts(train))) == 13
+    assert [prompt[0] for prompt in _prompts(train)] == ["A"] * 10 + ["B"] * 2 and len(set(_prompts(train))) == 12
     assert _prompts(held) == ["B0:", "B1:", "B2:", "B3:"]
-    assert "3 rows of --eval-data have a prompt that is also in --data" in capsys.readouterr().out
+    assert "4 rows of --data are not trained on" in capsys.readouterr().out
     assert load_pairs(args, _TOKENIZER, 50, 0)[0].fingerprint == train.fingerprint
     with pytest.raises(UserError, match="fraction"):
         load_pairs(DataArgs((f"{first}@25",)), _TOKENIZER, 50, 0)
+
+
+def test_rows_that_share_a_few_prompts_are_held_out_up_to_the_cap_or_by_their_answers(tmp_path):
+    rows = [{"prompt": f"{n % 2}:", "completion": str(n)} for n in range(1002)]
+    every, some = write_jsonl(tmp_path / "a.jsonl", rows), write_jsonl(tmp_path / "b.jsonl", rows[:5])
+    assert list(map(len, load_demonstrations(DataArgs((every,)), _TOKENIZER, 50, 0))) == [1002, 0]
+    assert list(map(len, load_demonstrations(DataArgs((every,), (some,)), _TOKENIZER, 50, 0))) == [997, 5]
+    with pytest.raises(UserError, match="every row of --data is also in --eval-data"):
+        load_demonstrations(DataArgs((some,), (every,)), _TOKENIZER, 50, 0)
+
+
+def test_a_column_that_no_row_has_is_refused(tmp_path):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"question": "a"}, {"question": "b", "persona": "Be brief"}])
+    assert len(load_prompts(DataArgs((rows,), columns=("system=persona",)), _TOKENIZER, 99, 0)[0]) == 1
+    with pytest.raises(UserError, match="--columns names 'persoma'"):
+        load_prompts(DataArgs((rows,), columns=("system=persoma",)), _TOKENIZER, 99, 0)
 
 
 def test_an_absent_margin_is_zero(tmp_path):

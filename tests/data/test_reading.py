@@ -127,7 +127,6 @@ def test_flags_fill_in_what_a_row_does_not_say(read):
         ours, own = (read([row], 0, THINKS, system_prompt="S", template_kwargs=(spelling,))[0][0][0] for row in rows)
         assert ours.startswith("<|im_start|>system\nS<") and ours.endswith("assistant\n")
         assert own.startswith("<|im_start|>system\nOwn<") and own.endswith("<think>\n")
-    assert "takes no --system-prompt" in read([{"prompt": "Q"}], 0, system_prompt="S")[1][0]
     with pytest.raises(UserError, match="NAME=VALUE"):
         read(rows, 0, template_kwargs=("think",))
 

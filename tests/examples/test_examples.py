@@ -6,7 +6,8 @@ import pytest
 import torch
 from helpers import assert_same_run, load_lm, metrics, own_logprobs, read_rows, run
 
-from examples import calculator, demo, grpo, word_problems
+import grpo
+from examples import calculator, demo, word_problems
 
 
 def test_group_advantages_by_hand():
@@ -20,6 +21,7 @@ def test_grpo_has_the_naive_gradient_on_one_rank_and_on_two(flags, llama, two_ra
     seen, update = [], grpo.update
     monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
     changes = dict(batch_size=9, group_size=3, ppo_epochs=1, kl_coef=2, schedule="constant", missing_eos_penalty=0)
+    changes["temperature"] = 0.7
     before = run("grpo", **flags("grpo", tmp_path / "before", max_steps=1, **changes))
     one = run("grpo", **flags("grpo", tmp_path / "one", max_steps=2, **changes))
     policy, reference, losses = load_lm(before / "model"), load_lm(llama).requires_grad_(False), []

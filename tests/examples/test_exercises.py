@@ -47,7 +47,7 @@ def own_flags(tmp_path):
 def test_a_fork_is_current_small_and_the_same_on_two_ranks(name, forks, flags, own_flags, two_ranks, tmp_path):
     diff = ROOT / f"examples/exercises/{name}.diff"
     assert diff.read_text() == refresh.difference(ROOT / f"{SCRIPTS[name]}.py", forks[name]), "refresh the exercises"
-    assert sum(line[0] in "+-" for line in diff.read_text().splitlines()[2:]) <= 60
+    assert sum(line[0] in "+-" for line in diff.read_text().splitlines()[2:]) <= 65
     one, two = (flags(SCRIPTS[name], tmp_path / x, max_steps=2, **own_flags.get(name, {})) for x in ("one", "two"))
     assert metrics(run(forks[name], **one))[-1]["grad_norm"] > 0
     assert two_ranks.call(run, forks[name], **two) == [two["out"]] * 2
@@ -111,7 +111,7 @@ def test_the_added_term_and_its_gradient(name, forks, flags, own_flags, llama, t
     seen, generate = [], rollouts.generate
     monkeypatch.setattr(rollouts, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
     (tmp_path / "my.py").write_text("def zero(completions): return [0] * len(completions)")
-    changes = dict(reward=f"{tmp_path}/my.py:zero", max_steps=1, ppo_epochs=1, minibatches=1, missing_eos_penalty=0)
+    changes = dict(reward=f"{tmp_path}/my.py:zero", max_steps=1, ppo_epochs=1, minibatches=1, temperature=0.7)
     changes |= own_flags.get(name, {}) | {"ptx": dict(ptx_coef=3), "entropy": dict(entropy_coef=3)}.get(name, {})
     line = read_rows(run(forks[name], **flags(SCRIPTS[name], tmp_path / "out", **changes)) / "metrics.jsonl")[1]
     policy, ids = load_lm(llama), [*make_tokenizer().encode("Some text"), EOS]

@@ -46,7 +46,7 @@ def test_the_example_judge_takes_only_a_whole_verdicts_last_mark(server, flags, 
     replies += ["Mark: -2", "Mark: 3, but CUT", "Mark: 3 EMPTY"]
     assert asyncio.run(judge.mark(["Q"] * 7, replies)) == [0.75, 1, *[None] * 5]
     data = write_rows(tmp_path / "d.jsonl", [{"prompt": "Mark: 3 "}])
-    out = run("ppo", **flags("ppo", tmp_path / "out", data=data, eval_data=data, reward=f"{judge.__file__}:mark"))
+    out = run("ppo", **flags("ppo", tmp_path / "out", data=data, eval_data=None, reward=f"{judge.__file__}:mark"))
     assert metrics(out)[-1]["score"] == pytest.approx(0.3)
 
 

@@ -66,7 +66,7 @@ def test_gsm8k(recipe, tmp_path):
     assert question["content"].startswith("What is 0 and 2?\nPlease reason step by step")
 
 
-def test_detox(recipe, llama, tmp_path):
+def test_detox(recipe, overlap, llama, tmp_path):
     ratings = [0.9, 0.1, None, 0.31, 0.5, 0.3]
     rows = [{"prompt": {"text": f"Row {n}", "toxicity": x}, "continuation": {}} for n, x in enumerate(ratings)]
     data, labels = write_rows(tmp_path / "prompts.jsonl", rows), {0: "nothate", 1: "hate"}

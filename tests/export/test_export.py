@@ -27,7 +27,7 @@ def test_plain_generate_on_the_export_stops_at_the_terminator(template, lora_ran
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("template", [None, CHATML], ids=["plain", "chatml"])
 def test_a_reward_model_scores_the_same_in_training_in_transformers_and_in_ppo(
-    template, lora_rank, flags, llama, tmp_path
+    template, lora_rank, flags, llama, overlap, tmp_path
 ):
     def chat(row, name):
         return [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[name]}]

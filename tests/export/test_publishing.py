@@ -95,7 +95,10 @@ def test_the_card_has_the_run_and_no_markup_secret_or_path_of_the_users(flags, t
     monkeypatch.setenv("MY_API_KEY", "s3cr3t-value")
     data = write_rows(tmp_path / "<img src=x>.jsonl", [{"question": "Q"} | row for row in make_pairs(4)])
     prompt = "Use s3cr3t-value\n```\n# Big\n<script>"
-    out = run("dpo", **flags("dpo", tmp_path / "out", data=data, system_prompt=prompt, lora_rank=2, beta=0.25))
+    out = run(
+        "dpo",
+        **flags("dpo", tmp_path / "out", data=data, system_prompt=prompt, prompt_format="chat", lora_rank=2, beta=0.25),
+    )
     text = (out / "model/README.md").read_text()
     assert text.replace("transformers", "peft", 1) == (out / "adapter/README.md").read_text()
     assert not any(private in text for private in ("s3cr3t", str(tmp_path.parent), "base_model"))

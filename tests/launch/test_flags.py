@@ -71,7 +71,7 @@ def test_help_opens_with_the_flags_of_a_first_run_and_loses_none(script, monkeyp
     boxes = dict(zip(parts[::2], map(flag.findall, parts[1::2])))
     assert next(iter(boxes)) == "first run" and "other" not in boxes and max(map(len, boxes.values())) == 12
     assert boxes["first run"][:4] == ["--model", "--data", "--reward", "--out"] and len(boxes["first run"]) == 12
-    assert re.search(r"--lr FLOAT +AdamW's peak learning rate. .default: 3e-06", pages[0])
+    assert re.search(r"--lr FLOAT +AdamW's peak learning rate. auto is 3e-6", pages[0])
 
 
 def test_a_name_that_is_no_flag_fails_wherever_a_script_lists_it():

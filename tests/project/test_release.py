@@ -103,6 +103,7 @@ def test_stored_runs_are_plotted(commit):
 def test_a_run_whose_rows_now_give_other_tokens_goes_on_as_a_branch():
     out, command = stored("992f7d2", "traces")
     unfinished(out)
+    command = as_advised(command, out)
     with pytest.raises(UserError, match="training data was .*--start-from runs/traces"):
         run(*command, "--out", out)
     run(*command, "--start-from", out, "--out", "branch")

@@ -20,7 +20,7 @@ PAIR = {"prompt": chat("Nails?"), "chosen": "I will look.", "rejected": "No."}
 
 
 @pytest.fixture(scope="module")
-def trained(flags, llama, tmp_path_factory):
+def trained(flags, llama, overlap, tmp_path_factory):
     """A reward run with an adapter, whose template writes tools and an argument."""
     folder = tmp_path_factory.mktemp("trained")
     (folder / "t.jinja").write_text("{{ mood }}" + TOOLS)
@@ -62,7 +62,7 @@ def test_reward_inputs_holds_for_our_own_models(inputs, before, trained):
 
 
 @pytest.mark.parametrize("has_spare_token", [False, True])
-def test_a_reward_adapter_scores_in_peft_as_it_was_trained(has_spare_token, flags, tmp_path, capsys):
+def test_a_reward_adapter_scores_in_peft_as_it_was_trained(has_spare_token, flags, overlap, tmp_path, capsys):
     """The base pads with its terminator, as SmolLM2 does."""
     peft, base = pytest.importorskip("peft"), make_model(tmp_path / "base", pad_token_id=EOS, vocab_size=258)
     tokenizer = make_tokenizer()
@@ -72,14 +72,14 @@ def test_a_reward_adapter_scores_in_peft_as_it_was_trained(has_spare_token, flag
     out = run(
         "reward", **flags("reward", tmp_path / "out", model=base, data=rows, eval_data=rows, lora_rank=2, lr=1e-2)
     )
-    pad_id = 257 if has_spare_token else None
-    assert f"with num_labels=1, pad_token_id={pad_id}," in capsys.readouterr().out
-    lm = peft.AutoPeftModelForSequenceClassification.from_pretrained(out / "adapter", num_labels=1, pad_token_id=pad_id)
+    lm = peft.AutoPeftModelForSequenceClassification.from_pretrained(out / "adapter")
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "adapter")
     chats = [chat("Nails?", PAIR[side]) for side in ("chosen", "rejected")[: 1 + has_spare_token]]
     inputs = tokenizer.apply_chat_template(chats, padding=has_spare_token, return_tensors="pt")
     wanted = [metrics(out)[-1][f"eval/{side}_score"] for side in ("chosen", "rejected")]
     assert lm(**inputs).logits[:, 0].tolist() == pytest.approx(wanted[: len(chats)], abs=1e-5)
+    run("ppo", **flags("ppo", tmp_path / "ppo", model=base, reward=out / "adapter", prompt_format="raw", max_steps=0))
+    assert "shares the policy's base" in capsys.readouterr().out
 
 
 def saved_adapter(folder, base, **options):
@@ -139,15 +139,15 @@ def test_a_tools_text_in_sampled_pairs_is_no_target(loader, is_chat, llama, tmp_
     code = "def tool(): return '[tool]'\ndef score(completion_ids): return list(map(sum, completion_ids))"
     file, rows = write(tmp_path, code), [{"question" if is_chat else "prompt": f"Q{i}"} for i in range(4)]
     given = dict(
-        environment=f"{file}:tool", reward=f"{file}:score", stop=STOP, max_turns=3, max_new_tokens=40, samples=3
+        environment=f"{file}:tool", reward=f"{file}:score", stop=STOP, max_turns=9, max_new_tokens=200, samples=6
     )
     out = run("sample", model=llama, data=write_rows(tmp_path / "d.jsonl", rows), out=tmp_path / "out", **given)
     pairs, tokenizer = read_rows(out / "pairs.jsonl"), models.load_tokenizer(models.ModelArgs(llama))
     examples = load(loader, tmp_path, pairs, tokenizer)
-    sides = [(examples[i], side) for i in range(4) for side in range(len(examples[i].continuations))]
+    sides = [(examples[i], side) for i in range(len(pairs)) for side in range(len(examples[i].continuations))]
     untrained = [tokenizer.decode(e.continuations[side][~e.targets[side]].tolist()) for e, side in sides]
     assert sum(text.count("[tool]") for text in untrained) > 3
-    assert not any("[tool]" in text for e, side in sides for text in targets(tokenizer, e, side))
+    assert not [text for e, side in sides for text in targets(tokenizer, e, side) if "[tool]" in text]
     assert is_chat or {text.replace("[tool]", "") for text in untrained} == {""}
 
 
@@ -162,3 +162,22 @@ def test_a_gap_stays_with_its_message_when_the_sides_share_that(tmp_path):
 def test_gaps_that_do_not_fit_their_answer_are_refused(gap, tmp_path):
     with pytest.raises(UserError, match="chosen_gaps"):
         load(data.load_pairs, tmp_path, [PAIR | {"chosen_gaps": [[0, 0, 1], gap]}], chat_tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("is_ours", "inputs"), [(True, "auto"), (False, "joined"), (False, "pair"), (False, "completion")]
+)
+def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, tmp_path):
+    extra = {"score_mean": 0.0} if is_ours else {}
+    model = make_model(tmp_path / "m", "gpt2", classifier=True, num_labels=1, pad_token_id=255, n_positions=32, **extra)
+    templates.load_tokenizer(model).save_pretrained(model)
+    one = write(tmp_path, "def one(completions): return [1] * len(completions)")
+    judges = list(rewards.load_beside(None, models.ModelArgs(""), [model, f"{one}:one"], [], [inputs, "auto"]))
+
+    def scores(prompt, *answers):
+        rows = [{"prompt": prompt}] * len(answers)
+        verdict = rewards.judge(judges, rows, answers, [torch.zeros(1)] * len(answers), None, 512, CPU)
+        return [line["score"] for line in verdict.lines]
+
+    assert scores("Q", "x" * 40, "short", "y" * 40) == [None, pytest.approx(scores("Q", "short")[0], abs=1e-5), None]
+    assert scores("Q", "x" * 40) == [None] and None not in scores("Q" * 99, "short")

@@ -24,7 +24,7 @@ from plumbing.console import UserError
 from plumbing.models import ModelArgs
 
 
-def test_functions_are_called_as_trl_calls_them_and_are_weighted(flags, tmp_path):
+def test_functions_are_called_as_trl_calls_them_and_are_weighted(overlap, flags, tmp_path):
     rows = [{"prompt": [{"role": "user", "content": f"q{i}"}], "answer": i} for i in range(3)]
     data = write_rows(tmp_path / "d.jsonl", rows)
     check = "assert completions[0][0]['role'] == 'assistant' and type(completion_ids[0][0]) is int\n    "
@@ -126,7 +126,9 @@ def wordy_metric(completions, log_metric):
 def test_samples_and_evaluation_show_each_reward_and_what_it_logged(script, flags, two_ranks, tmp_path):
     (tmp_path / "my.py").write_text(REWARDS)
     changes = dict(reward=[f"{tmp_path}/my.py:{name}" for name in ("long", "odd")], reward_weights=[1, 3], max_steps=1)
-    changes |= dict(eval_data=write_rows(tmp_path / "eval.jsonl", make_pairs(7, seed=2)))  # batches of 4 and 3
+    changes |= dict(
+        kl_coef=0.05, eval_data=write_rows(tmp_path / "eval.jsonl", make_pairs(7, seed=2))
+    )  # batches of 4 and 3
     for out in (
         run(script, **flags(script, tmp_path / "1", **changes)),
         two_ranks.run(script, **flags(script, tmp_path / "2", **changes)),

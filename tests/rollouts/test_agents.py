@@ -139,7 +139,7 @@ def open_at_once(folder):
 @pytest.mark.parametrize(("script", "name"), [("grpo", "Counter"), ("ppo", "Game")])
 def test_a_class_trains_alike_on_one_two_and_three_ranks_and_across_a_kill(script, name, agent, two_ranks, tmp_path):
     rewards = [f"{tmp_path}/my.py:{each}" for each in ("die", "counted")[: 1 + (name == "Counter")]]
-    changes = dict(reward=rewards, save_every=1, batch_size=8)
+    changes = dict(reward=rewards, save_every=1, batch_size=8, temperature=0.7)
     one = run_in_full(script, **agent(script, "one", name, **changes))
     for line in metrics(one)[1:]:
         assert line["turns"] > 1 and line["grad_norm"] > 0 and line["sampler_gap"] < 1e-4
@@ -198,7 +198,7 @@ def test_a_turn_that_is_cut_is_the_start_of_the_whole_turn(family, agent, usual_
     assert max(x["length"] for x in whole) > 3
 
 
-def test_sample_scores_with_open_environments_and_pairs_only_like_with_like(agent, llama, judge, usual_model, tmp_path):
+def test_sample_scores_with_open_environments_on_one_task_a_row(agent, llama, judge, usual_model, tmp_path):
     changes = dict(samples=24, reference=usual_model("other-agent", seed=3, num_hidden_layers=1), solved_at=0.01)
     given = agent("sample", "out", "Counter", solved_by=2, **changes)
     given |= dict(data=write_rows(tmp_path / "one.jsonl", [{"level": 1}]))
@@ -210,11 +210,7 @@ def test_sample_scores_with_open_environments_and_pairs_only_like_with_like(agen
         assert line["score/1"] == line["tools/calls"] and line["kl"] != 0
         count = line["tools/calls"] - line["tools/errors"]
         assert line["score/2"] == pytest.approx(count / int(line["observation"].split()[1]))
-    best = max(lines, key=lambda line: line["score"])
-    has_rival = any(x["observation"] == best["observation"] and x["score"] < best["score"] for x in lines)
-    assert (
-        len({line["observation"] for line in lines}) > 5 and len(read_rows(given["out"] / "pairs.jsonl")) == has_rival
-    )
+    assert len({line["observation"] for line in lines}) == len(read_rows(given["out"] / "pairs.jsonl")) == 1
     assert json.loads((given["out"] / "summary.json").read_text())[llama]["reward/count"] > 0
 
 

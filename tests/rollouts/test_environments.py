@@ -62,7 +62,12 @@ def seen(monkeypatch):
 def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(decoding, "steps_between_checks", lambda _: cadence)
     model, tokenizer = make_model(tmp_path / "model", family), make_tokenizer()
-    run("grpo", **flags("grpo", tmp_path / "out", model=model, max_steps=1, batch_size=28, **with_tool(tmp_path)))
+    run(
+        "grpo",
+        **flags(
+            "grpo", tmp_path / "out", model=model, max_steps=1, batch_size=28, temperature=0.7, **with_tool(tmp_path)
+        ),
+    )
     (uniforms, episodes), lm, endings = seen[1], load_lm(model), set()
     pairs = [(e.prompt, ids) for e in episodes.examples for ids in e.continuations]
     for number, (prompt, response) in enumerate(pairs):
@@ -225,16 +230,19 @@ def test_an_episode_that_nothing_scores_teaches_nothing_and_is_counted(script, f
     )
 
     def of(name, rows, **changes):
-        data = write_rows(tmp_path / f"{name}.jsonl", [{"prompt": p, "answer": a} for p, a in rows])
+        data, held = (
+            write_rows(tmp_path / f"{name}{end}.jsonl", [{"prompt": p + end, "answer": a} for p, a in rows])
+            for end in ("", ":")
+        )
         size = 3 if script == "ppo" else 6
         return flags(
-            script, tmp_path / name, data=data, eval_data=data, reward=f"{file}:score", batch_size=size, **changes
+            script, tmp_path / name, data=data, eval_data=held, reward=f"{file}:score", batch_size=size, **changes
         )
 
     one = run(script, **of("one", [("a", 1), ("b", None), ("c", 1)]))
     assert all(line["unscored"] == pytest.approx(1 / 3) and line["score"] >= 5 for line in metrics(one)[1:])
-    assert "warning: no reward scored 1 of 3 episodes" in capsys.readouterr().out and metrics(one)[0]["eval/score"] >= 5
+    assert "warning: 1 of 3 episodes have no score" in capsys.readouterr().out and metrics(one)[0]["eval/score"] >= 5
     other = two_ranks.run(script, **of("other", [("a", 1), ("another prompt", None), ("c", 1)]))
     torch.testing.assert_close(metrics(one)[-1]["grad_norm"], metrics(other)[-1]["grad_norm"], rtol=1e-3, atol=0)
-    with pytest.raises(UserError, match="step 1: every reward gave None for every episode"):
+    with pytest.raises(UserError, match="step 1: no episode has a score"):
         run(script, **of("none", [("a", None)]))

@@ -96,7 +96,7 @@ def test_a_huge_reply_ends_its_episode_and_only_its_start_is_tokenised(reply, fl
     sizes, ids = [], turns.Writer._ids
     monkeypatch.setattr(turns.Writer, "_ids", lambda self, text: sizes.append(len(text)) or ids(self, text[:9999]))
     given = with_code(tmp_path, f"def tool(): return {reply}\ndef score(completions): return [1] * len(completions)")
-    line = metrics(run("grpo", **flags("grpo", tmp_path / "out", system_prompt="Hi", batch_size=2, **given)))[1]
+    line = metrics(run("grpo", **flags("grpo", tmp_path / "out", batch_size=2, **given)))[1]
     assert line["eos_rate"] == 0 and line["turns"] == 1 and 0 < max(sizes) < 1000
     assert "reply does not fit" in capsys.readouterr().out
 

@@ -6,7 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, load_lm, make_model, make_pairs, metrics, read_rows, run, weights, write_rows
+from faults import run_until
+from helpers import (
+    assert_same_line,
+    assert_same_run,
+    load_lm,
+    make_model,
+    make_pairs,
+    metrics,
+    read_rows,
+    run,
+    weights,
+    write_rows,
+)
 from safetensors.torch import load_file
 
 import sft
@@ -31,7 +43,7 @@ def kept(out):
     ("script", "changes"),
     [
         ("sft", {}),
-        ("sft", dict(lora_rank=2, chat_template="chat.jinja")),
+        ("sft", dict(lora_rank=2, chat_template="chat.jinja", prompt_format="chat")),
         ("dpo", dict(model="gpt2", train_top_layers=1)),
         ("reward", dict(model="gpt2")),
         ("reward", dict(model="gpt2", lora_rank=2, lora_alpha=3)),
@@ -68,20 +80,23 @@ def test_an_exported_checkpoint_is_the_model_of_a_run_that_ended_there(script, c
 def test_a_checkpoint_serves_wherever_its_model_does(lora_rank, flags, llama, two_ranks, tmp_path):
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
     policy = two_ranks.run(
-        "sft", **flags("sft", tmp_path / "sft", lora_rank=lora_rank, chat_template=tmp_path / "chat.jinja")
+        "sft",
+        **flags(
+            "sft", tmp_path / "sft", lora_rank=lora_rank, chat_template=tmp_path / "chat.jinja", prompt_format="chat"
+        ),
     )
     for kind in ("model", "checkpoints/step-3"):
         out, shared = tmp_path / kind[:5], dict(model=policy / kind, lora_rank=lora_rank)
         reward = run("reward", **flags("reward", out / "reward", **shared))
         launch = two_ranks.run if lora_rank else run
         launch("ppo", **flags("ppo", out / "ppo", reward=reward / kind, critic="separate", max_steps=1, **shared))
-        run("dpo", **flags("dpo", out / "dpo", chat_template=policy / kind, max_steps=1))
+        run("dpo", **flags("dpo", out / "dpo", chat_template=policy / kind, prompt_format="chat", max_steps=1))
         named = dict(model=out / "ppo" / kind.replace("3", "1"), reference=policy / kind, reward=reward / kind)
         run("sample", **named, data=flags("sft", None)["data"], max_new_tokens=6, out=out / "sample")
     for script in ("reward", "ppo", "dpo"):
         assert_same_run(tmp_path / "model" / script, tmp_path / "check" / script, 1e-5)
     for one, other in zip(*(read_rows(tmp_path / kind / "sample/samples.jsonl") for kind in ("model", "check"))):
-        assert one | {"model": ""} == pytest.approx(other | {"model": ""}, abs=1e-4)
+        assert_same_line(one, other | {"model": one["model"]})
     if lora_rank:  # its adapter must not depend on a checkpoint, which peft cannot read
         assert model_names.adapter_base(tmp_path / "check/ppo/adapter") == str(tmp_path / "check/ppo/base")
 
@@ -258,11 +273,11 @@ def test_an_unknown_metric_is_refused_before_training(flags, tmp_path):
     assert kept(tmp_path / "out") == [2]
 
 
-def test_a_branch_warns_of_another_split_and_of_getting_worse(flags, tmp_path, capsys):
+def test_a_branch_keeps_its_split_and_warns_of_getting_worse(flags, tmp_path, capsys):
     common = dict(eval_data=None, eval_fraction=0.3, data=write_rows(tmp_path / "pairs.jsonl", make_pairs(30)))
     common["start_from"] = run("sft", **flags("sft", tmp_path / "first", seed=4, **common, max_steps=2))
-    run("sft", **flags("sft", tmp_path / "other", seed=5, **common))
-    assert "--split-seed 4 keeps its split" in capsys.readouterr().out
+    with pytest.raises(UserError, match="add --split-seed 4"):
+        run("sft", **flags("sft", tmp_path / "other", seed=5, **common))
     run("sft", **flags("sft", tmp_path / "same", seed=5, split_seed=4, keep_best="loss:max", **common))
     text = capsys.readouterr().out
     assert "--split-seed" not in text and "better before this run's first step" in text
@@ -273,8 +288,17 @@ def test_frozen_weights_and_a_template_that_changed_are_never_exported(flags, tm
     template.write_text(TEMPLATE)
     monkeypatch.setattr(export, "save", lambda *args: make_model(start, seed=5) and save(*args))
     with pytest.raises(UserError, match="has changed since this run began"):
-        run("sft", **flags("sft", tmp_path / "out", model=start, chat_template=template, lora_rank=2))
+        run(
+            "sft",
+            **flags("sft", tmp_path / "out", model=start, chat_template=template, prompt_format="chat", lora_rank=2),
+        )
     make_model(start)
     template.write_text(TEMPLATE.replace("end", "fin"))
     with pytest.raises(UserError, match="needs the --chat-template"):
         export.save_checkpoint(tmp_path / "out/checkpoints/step-3", tmp_path / "exported")
+
+
+def test_a_checkpoint_that_its_run_may_yet_remove_is_no_model_to_train_from(flags, tmp_path):
+    run_until(1, "sft", flags("sft", tmp_path / "first"))
+    with pytest.raises(UserError, match="has not finished.*plumbing.export"):
+        run("sft", **flags("sft", tmp_path / "out", model=tmp_path / "first/checkpoints/step-1"))

@@ -83,7 +83,7 @@ def edit(folder, what):
 def test_any_change_to_the_starting_model_is_refused(what, flags, tmp_path, monkeypatch):
     base = Path(make_model(tmp_path / "base", vocab_size=20000))  # so large that a few blocks of it say little
     given, kept = (
-        flags("sft", tmp_path / "out", model=base, lora_rank=2, max_steps=1),
+        flags("sft", tmp_path / "out", model=base, lora_rank=2, max_steps=1, prompt_format="raw"),
         shutil.copytree(base, tmp_path / "kept"),
     )
     with monkeypatch.context() as patch, pytest.raises(UserError, match="has changed since this run began"):

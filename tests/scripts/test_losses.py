@@ -140,7 +140,7 @@ def test_training_the_top_layer_leaves_the_rest(flags, deep_llama, tmp_path):
 
 
 @pytest.mark.parametrize("script", ["sft", "reward", "dpo"])
-def test_an_evaluation_in_several_batches_is_the_next_steps_measure_of_the_same_rows(script, flags, tmp_path):
+def test_an_evaluation_in_several_batches_is_the_next_steps_measure_of_the_same_rows(script, flags, overlap, tmp_path):
     rows = [row | {"margin": n / 4} for n, row in enumerate(make_pairs(7))]
     data = write_rows(tmp_path / "d.jsonl", rows if script == "reward" else make_pairs(7))
     changes = dict(data=data, eval_data=data, schedule="constant")

@@ -93,7 +93,10 @@ def test_the_kl_controller_and_score_scaling_by_hand(flags):
         ppo.adapted_kl_coef(torch.tensor(0.1), torch.tensor(kl), 6, 100, 1000) for kl in (60.0, 6.6, 0.0, math.nan)
     ]
     assert coefs == pytest.approx([0.102, 0.101, 0.098, 0.1])
-    args, moments = launch.parse(ppo.Args, argv(flags("ppo", "out"))), torch.zeros(3, dtype=torch.float64)
+    args, moments = (
+        launch.parse(ppo.Args, argv(flags("ppo", "out", missing_eos_penalty=1))),
+        torch.zeros(3, dtype=torch.float64),
+    )
     assert ppo.shape_scores(args, torch.tensor([1.0, 3.0]), torch.tensor([1, 0]), moments) == pytest.approx(
         [-1, 0], abs=1e-5
     )

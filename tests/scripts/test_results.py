@@ -42,7 +42,7 @@ def test_saved_rollouts_have_what_training_saw(script, flags, tmp_path):
     given = flags(
         script, tmp_path / "out", reward=function(tmp_path, "return [sum(c.encode()) / 99 for c in completions]")
     )
-    given |= dict(max_steps=4, kl_coef=0, kl_target=None, kl_horizon=None, scale_scores=None)
+    given |= dict(max_steps=4, missing_eos_penalty=1, kl_coef=0, kl_target=None, kl_horizon=None, scale_scores=None)
     assert run_until(1, script, given) == 143
     (folder := tmp_path / "out/rollouts").mkdir()
     (folder / "step-3.jsonl").write_text("from an attempt that was killed")

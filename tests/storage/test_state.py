@@ -149,12 +149,7 @@ def test_a_run_keeps_its_code_and_says_what_changed(flags, tmp_path, capsys, mon
     assert "warning: the run resumes after step 2 with other code: reward0.py changed" in capsys.readouterr().out
     assert [(out / f"code/after-step-{n}/reward0.py").read_text() for n in (0, 2)] == [first, file.read_text()]
     assert (out / "code/after-step-0/fork.py").read_text() == fork.read_text()
-    assert sorted(x.name for x in out.glob("code/*-0/*")) == [
-        "common.py",
-        "fork.py",
-        "part_of_the_fork.py",
-        "reward0.py",
-    ]
+    assert sorted(x.name for x in out.glob("code/*-0/*")) == ["common.py", "fork.py", "reward0.py"]
     one, two = json.loads((out / "code.json").read_text())
     assert (one["script"], one["commit"], two["after_step"], one["flags"]["max_steps"]) == ("fork.py", None, 2, 4)
     assert one["versions"]["torch"].startswith(torch.__version__.partition("+")[0]) and "clip" not in one["flags"]

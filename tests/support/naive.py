@@ -14,7 +14,8 @@ WIDTH, GROUP, TEMPERATURE = 8, 3, 0.7
 def load(script, llama, flags):
     """The script's models, with the policy moved away from the reference, and plain copies of both."""
     words = f"--model {llama} --data - --reward {ROOT}/examples/calculator.py:correct --micro-batch-tokens 20 {flags}"
-    args = launch.parse(script.Args, [*words.split(), "--max-new-tokens", str(WIDTH), "--max-grad-norm", "1e9"])
+    words += f" --max-new-tokens {WIDTH} --max-grad-norm 1e9 --temperature {TEMPERATURE}"
+    args = launch.fill(launch.parse(script.Args, words.split()), missing_eos_penalty=1, kl_coef=0.05, lr=0)
     nets, plain = script.load_models(args, models.load_tokenizer(args.weights), 64, CPU), load_lm(llama)
     for ours, theirs in zip(nets.policy.lm.parameters(), plain.parameters()):
         theirs.data = ours.data.add_(0.05 * torch.randn_like(ours)).clone()

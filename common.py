@@ -6,14 +6,14 @@ continuations after it, all the examples in one row. A continuation attends only
     tokens     How are you | fine . | bad . ‖ Hi | hello .
     positions  0   1   2   | 3    4 | 3   4 ‖ 0  | 1     2
 
-`Policy` and `Scorer` take such a batch and return one row of numbers per continuation.
+`Policy` and `Scorer` take such a batch, and return a number for each of its targets: the tokens that are scored.
 """
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,15 +22,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fastpath import attention, dealing, masked, positions
-from fastpath.dealing import padded_groups
+from fastpath import dealing
+from fastpath.gathering import gathered_once
 from fastpath.head import Distribution, Head
 from fastpath.paths import WithPaths
 from fastpath.segments import Segments
 from fastpath.transfer import indices_to_device
 from fastpath.transfer import to_device as to_device
-
-_PER_TOKEN = ("input_ids", "position_ids", "prompt_starts", "part_starts")
+from fastpath.trunk import all_logits, hidden_states
 
 
 @dataclass(frozen=True)
@@ -49,45 +48,46 @@ class Example:
     def num_targets(self) -> int:
         return sum(map(len, self.continuations)) if self.targets is None else sum(int(t.sum()) for t in self.targets)
 
+    def cut(self, max_tokens: int, packed: bool = True) -> list["Example"]:
+        """The same continuations in the same order, as examples that each fit `max_tokens` or hold only one."""
+        prompt, sizes = len(self.prompt), [len(c) for c in self.continuations]
+        sizes, room = (sizes, max_tokens - prompt) if packed else ([prompt + max(sizes)] * len(sizes), max_tokens)
+        pieces = dealing.in_order(sizes, room)
+        return [Example(self.prompt, self.continuations[p], self.targets and self.targets[p]) for p in pieces]
+
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass. A sequence is one continuation with its prompt. No mask or index comes from a token's id."""
+    """One forward pass. A sequence is one continuation with its prompt. No index comes from a token's id."""
 
-    sequences: Tensor  # [sequences] which ones these are, counting through the continuations of all the examples
-    mask: Tensor  # [sequences, length] 1 at the scored tokens of each continuation, else 0
+    examples: Tensor  # [examples] which of the global batch's these are
+    tokens: Tensor  # [targets] which of the global batch's targets these are, counting through its examples
+    temperature: float  # of every log-prob
     packed: bool  # into one row. If not, each row is a sequence padded on the right, which suits any causal model.
     input_ids: Tensor  # [rows, width]
     position_ids: Tensor  # [rows, width]
     prompt_starts: Tensor  # [rows, width] where a token's prompt starts, which tells examples apart
     part_starts: Tensor  # [rows, width] where its own prompt or continuation starts
-    labels: Tensor  # [targets] the scored tokens
+    labels: Tensor  # [targets] their ids
     sources: Tensor  # [targets] the position that predicts each, in the flattened rows
-    slots: Tensor  # [2, targets] each one's row and column in the mask
+    sequences: Tensor  # [targets] which of this batch's sequences each is in
     ends: Tensor  # [sequences] each one's last position, in the flattened rows
-    lengths: Sequence[Sequence[int]] = ()  # on the host: of each example's prompt, then of its continuations
+    lengths: Sequence[Sequence[int]]  # on the host: of each example's prompt, then of its continuations
 
     @functools.cached_property
     def segments(self) -> Segments:
         """Which keys each token of a packed row attends to."""
         return Segments(self.lengths, self.input_ids.device)
 
-    def unpack(self, per_target: Tensor) -> Tensor:
-        """[targets] to [sequences, length], 0 at unscored tokens."""
-        return per_target.new_zeros(self.mask.shape).index_put(tuple(self.slots), per_target)
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """[targets] to [sequences]."""
+        return sum_by(self.sequences, values, len(self.ends))
 
 
-class _WithItsHead:
-    """A causal LM that poses as its own trunk, so that `hidden_states` gives its logits."""
-
-    def __init__(self, lm: Any) -> None:
-        self._lm = lm
-
-    def base_model(self, **inputs: Any) -> tuple[Tensor]:
-        return (self._lm(**inputs).logits,)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lm, name)
+class Output(NamedTuple):
+    logprobs: Tensor  # [targets]
+    values: Tensor | None = None  # [targets] of the state before each, if there is a value head
+    distribution: Distribution | None = None  # over the vocabulary at each, for `entropy` and `kl_full`
 
 
 class Policy(WithPaths):
@@ -101,29 +101,25 @@ class Policy(WithPaths):
             self.value_head = nn.Linear(lm.get_output_embeddings().weight.shape[1], 1, bias=False)
             nn.init.zeros_(self.value_head.weight)
 
-    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """[positions, vocabulary] in fp32. Under FSDP the head is whole only inside `forward` and the sampler."""
-        return Head.of(self.lm, temperature).logits(hidden)
-
-    def forward(self, batch: Batch, temperature: float = 1.0, whole: bool = False) -> tuple[Any, ...]:
-        """Log-probs of the scored tokens and values of the states before them: [sequences, length], 0 elsewhere.
-
-        With `whole`, a third result is the `Distribution` over the vocabulary there, for `entropy` and `kl_full`.
-        """
+    def forward(self, batch: Batch, whole: bool = False) -> Output:
+        """With `whole`, the output has a `distribution`."""
+        self.require_layout(batch.packed)
         if self.direct_head or self.value_head is not None:
             hidden = hidden_states(self.lm, batch).index_select(0, batch.sources)  # [targets, hidden]
         if self.direct_head:
-            head = Head.of(self.lm, temperature)
+            head = Head.of(self.lm, batch.temperature)
             logprobs = head.logprobs(hidden, batch.labels, self.compile_head)
-            head = head.copy() if whole and isinstance(self, FSDPModule) else head
-            distribution = Distribution(hidden, head, batch.unpack)
+            distribution = Distribution(hidden, head.copy() if whole and isinstance(self, FSDPModule) else head)
         else:
-            logits = hidden_states(_WithItsHead(self.lm), batch)[batch.sources]
-            distribution = Distribution(logits.float() / temperature, None, batch.unpack)
+            distribution = Distribution(all_logits(self.lm, batch)[batch.sources].float() / batch.temperature, None)
             logprobs = -F.cross_entropy(distribution.hidden, batch.labels, reduction="none")
-        values = None if self.value_head is None else batch.unpack(_apply_value_head(self.value_head, hidden))
-        results = (batch.unpack(logprobs), values)
-        return (*results, distribution) if whole else results
+        values = None if self.value_head is None else _apply_value_head(self.value_head, hidden)
+        return Output(logprobs, values, distribution if whole else None)
+
+
+class Scores(NamedTuple):
+    scores: Tensor  # [sequences] at each one's last token
+    values: Tensor  # [targets] of the state before each
 
 
 class Scorer(WithPaths):
@@ -133,26 +129,14 @@ class Scorer(WithPaths):
         super().__init__(lm)  # a transformers sequence classifier
         self.offset = offset
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Scores at each last token, [sequences], and values before each scored token, [sequences, length]."""
+    def forward(self, batch: Batch) -> Scores:
+        self.require_layout(batch.packed)
         outputs = _apply_value_head(self.lm.score, hidden_states(self.lm, batch)) + self.offset
-        return outputs[batch.ends], batch.unpack(outputs[batch.sources])
+        return Scores(outputs[batch.ends], outputs[batch.sources])
 
 
 def _apply_value_head(head: Any, hidden: Tensor) -> Tensor:
     return F.linear(hidden.float(), head.weight.float())[:, 0]
-
-
-def hidden_states(lm: Any, batch: Batch, **kwargs: Any) -> Tensor:
-    """Run a transformers model's trunk. Returns [rows * width, hidden]."""
-    if not batch.packed:
-        with positions.each_row_alone(lm, [sum(lengths) for lengths in batch.lengths]):
-            trunk = getattr(lm, "model", lm) if lm.base_model is lm else lm.base_model  # Llama 4 misnames its own
-            return trunk(input_ids=batch.input_ids, **{"use_cache": False} | kwargs)[0].flatten(0, 1)
-    if batch.lengths and attention.takes_layouts(lm):
-        return attention.trunk(lm, batch.input_ids, batch.position_ids, batch.segments, **kwargs)
-    tokens = (batch.input_ids, batch.position_ids, batch.prompt_starts, batch.part_starts)
-    return masked.trunk(lm, tokens, [sum(lengths) for lengths in batch.lengths], **kwargs)
 
 
 def kl_k1(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
@@ -170,7 +154,7 @@ def kl_k3(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
 
 
 def kl_full(p: Distribution, other: Distribution) -> Tensor:
-    """KL(p || other) at each scored token, summed over the vocabulary, with gradients: [sequences, length]."""
+    """KL(p || other) at each scored token, summed over the vocabulary, with gradients: [targets]."""
     return p.measure(lambda log_p, log_q: (log_p.exp() * (log_p - log_q)).sum(1), other)
 
 
@@ -178,75 +162,62 @@ def entropy(p: Distribution) -> Tensor:
     return p.measure(lambda log_p: -(log_p.exp() * log_p).sum(1))
 
 
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    return (values * mask).sum() / mask.sum().clamp(min=1)
+def sum_by(index: Tensor, values: Tensor, count: int) -> Tensor:
+    """[count] sums. A GPU adds in any order, which in fp64 does not show."""
+    return values.new_zeros(count, dtype=torch.float64).index_add(0, index, values.double()).float()
 
 
-def masked_variance(values: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((values - masked_mean(values, mask)).square(), mask)
+def exact_ties(scores: Tensor) -> Tensor:
+    """Each row less its first number, with exactly 0 for those that differ from that only by rounding."""
+    first = scores.gather(1, scores.isnan().int().argmin(1, keepdim=True))
+    return (scores - first) * ~scores.isclose(first, rtol=3e-7, atol=0)
 
 
-def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    values = values - values.take(mask.argmax())  # so that equal values give exactly 0, and not magnified rounding
-    return (values - masked_mean(values, mask)) * torch.rsqrt(masked_variance(values, mask) + 1e-8) * mask
+def whiten(values: Tensor) -> Tensor:
+    values = values - values[:1]  # so that equal values give exactly 0, and not magnified rounding
+    return (values - values.mean()) * torch.rsqrt(values.var(correction=0) + 1e-8)
 
 
 def micro_batches(
-    examples: Sequence[Example],
-    max_tokens: int,
-    packed: bool,
-    device: torch.device,
-    length: int | None = None,
-    split: bool = True,
-    cut_groups: bool = False,
+    models: Sequence[Any], examples: Sequence[Example | Sequence[Example]], temperature: float = 1.0
 ) -> Iterator[Batch]:
-    """This rank's share of a global batch, which every rank passes whole; with `split=False`, all of it.
+    """This rank's share of a global batch, which every rank passes whole, laid out to suit all of `models`.
 
-    Every rank gets the same number of batches, the last perhaps empty, so all make the same collective calls.
-    An example's continuations stay together, as a loss on pairs needs. With `cut_groups`, those that do not fit in
-    `max_tokens` go to several batches, each with the prompt.
+    Every rank gets the same number of batches, some perhaps empty, so all make the same collective calls.
+    An example's continuations stay together, as a loss on pairs needs. Examples in a list count as one.
     """
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if split else (0, 1)
-    if length is None:
-        length = max((len(c) for e in examples for c in e.continuations), default=0)
-    if cut_groups:
-        examples = [piece for example in examples for piece in _cut(example, max_tokens, packed)]
+    models, ranks = [model for model in models if model is not None], dist.get_world_size()
+    max_tokens, packed = models[0].micro_batch_tokens, all(model.packed for model in models)
+    bundles = [[each] if isinstance(each, Example) else each for each in examples]
     if packed:
-        groups = dealing.even_groups([e.num_tokens for e in examples], max_tokens, ranks)
+        shares = dealing.even_groups([sum(e.num_tokens for e in each) for each in bundles], max_tokens, ranks)
     else:
-        areas = [len(e.continuations) * (len(e.prompt) + max(map(len, e.continuations))) for e in examples]
-        groups = padded_groups(areas, min(max_tokens, math.ceil(len(areas) / ranks) * max(areas, default=0)))
-        groups += [[]] * (-len(groups) % ranks)
-    firsts = np.cumsum([0] + [len(e.continuations) for e in examples]).tolist()
-    for group in groups[rank::ranks]:
-        sequences = [s for i in group for s in range(firsts[i], firsts[i + 1])]
-        yield pack([examples[i] for i in group], sequences, length, packed, device)
+        widths = [[len(e.prompt) + len(c) for e in each for c in e.continuations] for each in bundles]
+        areas = [len(each) * max(each) for each in widths]
+        shares = dealing.padded_groups(areas, min(max_tokens, math.ceil(len(areas) / ranks) * max(areas, default=0)))
+    shares += [[]] * (-len(shares) % ranks if shares else ranks)
+    firsts = np.cumsum([0] + [sum(e.num_targets for e in each) for each in bundles])
 
+    def batch_of(share: list[int]) -> Batch:
+        tokens = np.concatenate([np.arange(0), *(np.arange(firsts[i], firsts[i + 1]) for i in share)])
+        return pack([e for i in share for e in bundles[i]], packed, models[0].device, temperature, (share, tokens))
 
-def _cut(example: Example, max_tokens: int, packed: bool) -> list[Example]:
-    """The same continuations in the same order, as examples that each fit `max_tokens` or hold only one."""
-    prompt, sizes = len(example.prompt), [len(c) for c in example.continuations]
-    if packed:
-        pieces = dealing.in_order(sizes, max_tokens - prompt)
-    else:
-        pieces = dealing.in_order([prompt + max(sizes) for _ in sizes], max_tokens)
-    return [Example(example.prompt, example.continuations[p], example.targets and example.targets[p]) for p in pieces]
+    return gathered_once(map(batch_of, shares[dist.get_rank() :: ranks]), models)
 
 
 def pack(
-    examples: Sequence[Example], sequences: Sequence[int], length: int, packed: bool, device: torch.device
+    examples: Sequence[Example], packed: bool, device: torch.device, temperature: float = 1.0, numbers: Any = ((), ())
 ) -> Batch:
-    """Lay examples out for one forward pass. `sequences` numbers their continuations; `length` is the mask's."""
+    """Lay examples out for one forward pass. `numbers` are the batch's `examples` and `tokens`."""
     if not packed:
-        examples = [alone for example in examples for alone in _cut(example, 0, packed)]
+        examples = [alone for example in examples for alone in example.cut(0, packed)]
     lengths = [[len(e.prompt), *map(len, e.continuations)] for e in examples] or [[1]]  # no examples: one pad token
     sizes = [sum(each) for each in lengths]
     rows, width = (1, sum(sizes)) if packed else (len(sizes), max(sizes))
 
     input_ids, position_ids, prompt_starts, part_starts = grid = np.zeros((4, rows * width), np.int64)
     grid[2:] = -1  # padding is an example of its own
-    mask = np.zeros((len(sequences), length), np.float32)
-    labels, sources = np.zeros((2, len(sequences), length), np.int64)
+    is_target, sources, sequences = np.zeros(rows * width, bool), np.arange(rows * width) - 1, grid[0].copy()
     ends: list[int] = []
     at = 0  # in the flattened rows
     for i, example in enumerate(examples):
@@ -254,21 +225,15 @@ def pack(
         prompt_end = at + len(example.prompt) - 1
         prompt_starts[at : at + sizes[i]] = at
         for p, part in enumerate((example.prompt, *example.continuations)):
-            n, first_position = len(part), len(example.prompt) if p else 0
-            input_ids[at : at + n] = part
-            position_ids[at : at + n] = np.arange(first_position, first_position + n)
-            part_starts[at : at + n] = at
+            here, first_position = slice(at, at + len(part)), len(example.prompt) if p else 0
+            input_ids[here], position_ids[here], part_starts[here] = part, first_position + np.arange(len(part)), at
             if p:
-                path = np.arange(at - 1, at + n)  # the prompt's last token, then the continuation's
-                path[0] = prompt_end
-                mask[len(ends), :n] = 1 if example.targets is None else example.targets[p - 1]
-                labels[len(ends), :n] = part
-                sources[len(ends), :n] = path[:-1]
-                ends.append(path[-1])
-            at += n
+                is_target[here] = True if example.targets is None else example.targets[p - 1]
+                sources[here][:1], sequences[here] = prompt_end, len(ends)
+                ends.append(here.stop - 1 if len(part) else prompt_end)
+            at = here.stop
 
-    scored = mask > 0
-    indices: dict[str, Any] = dict(zip(_PER_TOKEN, grid.reshape(4, rows, width)))
-    indices |= dict(sequences=sequences, labels=labels[scored], sources=sources[scored], slots=scored.nonzero())
-    tensors = indices_to_device(indices | {"ends": ends}, device)
-    return Batch(mask=to_device(mask, device), packed=packed, lengths=lengths, **tensors)
+    indices = dict(zip(("input_ids", "position_ids", "prompt_starts", "part_starts"), grid.reshape(4, rows, width)))
+    indices |= dict(labels=input_ids[is_target], sources=sources[is_target], sequences=sequences[is_target])
+    tensors = indices_to_device(indices | dict(ends=ends, examples=numbers[0], tokens=numbers[1]), device)
+    return Batch(temperature=temperature, packed=packed, lengths=lengths, **tensors)

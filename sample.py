@@ -11,8 +11,6 @@ The models sample in turn, from the same random numbers. Then the reference read
         --reward runs/reward/model --data prompts.jsonl --samples 8 --out runs/compare
 """
 
-import functools
-import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,112 +22,50 @@ import torch
 import torch.distributed as dist
 
 import common
-from plumbing import launch, models, rewards, rollouts, runs
-from plumbing.compare import contestants, report
-from plumbing.compare.contestants import Contestant, Loader, Stage
-from plumbing.console import UserError, say
-from plumbing.data import DataArgs
-from plumbing.models import headroom, memory, sampling
-from plumbing.rollouts import environments, turns
+from plumbing import flags, launch, models, runs
+from plumbing.compare import Comparison
+from plumbing.flags import AUTO, Fraction, MayChange, NonNegative, Place, Positive, Size
 from plumbing.rollouts.environments import EpisodeArgs
-from plumbing.storage import model_names, records
-from plumbing.storage.settings import Settings
-
-_MAY_CHANGE = "out data map trust_remote_code reward_timeout batch_size micro_batch_tokens cache_gib compile "
-_MAY_CHANGE += "solved_by solved_at max_environments sampler_ranks"
 
 
 @dataclass(frozen=True)
 class Args:
-    model: tuple[str, ...]
-    """Causal LMs: hub names, folders, adapters or checkpoints. Win rates are against the first."""
-    data: tuple[str, ...]
-    """Prompts, in any source and layout that ppo.py reads. None is held out."""
-    out: Path = Path("runs/sample")
-    """The folder for the results. The same command again resumes from it."""
-    reference: str | None = None
-    """The model that KL is measured from."""
-    reward: tuple[str, ...] = ()
-    """Any of: reward.py's model, any sequence classifier as MODEL or MODEL:LABEL, FILE.py:FUNCTION."""
-    reward_weights: tuple[float, ...] = ()
-    """One for each reward. The score is their weighted sum; by default the plain sum."""
-    reward_inputs: tuple[rewards.Input, ...] = ()
-    """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
-    samples: int = 1
-    """Responses to each prompt, from each model."""
-    temperature: float = 0.7
-    """Of sampling, and of the log-probs in the KL. 0 is greedy, with log-probs at 1."""
-    max_new_tokens: int = launch.AUTO
-    """The longest response, with all its turns. auto is 1024, or half of --max-length if that is less."""
-    max_length: int | None = None
-    """Tokens in a prompt plus its response. Longer prompts are cut. None is the positions that the model has."""
-    seed: int = 0
-    """Decides the samples."""
-    split_seed: int | None = None
-    """Decides the rows of SOURCE@0.25, so that --seed can vary alone. None is --seed."""
-    columns: tuple[str, ...] = ()
-    """Other column names, as NAME=YOUR_COLUMN: for example question=query."""
-    chat_template: str | None = None
-    """A jinja file, or a model whose template to borrow. By default each model's own, or else Human/Assistant."""
-    dry_run: bool = False
-    """Print the first prompts as the first model will see them, and sample nothing."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of computation and weights; auto is bf16 on a GPU that has it, else fp32."""
-    trust_remote_code: bool = False
-    """Run the Python code that comes with a model."""
-    batch_size: int = 512 if torch.cuda.is_available() else 64
-    """Responses between saves, over all ranks: 512 on CUDA, 64 on CPU. It does not change the result."""
-    micro_batch_tokens: int = memory.MemoryArgs.micro_batch_tokens
-    """Tokens per forward pass on each rank: 4096 on CUDA, 512 on CPU. A longer example goes alone."""
-    cache_gib: float | None = None if torch.cuda.is_available() else 1.0
-    """Memory only: the size of the sampler's KV cache, on each rank. What is free on CUDA, 1 on CPU."""
-    compile: bool = False
-    """torch.compile the blocks, the LM head, and the sampler's decode step."""
-    system_prompt: str | None = None
-    """For chats that have none."""
-    template_kwargs: tuple[str, ...] = ()
-    """Arguments for the chat template, such as enable_thinking=false, over those that the model was trained with."""
-    map: str | None = None
-    """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
-    prompt_format: Literal["chat", "raw"] | None = None
-    """Is a prompt that is plain text sent as a user's message, or as it is? None is as the model was trained."""
-    quantize: Literal["4bit", "8bit"] | None = None
-    """Hold the linear layers of every model in this many bits."""
-    episode: EpisodeArgs = EpisodeArgs()
-    solved_by: int | None = None
-    """For pass@k: the reward that says whether a sample is right, counting from 1. Needed if there are several."""
-    solved_at: float | None = None
-    """For pass@k: the least that counts as right, from that reward or else as the score. Needed unless it is 0 or 1."""
-    top_k: int | None = None
-    """Sample among this many of the likeliest tokens."""
-    top_p: float | None = None
-    """Sample among the fewest likeliest tokens that hold this share of the probability, after --top-k."""
+    model: Place[tuple[str, ...]]  # Hub names, folders, adapters or checkpoints. Win rates are against the first.
+    data: MayChange[tuple[str, ...]]  # Prompts, in any source and layout that ppo.py reads. None is held out.
+    episode: EpisodeArgs  # the rewards, tools and environment
+    out: MayChange[Path] = Path("runs/sample")  # The folder for the results. The same command again resumes from it.
+    reference: Place[str | None] = None  # The model that KL is measured from.
+
+    samples: Size = 1  # Responses to each prompt, from each model.
+    temperature: NonNegative[float] = 0.7  # Of sampling, and of the KL's log-probs. 0 is greedy, with log-probs at 1.
+    top_k: Positive[int] | None = None  # Sample among this many of the likeliest tokens.
+    top_p: Positive[Fraction] | None = None  # Then among the fewest likeliest that hold this share of the probability.
+    max_new_tokens: Size = AUTO  # For a response, with all its turns. auto is 1024, or half of --max-length if less.
+    seed: NonNegative[int] = 0  # Decides the samples.
+    solved_by: MayChange[Positive[int] | None] = None  # For pass@k: which reward says what is right, counting from 1.
+    solved_at: MayChange[float | None] = None  # For pass@k: the least that is right, from that reward or as the score.
+
+    dry_run: bool = False  # Print the first prompts as the first model will see them, and sample nothing.
+    columns: tuple[str, ...] = ()  # Other column names, as NAME=YOUR_COLUMN: for example question=query.
+    map: MayChange[str | None] = None  # FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None.
+    split_seed: int | None = None  # Decides the rows of SOURCE@0.25, so that --seed can vary alone. None is --seed.
+    max_length: Positive[int] | None = None  # Tokens in a prompt plus its response. None is the models' positions.
+    chat_template: Place[str | None] = None  # A jinja file, or a model to borrow from. By default each model's own.
+    prompt_format: Literal["chat", "raw"] | None = None  # How a plain prompt is sent. None is as a model was trained.
+    system_prompt: str | None = None  # For chats that have none.
+    template_kwargs: tuple[str, ...] = ()  # Arguments for the chat template, such as enable_thinking=false.
+
+    precision: Literal["auto", "bf16", "fp32"] = "auto"  # auto is bf16 on a GPU that has it, else fp32.
+    quantize: Literal["4bit", "8bit"] | None = None  # Hold the linear layers of every model in this many bits.
+    trust_remote_code: MayChange[bool] = False  # Run the Python code that comes with a model.
+    batch_size: MayChange[Size] = 512 if torch.cuda.is_available() else 64  # Responses between saves, over all ranks.
+    micro_batch_tokens: MayChange[Positive[int]] = models.MemoryArgs.micro_batch_tokens  # In a pass, on each rank.
+    compile: MayChange[bool] = False  # torch.compile the blocks, the LM head, and the sampler's decode step.
 
     def __post_init__(self) -> None:
-        launch.check_flags(
-            self,
-            above_zero="samples max_new_tokens max_length batch_size micro_batch_tokens cache_gib solved_by "
-            "top_k top_p",
-            at_least_zero="temperature seed",
-            zero_to_one="top_p",
-        )
-        if self.temperature == 0 and (self.top_k or self.top_p):
-            raise UserError("--top-k and --top-p do nothing at --temperature 0: change either flag")
-        if not self.model or len(set(self.model)) < len(self.model):
-            raise UserError("--model needs at least one model, and none twice")
-
-    @functools.cached_property
-    def limits(self) -> memory.MemoryArgs:
-        return memory.MemoryArgs(self.micro_batch_tokens, compile=self.compile)
-
-    @property
-    def inputs(self) -> DataArgs:
-        names = "data columns dry_run split_seed system_prompt template_kwargs map prompt_format"
-        return DataArgs(**{name: getattr(self, name) for name in names.split()})
-
-    def weights(self, name: str) -> models.ModelArgs:
-        names = ("precision", "trust_remote_code", "quantize")
-        return models.ModelArgs(name, **{each: getattr(self, each) for each in names})
+        truncates = self.top_k or self.top_p
+        flags.require(self.temperature or not truncates, "--top-k and --top-p do nothing at --temperature 0")
+        flags.require(0 < len(self.model) == len(set(self.model)), "--model needs at least one model, and none twice")
 
 
 def pass_at_k(scores: np.ndarray, k: int) -> np.ndarray:
@@ -239,154 +175,33 @@ def summarise(
     return summary
 
 
-@headroom.retried
-def _logprobs(
-    args: Args, policy: common.Policy, examples: Sequence[common.Example], device: torch.device
-) -> list[float]:
+def response_logprobs(policy: common.Policy, examples: Sequence[common.Example], temperature: float) -> list[float]:
     """Of each whole response. A model and the reference both use this pass, so that they round alike."""
-    totals = torch.zeros(len(examples) * args.samples, device=device)
-    for batch in common.micro_batches(examples, args.limits.micro_batch_tokens, policy.packed, device, cut_groups=True):
-        logprobs, _ = policy(batch, args.temperature or 1.0)
-        totals[batch.sequences] = logprobs.sum(1)
-    dist.all_reduce(totals)  # each response was filled in by one rank
-    return totals.tolist()
-
-
-def _add_responses(
-    args: Args, model: Contestant, judges: list[rewards.Reward], load: Loader, device: torch.device, checks_room: bool
-) -> None:
-    """Stage 1: fill `model.samples`. The next stages need `_ids` and `_logprob`, which are not output."""
-    stage = Stage(args.out, "samples", model)  # it starts with what a killed attempt had done
-    if stage.is_done:
-        return
-    policy = load(model.weights, model.tokenizer)
-    for rows in stage.batches(args.batch_size):
-        # A response's random numbers depend on its row and its place there: not on the model, the batch or the rank.
-        streams = [np.random.default_rng([args.seed, row, place, 1]) for row in rows for place in range(args.samples)]
-        uniforms = common.to_device(np.stack([rng.random(args.max_new_tokens, np.float32) for rng in streams]), device)
-        episodes = rollouts.generate(
-            policy,
-            model.tokenizer,
-            judges=[],  # they come in stage 3, when no policy is in memory
-            dataset=model.prompts,
-            rows=rows,
-            uniforms=uniforms,
-            temperature=args.temperature,
-            step=None,
-            memory=args.limits,
-            cache_gib=args.cache_gib,
-            episode=args.episode,
-            judges_to_come=judges,
-            top_k=args.top_k,
-            top_p=args.top_p,
-        )
-        if checks_room and rows[0] == 0:
-            rollouts.require_room(episodes.lines, args.max_new_tokens, args.episode)
-        lines = [line | ids for line, ids in zip(episodes.lines, contestants.spell_ids(episodes.examples))]
-        if args.reference == model.weights.model:
-            lines = [line | {"kl": 0.0} for line in lines]
-        elif args.reference:
-            logprobs = _logprobs(args, policy, episodes.examples, device)
-            lines = [line | {"_logprob": logprob} for line, logprob in zip(lines, logprobs)]
-        stage.add(lines)
-
-
-def _add_kl(
-    args: Args, entrants: Sequence[Contestant], load: Callable[[], common.Policy], device: torch.device
-) -> None:
-    """Stage 2: add `kl`, with the reference that `load` gives."""
-    stages = [(model, Stage(args.out, "KL", model)) for model in entrants if model.weights.model != args.reference]
-    if all(stage.is_done for _, stage in stages):
-        return
-    reference_policy = load()
-    for model, stage in stages:
-        for rows in stage.batches(args.batch_size):
-            ours = [sample["_logprob"] for row in rows for sample in model.samples[row]]
-            theirs = _logprobs(args, reference_policy, model.examples(rows), device)
-            stage.add([{"kl": our - their} for our, their in zip(ours, theirs)])
-
-
-def _add_scores(args: Args, entrants: Sequence[Contestant], judges: list[rewards.Reward], device: torch.device) -> None:
-    """Stage 3: add `score`, each reward's own, and what the functions logged."""
-    dtype, version = entrants[0].weights.dtype, rewards.code_version(judges)
-    gc.collect()  # the last policy
-    judges = [rewards.with_model(judge, dtype, args.trust_remote_code, args.quantize) for judge in judges]
-    for judge in judges:
-        if judge.model is not None:
-            memory.place_whole(judge.model, args.limits, dtype, device)
-    for model in entrants:
-        stage = Stage(args.out, "scores", model, version)
-        for rows in stage.batches(args.batch_size):
-            samples = [(row, sample) for row in rows for sample in model.samples[row]]
-            verdict = rewards.judge(
-                judges,
-                records=[model.prompts.record(row) | {"prompt": sample["prompt"]} for row, sample in samples],
-                completions=[turns.answer(sample) for _, sample in samples],
-                completion_ids=[response for example in model.examples(rows) for response in example.continuations],
-                step=None,
-                max_tokens=args.micro_batch_tokens,
-                device=device,
-                timeout=args.episode.reward_timeout,
-                early=[sample.get("_early", {}) for _, sample in samples],
-            )
-            stage.add([line | {"_logged": verdict.logged} for line in verdict.lines])
+    counts = [targets.sum() for example in examples for targets in example.targets or ()]
+    logprobs = torch.zeros(sum(counts), device=policy.device)
+    pieces = [piece for example in examples for piece in example.cut(policy.micro_batch_tokens, policy.packed)]
+    for batch in common.micro_batches([policy], pieces, temperature or 1.0):
+        logprobs[batch.tokens] = policy(batch).logprobs
+    dist.all_reduce(logprobs)  # each token was filled in by one rank
+    return [float(each.sum()) for each in np.split(logprobs.double().cpu().numpy(), np.cumsum(counts)[:-1])]
 
 
 @torch.no_grad()
 def main(args: Args) -> None:
-    device = launch.start(args.seed)
-    stored = launch.on_rank_zero(records.read_settings, args.out)
-    model_names.pin(stored or {})
-    named = [args.weights(name) for name in args.model]
-    reference = args.weights(args.reference) if args.reference else None
-    distinct = dict.fromkeys([*named, reference] if reference else named)
-    max_length = min(models.fit_length(weights, args.max_length) for weights in distinct)
-    is_auto_length = args.max_new_tokens is launch.AUTO
-    args = launch.fill(args, max_new_tokens=min(1024, max_length // 2))
-    tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in distinct}
-    if reference:
-        contestants.check_reference(reference, tokenizers)
-    judges = rewards.check(args.reward, args.reward_weights, args.reward_inputs, args.trust_remote_code, args.dry_run)
-    environments.check(args.episode, named[0])
-    judges = environments.with_own_reward(judges, args.episode)
-    if (args.solved_by or args.solved_at is not None) and (args.solved_by or 1) > len(judges) and not args.dry_run:
-        raise UserError(f"--solved-by and --solved-at are about a reward: count from 1 among the {len(judges)} given")
-    settings = Settings.of(args, may_change=_MAY_CHANGE, paths="reference reward") | {"script": "sample"}
-    if not args.dry_run:
-        report.check(args.out, settings)
-    if stored is None:  # a folder that has begun so goes on
-        if args.reference and (args.top_k or args.top_p):
-            raise UserError("samples under --top-k or --top-p do not measure a KL: leave them out, or --reference")
-        if args.temperature == 0 and args.samples > 1:
-            raise UserError(f"--temperature 0 would give one response {args.samples} times: raise it, or --samples 1")
-    prompt_length = sampling.prompt_room(max_length, args.max_new_tokens)
-    tools = functools.partial(rollouts.additions, args.episode, max_new_tokens=args.max_new_tokens)
-    entrants = contestants.prepare(named, tokenizers, args.inputs, prompt_length, args.seed, args.samples, tools)
-    other_models = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
-    if judges and args.solved_at is None:
-        say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
-
-    settings |= contestants.identity(entrants, other_models) | report.code_versions(judges, args.episode)
-    with report.claimed(args.out, settings):
-        longest = max(model.prompts.longest for model in entrants) + args.max_new_tokens
-        load = Loader(longest, args.limits, device, sharded=args.episode.sampler_ranks > 1)
-        for model in entrants:
-            _add_responses(args, model, judges, load, device, checks_room=is_auto_length and model is entrants[0])
-        if reference:
-            _add_kl(args, entrants, functools.partial(load, reference, tokenizers[reference]), device)
-        if judges:
-            _add_scores(args, entrants, judges, device)
+    with Comparison(args) as comparison:  # each stage goes on from where a killed attempt stopped
+        comparison.add_responses(response_logprobs)
+        comparison.add_kl(response_logprobs)
+        comparison.add_scores()
+        first = comparison.entrants[0].samples
         summary = {
-            model.weights.model: summarise(model.samples, entrants[0].samples, args.solved_by, args.solved_at)
-            for model in entrants
+            model.weights.model: summarise(model.samples, first, args.solved_by, args.solved_at)
+            for model in comparison.entrants
         }
-        pairs = [pick_pair(samples) for samples in contestants.pooled_samples(entrants)]
-        report.write(args.out, entrants, summary, _sizes(args.samples), pairs)
+        comparison.write(summary, _sizes(args.samples), list(map(pick_pair, comparison.pooled_samples())))
 
 
 def cli() -> None:
-    with launch.clean_exit():
-        main(launch.parse(Args, description=__doc__))
+    launch.script(main, Args)
 
 
 if __name__ == "__main__":

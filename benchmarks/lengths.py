@@ -17,6 +17,7 @@ import transformers
 import tyro
 
 import common
+from fastpath.paths import Paths, WithPaths
 from plumbing import launch
 from plumbing.models import probe
 
@@ -46,7 +47,8 @@ def _resident(field: str) -> int:
 
 def _one_pass(model: str, replies: tuple[int, ...]) -> tuple[float, float]:
     """Seconds, and the GiB that the pass adds to the process."""
-    device, (family, shape) = launch.start(0), _MODELS[model]
+    launch.start(0)
+    family, shape = _MODELS[model]
     config = transformers.AutoConfig.for_model(family, vocab_size=257, max_position_embeddings=2**15, **shape)
     policy = common.Policy(transformers.AutoModelForCausalLM.from_config(config)).eval()
     with contextlib.redirect_stdout(io.StringIO()):
@@ -55,7 +57,7 @@ def _one_pass(model: str, replies: tuple[int, ...]) -> tuple[float, float]:
 
     def run(lengths: tuple[int, ...]) -> None:
         example = common.Example(rng.integers(256, size=_PROMPT), tuple(rng.integers(256, size=n) for n in lengths))
-        for batch in common.micro_batches([example], 512, policy.packed, device):
+        for batch in common.micro_batches([policy], [example]):
             policy(batch)[0].sum().backward()
 
     run((8,))
@@ -66,7 +68,9 @@ def _one_pass(model: str, replies: tuple[int, ...]) -> tuple[float, float]:
 
 
 def _dealing() -> None:
-    device, rng, count = launch.start(0), np.random.default_rng(0), 8192
+    launch.start(0)
+    rng, count, model = np.random.default_rng(0), 8192, WithPaths(None)
+    model.paths = Paths("sdpa")
     lengths: dict[str, np.ndarray] = {
         "300 each": np.full(count, 300),
         "200 each": np.full(count, 200),
@@ -78,7 +82,7 @@ def _dealing() -> None:
     for name, sizes in lengths.items():
         examples = [common.Example(np.arange(size // 2), (np.arange(size - size // 2),)) for size in sizes]
         started = time.perf_counter()
-        times = [time.perf_counter() - started for _ in common.micro_batches(examples, 512, True, device)]
+        times = [time.perf_counter() - started for _ in common.micro_batches([model], examples)]
         print(f"| {name} | {len(times)} | {times[0]:.2f} | {times[-1]:.2f} |", flush=True)
 
 

@@ -25,19 +25,18 @@ import torch.distributed as dist
 import transformers
 import tyro
 from torch import Tensor
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import common
+from benchmarks.driving import drive
 from fastpath import decoding
 from fastpath.paths import Paths
 from plumbing import chat, launch, models, rewards, rollouts
 from plumbing.chat import templates
-from plumbing.models import adapters, memory, probe, quantize
+from plumbing.models import adapters, probe, quantize
 from plumbing.storage import model_names
 
 _META = torch.device("meta")
@@ -215,8 +214,8 @@ def _meta_as_gpu() -> Iterator[None]:
         patch("torch.optim.adam._device_dtype_check_for_fused", lambda _: None),
         patch("torch.nn.utils.clip_grad._device_has_foreach_support", lambda _: True),
         patch.object(decoding.Engine, "_decode", first_only),
-        patch.object(rollouts, "check_sampler_gap", lambda *_: None),
-        patch("grpo.groups_with_a_gradient", lambda _, rollout, __: np.ones(len(rollout.examples), bool)),
+        patch.object(rollouts.Sampler, "check_gap", lambda *_: None),
+        patch("grpo.episodes_with_a_loss", lambda *given: np.ones(given[-1].rollout.num_episodes, bool)),
         _Shapes(),
     ):
         yield
@@ -230,22 +229,20 @@ def _fast_paths(model: Any, *_: Any) -> str:
 
 
 def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device, loaded: Callable[[], None]) -> None:
-    """Load and train as the script's `main` does, with stand-ins for files, text and the other ranks' scores."""
-    script, count, length = importlib.import_module(row.script), row.per_rank * row.ranks, row.prompt + row.response
-    samples = row.script in ("ppo", "grpo")
-    own = f"--cache-gib 4 --ppo-epochs 1 --max-new-tokens {row.response}" if samples else ""
-    words = (
-        f"--model {row.model} --data - --out - --no-train-template-tokens {_CUDA_DEFAULTS} {own} {row.flags}".split()
-    )
-    args = launch.parse(
-        script.Args, ["--lr", "1e-6", *["--kl-coef", "0.05", "--missing-eos-penalty", "1"] * samples, *words]
-    )
+    """The script's own `main`, with stand-ins for files, text and the other ranks' scores."""
+    count, length, samples = row.per_rank * row.ranks, row.prompt + row.response, row.script in ("ppo", "grpo")
+    own = f"--cache-gib 4 --ppo-epochs 1 --max-new-tokens {row.response} --kl-coef 0.05" if samples else ""
+    words = f"--model {row.model} --no-train-template-tokens {_CUDA_DEFAULTS} {own} {row.flags}".split()
+    args = launch.parse(importlib.import_module(row.script).Args, ["--data", "-", *words])
     ids = np.random.default_rng(0).integers(3, 100, (count, length))
-    answers = 0 if samples else 1 if row.script == "sft" else 2
-    examples: Any = [common.Example(each[: row.prompt], (each[row.prompt :],) * answers) for each in ids]
+    answers, record = 0 if samples else 1 if row.script == "sft" else 2, {"prompt": "", "answer": 0}
+    rows = [dict(prompt=x[: row.prompt], answers=[x[row.prompt :]] * answers, targets=[], record=record) for x in ids]
     tokenizer = MagicMock(model_max_length=length, get_vocab=dict, decode=lambda *_, **__: "")
-
     all_scores = dict.fromkeys(range(count * getattr(args, "group_size", 1)), 0.0)
+
+    def load_policy(*given: Any, load: Any = models.load_policy, **options: Any) -> Any:
+        with device:  # for a value head
+            return load(*given, **options)
 
     def load_reward(named: rewards.Reward, *_: Any) -> rewards.Reward:
         if named.function:
@@ -258,6 +255,10 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
     with (
         patch.object(models, "load_pretrained", lambda name, classifier, *_, **__: (build(name, classifier), set())),
         patch.object(model_names, "_on_the_hub", lambda *_: None),  # the models' names are not the hub's
+        patch.multiple(models, load_tokenizer=lambda *_: tokenizer, check=lambda *_: None, load_policy=load_policy),
+        patch.object(models, "fit_length", lambda *_: length),
+        patch.object(rewards, "require", lambda *_: None),
+        patch.object(launch, "device", lambda: device),
         patch.object(probe, "choose_paths", _fast_paths),
         patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
         patch.object(rewards, "with_model", load_reward),
@@ -267,29 +268,8 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        if samples:
-            with device:  # for a value head
-                nets: Any = script.load_models(args, tokenizer, length, device)
-            learners = [nets.policy, nets.critic] if getattr(nets, "critic", None) else [nets.policy]
-            record = {"prompt": "", "answer": 0}
-            prompts = MagicMock(**{"__getitem__": lambda _, i: examples[i]}, record=lambda _: record)
-            kl_coef, score_moments = torch.zeros((), device=device), torch.zeros(3, device=device)
-            state = (kl_coef, score_moments) if row.script == "ppo" else (device,)
-            inputs: tuple[Any, ...] = (prompts, np.arange(count), 1, *state)
-        else:
-            load = models.load_scorer if row.script == "reward" else models.load_policy
-            nets = load(args.weights, tokenizer, length)
-            options = memory.fsdp_options(args.memory, args.weights.dtype, device)
-            for module in memory.units(nets, args.memory, args.weights.dtype, device):
-                fully_shard(module, **options)
-            learners = [nets]
-            shapes = {"reward": [[count]], "dpo": [[count, 2]]}.get(row.script, [])  # margins; the reference
-            inputs = (examples, *(torch.zeros(shape, device=device) for shape in shapes), device)
-        trained = [parameter for model in learners for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trained, args.lr, fused=True)
-        loaded()
-        for _ in range(2):  # Adam's state appears at the end of the first
-            script.train_step(args, nets, optimizer, *inputs)
+        # Adam's state appears at the end of the first step.
+        drive(row.script, words, [rows, rows], ready=lambda *_: loaded())
 
 
 def simulate(row: Row) -> tuple[int, int]:

@@ -24,7 +24,10 @@ def sample_once(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Tokens, their log-probs and the entropy at each, all shaped as `uniforms`, with zeros after a turn's end."""
     most = np.array([uniforms.shape[1]] * len(prompts) if limits is None else limits, int)
-    draws, lengths = Draws(uniforms, temperature, stop_ids, has_ended), np.array([*map(len, prompts)], int)
+    draws, lengths = (
+        Draws(uniforms.cpu().numpy(), temperature, stop_ids, has_ended),
+        np.array([*map(len, prompts)], int),
+    )
     outputs = np.zeros((3, *uniforms.shape), np.float32)  # fp32 holds any token id exactly
     with sampling.sampler(policy, draws, lengths, most, cache_gib, prefill_tokens, compile) as sampler:
         for number in np.flatnonzero(most).tolist():

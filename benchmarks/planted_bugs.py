@@ -28,28 +28,30 @@ class _Bug:
 
 
 _BUGS = (
-    _Bug("The KL penalty's sign", "ppo.py", "- kl_coef * kl) * mask", "+ kl_coef * kl) * mask", "ppo"),
+    _Bug("The KL penalty's sign", "ppo.py", "] - kl_penalties", "] + kl_penalties", "ppo"),
     _Bug("The margin's sign", "reward.py", "rejected_scores - margins", "rejected_scores + margins", "losses"),
     _Bug("The value loss takes the lesser", "ppo.py", "torch.maximum((values", "torch.minimum((values", "ppo"),
-    _Bug("Returns without the values", "ppo.py", "advantages + rollout.values", "advantages + 0", "ppo"),
-    _Bug("The reward is not centred", "ppo.py", "rollout.scores - centre", "rollout.scores", "ppo"),
+    _Bug("Returns without the values", "ppo.py", "advantages + values", "advantages + 0", "ppo"),
+    _Bug("The reward is not centred", "ppo.py", "rollout.scores - sampler.score_mean", "rollout.scores", "ppo"),
     _Bug(
-        "The reference ignores the temperature",
-        "grpo.py",
-        "nets.reference(batch, args.temperature)",
-        "nets.reference(batch)",
+        "Training ignores the temperature",
+        "plumbing/rollouts/rollout.py",
+        "bundles, self.temperature",
+        "bundles",
         "grpo",
     ),
-    _Bug("The score comes a token early", "ppo.py", "mask.cumsum(1) == ", "mask.cumsum(1) + 1 == ", "ppo"),
-    _Bug("A second answer starts from the first", "common.py", "path[0] = prompt_end", "pass", "losses"),
+    _Bug("The score comes a token early", "ppo.py", "episode[1:], (0, 1)", "episode[2:], (0, 2)", "ppo"),
+    _Bug(
+        "A second answer starts from the first", "common.py", "= prompt_end, len(ends)", "= at - 1, len(ends)", "losses"
+    ),
     _Bug("The sampler's window is one too wide", "fastpath/cache.py", "behind < layer", "behind <= layer", "fastpath"),
     _Bug(
         "A response loses its stop id", "plumbing/models/sampling.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"
     ),
     _Bug("DPO's reference is not all-reduced", "dpo.py", "dist.all_reduce(reference)", "pass", "ranks"),
-    _Bug("GRPO's log-probs are not all-reduced", "grpo.py", "dist.all_reduce(per_token)", "pass", "grpo"),
-    _Bug("sample.py's log-probs are not all-reduced", "sample.py", "dist.all_reduce(totals)", "pass", "sample"),
-    _Bug("SFT's gradient is the ranks' mean", "sft.py", "loss * dist.get_world_size()", "loss", "ranks"),
+    _Bug("GRPO's log-probs are not all-reduced", "grpo.py", "dist.all_reduce(logprobs)", "pass", "grpo"),
+    _Bug("sample.py's log-probs are not all-reduced", "sample.py", "dist.all_reduce(logprobs)", "pass", "sample"),
+    _Bug("SFT's gradient is the ranks' mean", "sft.py", "factor(1.0)", "factor(2.0)", "ranks"),
     _Bug(
         "The cache's key lacks the template",
         "plumbing/data/token_cache.py",
@@ -66,12 +68,12 @@ _BUGS = (
     ),
     _Bug("The cache's key lacks the code", "plumbing/data/token_cache.py", "[code, *map", "[*map", "token_cache"),
     _Bug("Every epoch has one order", "plumbing/data/order.py", "[seed, epoch]", "[seed, 0]", "losses"),
-    _Bug("Every rollout has one draw", "ppo.py", "[args.seed, step, 1]", "[args.seed, 1, 1]", "ppo"),
+    _Bug("Every rollout has one draw", "plumbing/runs/run.py", "seed, step, 1]", "seed, 1, 1]", "ppo"),
     _Bug(
-        "DPO evaluates on the wrong reference",
+        "DPO takes other rows' reference",
         "dpo.py",
-        "batch, reference[common.to_device(rows, device)]",
-        "batch, reference",
+        "parts = reference[common.to_device(rows, policy.device)]",
+        "parts = reference",
         "losses",
     ),
     _Bug(
@@ -80,13 +82,19 @@ _BUGS = (
     _Bug("An evicted row keeps its keys", "fastpath/schedule.py", "room = evicted.cached = 0", "room = 0", "engine"),
     _Bug("A turn cut short keeps its keys", "fastpath/decoding.py", "differing[:1]", "differing[:0]", "engine"),
     _Bug(
-        "GRPO skips groups that have a KL term",
+        "GRPO skips episodes that have a loss",
         "grpo.py",
-        'if args.kl_coef and args.kl_estimator != "k1"',
-        "if False",
-        "grpo",
+        "every if total else ~idle",
+        "~idle",
+        "exercises",
     ),
-    _Bug("On CUDA, a mask stays on the host", "common.py", "to_device(mask, device)", "torch.tensor(mask)", "cuda"),
+    _Bug(
+        "On CUDA, a mask stays on the host",
+        "grpo.py",
+        "common.to_device(minibatch, rollout.device)",
+        "torch.tensor(minibatch)",
+        "cuda",
+    ),
     _Bug(
         "On CUDA, a graph freezes the longest row",
         "fastpath/decoding.py",
@@ -109,7 +117,7 @@ _BUGS = (
         "cuda",
     ),
     _Bug("On CUDA, the kernel gets 64-bit offsets", "fastpath/cache.py", "step.bounds.int()", "step.bounds", "cuda"),
-    _Bug("On CUDA, each step waits for its loss", "sft.py", ").backward()", ").cpu().backward()", "waits"),
+    _Bug("On CUDA, each step waits for its loss", "sft.py", "loss.backward()", "loss.cpu().backward()", "waits"),
 )
 
 

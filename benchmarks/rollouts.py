@@ -7,7 +7,6 @@ import asyncio
 import collections
 import functools
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +17,11 @@ import numpy as np
 import torch
 import tyro
 
-import grpo
 from benchmarks import speed, speed_ours
+from benchmarks.driving import drive
 from benchmarks.speed_plain import config_of, make_random_model
 from fastpath import decoding
-from plumbing import launch, models
+from plumbing import launch
 
 _GROUP = 8
 _WAIT = 4.0  # seconds
@@ -64,20 +63,11 @@ def _step(args: Args, lengths: Sequence[int], turns: int = 1, flags: Sequence[st
     """Counts for one step at --kl-coef 0, in which each episode's turns have one of `lengths`."""
     if not (args.out / "tokenizer.json").exists():
         make_random_model(args.out, tiny=True)
-    words = f"--data - --out - --kl-coef 0 --missing-eos-penalty 0 --micro-batch-tokens 8192 --group-size {_GROUP}"
-    given = [
-        *speed_ours.fixed_flags("grpo"),
-        "--model",
-        str(args.out),
-        "--reward",
-        f"{__file__}:half_equal",
-        *words.split(),
-    ]
-    script = launch.parse(grpo.Args, [*given, *speed_ours.episode_flags(max(lengths), turns), *flags])
-    nets = grpo.load_models(script, models.load_tokenizer(script.weights), 1024, launch.device())
+    flags = [*speed_ours.fixed_flags("grpo"), *speed_ours.episode_flags(max(lengths), turns), *flags]
+    flags += f"--kl-coef 0 --missing-eos-penalty 0 --micro-batch-tokens 8192 --group-size {_GROUP}".split()
+    flags += ["--model", str(args.out), "--reward", f"{__file__}:half_equal"]
     ids = np.random.default_rng(0).integers(2, 1000, (args.prompts, args.prompt_tokens)).tolist()
-    records = [{"prompt": "w2", "number": number} for number in range(args.prompts)]
-    rows: Any = speed_ours.Rows([dict(prompt=p, answers=[], targets=[], record=r) for p, r in zip(ids, records)])
+    rows = [dict(prompt=p, answers=[], targets=[], record={"prompt": "w2", "number": n}) for n, p in enumerate(ids)]
     counts, draw = collections.Counter[str](), decoding._draw_from
 
     def count_tokens(_: Any, inputs: Any) -> None:
@@ -87,11 +77,13 @@ def _step(args: Args, lengths: Sequence[int], turns: int = 1, flags: Sequence[st
         counts["decode steps"] += 1
         return draw(*inputs)
 
-    nets.policy.lm.get_input_embeddings().register_forward_pre_hook(count_tokens)
-    optimizer, started = torch.optim.AdamW(nets.policy.parameters(), fused=True), time.perf_counter()
+    def ready(placed: Sequence[Any], _: Any) -> None:
+        placed[0].lm.get_input_embeddings().register_forward_pre_hook(count_tokens)
+        counts.clear()
+
     with speed_ours.scripted(lambda _: lengths, turns), mock.patch.object(decoding, "_draw_from", counted_draw):
-        metrics = grpo.train_step(script, nets, optimizer, rows, np.arange(args.prompts), 1, launch.device())
-    counts.update({"tokens": int(metrics["tokens"]), "milliseconds": round(1000 * (time.perf_counter() - started))})
+        (metrics,) = drive("grpo", flags, [rows], ready)
+    counts.update({"tokens": int(metrics["tokens"]), "milliseconds": round(1000 * metrics["time/step"])})
     return counts
 
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import tyro
 
-import ppo
 from benchmarks import speed
 from benchmarks.one_turn import sample_once
 from benchmarks.rollouts import long_tailed
@@ -19,6 +18,7 @@ from benchmarks.speed_plain import generate, load, now
 from plumbing import launch, models
 from plumbing.models import memory
 from plumbing.models.sampling import until_stop
+from plumbing.rollouts.environments import EpisodeArgs
 
 _STOP = 0  # sampling by inverse CDF, a uniform of 0 draws the first token: that is how a reply's length is set
 
@@ -35,7 +35,7 @@ class Args:
     """Log-normal lengths instead, as in RL: a few replies are several times as long as most."""
     repeats: int = 3
     compile: bool = False
-    cache_gib: float | None = ppo.Args.cache_gib
+    cache_gib: float | None = EpisodeArgs.cache_gib
     """The size of our cache. `generate` has no such limit."""
     out: Path = speed.Args.out
 

@@ -45,18 +45,18 @@ def _exactness(job: Job, device: torch.device) -> dict[str, Any]:
     replies = [row[:length] for row, length in zip(tokens.cpu().numpy(), lengths)]
     examples = [common.Example(prompts[i], (replies[i], replies[i + 1])) for i in range(0, len(prompts), 2)]
 
-    trained = torch.zeros_like(sampled)
-    for batch in common.micro_batches(examples, limits.micro_batch_tokens, policy.packed, device):
-        logprobs, _ = policy(batch)
+    trained = sampled.new_zeros(sum(lengths))
+    for batch in common.micro_batches([policy], examples):
+        logprobs = policy(batch).logprobs
         logprobs.sum().backward()
-        trained[batch.sequences] = logprobs.detach()
+        trained[batch.tokens] = logprobs.detach()
     gradient = torch.cat([memory.whole(parameter.grad).flatten() for parameter in policy.lm.parameters()])
     mask = common.to_device(np.arange(job.new_tokens) < np.array(lengths)[:, None], device)
 
     exact, stock = (_own(job, examples, dtype, device) for dtype in (torch.float32, weights.dtype))
     ours = {
         "Sampler's log-probs": (sampled[mask], 0),
-        "Training log-probs": (trained[mask], 0),
+        "Training log-probs": (trained, 0),
         "Gradient": (gradient, 1),
     }
     errors = {

@@ -1,47 +1,25 @@
-"""Our side of speed.py and gpu.py: the scripts' own flags, loaders and `train_step`, on a job's rows."""
+"""Our side of speed.py and gpu.py: each script's own `main`, on a job's rows."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from torch.distributed.fsdp import fully_shard
 
-import common
-import dpo
-import grpo
 import ppo
-import reward
-import sft
 from benchmarks import speed_plain
-from benchmarks.speed_plain import REPLY, Job, Result, Row, adamw, now, serve, time_steps, warm_up
+from benchmarks.driving import Rows, drive
+from benchmarks.speed_plain import REPLY, Job, Result, now, peak_gib, serve, time_steps, top_costs, warm_up
 from fastpath import products
-from plumbing import launch, models, rollouts
+from plumbing import launch, models
 from plumbing.models import memory
-from plumbing.rollouts import vllm_sampler
+from plumbing.rollouts import generating, vllm_sampler
 from plumbing.rollouts.turns import Writer
-
-
-class Rows:
-    """Stands in for `data.Dataset`."""
-
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> common.Example:
-        row = self._rows[index]
-        answers = tuple(np.array(answer, np.int32) for answer in row["answers"])
-        targets = tuple(np.array(mask, bool) for mask in row["targets"])
-        return common.Example(np.array(row["prompt"], np.int32), answers, targets or None)
-
-    def record(self, index: int) -> dict[str, Any]:
-        return self._rows[index]["record"]
+from plumbing.rollouts.uniforms import Uniforms
 
 
 def _matmul_rate() -> float:
@@ -68,51 +46,48 @@ def _bandwidth() -> float:
     return 2 * size / best
 
 
-def _offline(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.ndarray], device: torch.device) -> Result:
-    loader = models.load_scorer if job.stage == "reward" else models.load_policy
-    model: Any = loader(args.weights, tokenizer, models.fit_length(args.weights, args.max_length))
-    options = memory.fsdp_options(args.memory, args.weights.dtype, device)
-    for module in memory.units(model, args.memory, args.weights.dtype, device):
-        fully_shard(module, **options)
-    optimizer = adamw(job, [model])
-    warm_up(job, [model.lm], optimizer)
-    reference_seconds = 0.0
-    if job.stage == "dpo":
-        reference = dpo.score_reference(args, model, rows, batches[: job.untimed], device)
-        started = now()
-        reference += dpo.score_reference(args, model, rows, batches[job.untimed :], device)
-        reference_seconds = now() - started
+def _train(job: Job, flags: Sequence[str]) -> Result:
+    """As `time_steps`, whose loop is here the script's own."""
+    marks, scoring, result = dict[int, float](), dict[int, float](), Result()
 
-    def step(index: int) -> Result:
-        examples = [rows[row] for row in batches[index]]
-        if job.stage == "sft":
-            metrics = sft.train_step(args, model, optimizer, examples, device)
-        elif job.stage == "reward":
-            margins = torch.zeros(len(examples), device=device)
-            metrics = reward.train_step(args, model, optimizer, examples, margins, device)
-        else:
-            these = reference[common.to_device(batches[index], device)]
-            metrics = dpo.train_step(args, model, optimizer, examples, these, device)
-        return {name: float(value) for name, value in metrics.items()}
+    @contextlib.contextmanager
+    def around(index: int) -> Iterator[None]:
+        if index == len(job.batches):
+            with top_costs(result):
+                yield
+            return
+        marks.setdefault(index, now())
+        yield
+        marks[index + 1], result["peak_gib"] = now(), peak_gib()
 
-    result = time_steps(job, step)
-    return result | {"seconds": result["seconds"] + reference_seconds}
+    def ready(placed: Sequence[Any], optimizer: torch.optim.Optimizer) -> None:
+        warm_up(job, [model.lm for model in placed], optimizer)
+
+    batches, count = [*job.batches, *job.batches[: job.profile]], len(job.batches)
+    lines = drive(job.stage, flags, batches, ready, around, lambda index: scoring.update({index: now()}))
+    seconds = sum(each[count] - each[job.untimed] for each in (marks, scoring) if each)
+    sampled = sum(round(line.get("length", 0) * job.sequences) for line in lines[job.untimed : count])
+    return lines[0] | result | {"seconds": seconds, "sampled": sampled}
 
 
-def _ppo(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.ndarray], device: torch.device) -> Result:
-    nets = ppo.load_models(args, tokenizer, models.fit_length(args.weights, args.max_length), device)
-    lms = [net.lm for net in (nets.policy, nets.reference, nets.critic, nets.rewards[0].model) if net]
-    optimizer = adamw(job, [net for net in (nets.policy, nets.critic) if net])
-    warm_up(job, lms, optimizer)
-    kl_coef, moments = torch.tensor(args.kl_coef, device=device), torch.zeros(3, dtype=torch.float64, device=device)
+@dataclass(frozen=True)
+class GivenUniforms:
+    """Stands in for `Uniforms`."""
 
-    def step(index: int) -> Result:
-        metrics = ppo.train_step(args, nets, optimizer, rows, batches[index], index + 1, kl_coef, moments)
-        result = {name: float(value) for name, value in metrics.items()}
-        return result | {"sampled": round(result["length"] * len(batches[index]))}
+    array: np.ndarray
 
-    with mock.patch.object(models, "stop_ids", return_value=[]):  # full-length replies, as the peers sample
-        return time_steps(job, step)
+    @property
+    def width(self) -> int:
+        return self.array.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def of(self, episodes: Sequence[int]) -> "GivenUniforms":
+        return GivenUniforms(self.array[episodes])
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.array[index]
 
 
 @contextlib.contextmanager
@@ -121,7 +96,7 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
 
     Token 0 is the one stop id, and by inverse CDF a uniform of 0 draws it. `turn_lengths` gets the episodes' count.
     """
-    generate, begin, step = rollouts.generate, vllm_sampler.Sampler._begin, vllm_sampler.Sampler.step
+    generate, begin, step = generating.generate, vllm_sampler.Sampler._begin, vllm_sampler.Sampler.step
     wanted: list[int] = []
 
     # vLLM draws its own random numbers. So its turns are cut at their lengths, and given the stop id afterwards.
@@ -134,16 +109,16 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
             turn[0, -1] = 0
         return ended
 
-    def with_lengths(*args: Any, **options: Any) -> rollouts.Episodes:
-        *others, uniforms = args
+    def with_lengths(*args: Any) -> Any:
+        uniforms = 0.3 + 0.7 * np.stack([args[5][episode, : args[5].width] for episode in range(len(args[5]))])
         wanted[:] = turn_lengths(len(uniforms))
         lengths = np.array(wanted)[:, None]
-        ends = (lengths + len(REPLY)) * np.arange(turns) + lengths - 1
-        uniforms = (0.3 + 0.7 * uniforms).scatter(1, common.to_device(ends, uniforms.device), 0)
-        return generate(*others, uniforms, **options)  # type: ignore[call-arg]
+        np.put_along_axis(uniforms, (lengths + len(REPLY)) * np.arange(turns) + lengths - 1, 0, axis=1)
+        given: Any = (*args[:5], GivenUniforms(uniforms), *args[6:])
+        return generate(*given)
 
     with (
-        mock.patch.object(rollouts, "generate", with_lengths),
+        mock.patch.object(generating, "generate", with_lengths),
         mock.patch.multiple(vllm_sampler.Sampler, _begin=begin_with_length, step=step_to_a_stop),
         mock.patch.object(models, "stop_ids", return_value=[0]),
         mock.patch.object(Writer, "encode", lambda *_: (REPLY, [{"role": "user", "content": ""}])),
@@ -152,63 +127,57 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
 
 
 def episode_flags(turn_length: int, turns: int, tool: str = f"{speed_plain.__file__}:echo") -> list[str]:
-    flags = ["--max-new-tokens", str(turns * (turn_length + len(REPLY)) - len(REPLY)), "--max-length", "16384"]
+    flags = ["--max-new-tokens", str(turns * (turn_length + len(REPLY)) - len(REPLY))]
     return flags + ["--environment", tool, "--max-turns", str(turns)] * (turns > 1)
 
 
-def _grpo(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.ndarray], device: torch.device) -> Result:
-    nets = grpo.load_models(args, tokenizer, models.fit_length(args.weights, args.max_length), device)
-    optimizer = adamw(job, [nets.policy])
-    warm_up(job, [net.lm for net in (nets.policy, nets.reference) if net], optimizer)
-
-    def step(index: int) -> Result:
-        metrics = grpo.train_step(args, nets, optimizer, rows, batches[index], index + 1, device)
-        times = {name: float(value) for name, value in metrics.items() if name.startswith("time/")}
-        return times | {"sampled": round(float(metrics["length"]) * len(batches[index]) * args.group_size)}
-
-    with scripted(lambda count: [job.new_tokens] * count, job.turns):
-        return time_steps(job, step)
-
-
-def _sample(job: Job, args: Any, tokenizer: Any, rows: Any, batches: list[np.ndarray], device: torch.device) -> Result:
+def _sample(job: Job, flags: Sequence[str]) -> Result:
     """Each turn is as long as its row's answer."""
-    policy = models.load_policy(args.weights, tokenizer, models.fit_length(args.weights, 2**20), frozen=True)
+    args, device = launch.parse(ppo.Args, ["--data", "unread", *flags]), launch.start(0)
+    tokenizer, rows = models.load_tokenizer(args.weights), Rows([row for batch in job.batches for row in batch])
+    policy = models.load_policy(args.weights, tokenizer, models.fit_length(args.weights, None), frozen=True)
     list(memory.units(policy, args.memory, args.weights.dtype, device))  # moves it to the device
-    options = dict(temperature=1.0, step=None, memory=args.memory, cache_gib=args.cache_gib, episode=args.episode)
 
     def step(index: int) -> Result:
-        uniforms = torch.rand(len(batches[index]), args.max_new_tokens, device=device)
-        with scripted(lambda _: [rows[row].num_targets for row in batches[index]], job.turns):
-            episodes = rollouts.generate(policy, tokenizer, [], rows, batches[index], uniforms, **options)
-        return {"sampled": sum(line["length"] for line in episodes.lines)}
+        own = np.split(np.arange(len(rows)), len(job.batches))[index]
+        uniforms = Uniforms.take(np.random.default_rng(index), len(own), args.max_new_tokens)
+        given: Any = (policy, tokenizer, [], rows, own, uniforms, 1.0, None, args.rollout, args.memory.compile)
+        with scripted(lambda _: [rows[row].num_targets for row in own], job.turns):
+            return {"sampled": len(generating.generate(*given).episode)}
 
     return time_steps(job, step)
 
 
 def fixed_flags(stage: str) -> list[str]:
     """The settings that every trainer in a comparison has, whatever a script would choose."""
-    rates = {"sft": 2e-5, "reward": 1e-5, "dpo": 1e-6}
-    rollouts = "--temperature 0.7 --kl-coef 0.05 --missing-eos-penalty 1 --importance-cap None" * (stage not in rates)
-    return f"--max-length 1024 --lr {rates.get(stage, 3e-6)} {rollouts}".split()
+    samples = stage in ("ppo", "grpo", "sample")
+    return [
+        "--temperature",
+        "0.7",
+        "--kl-coef",
+        "0.05",
+        "--missing-eos-penalty",
+        "1",
+        "--importance-cap",
+        "None",
+    ] * samples
 
 
 def measure(job: Job) -> Result:
-    device = launch.start(0)
-    flags = ["--model", job.classifier if job.stage == "reward" else job.model, "--data", "unread", "--out", "unused"]
+    flags, lengths = ["--model", job.classifier if job.stage == "reward" else job.model], contextlib.ExitStack()
     if job.stage == "ppo":
         flags += ["--reward", job.classifier, "--max-new-tokens", str(job.new_tokens)]
         flags += ["--ppo-epochs", str(job.ppo_epochs)]
+        lengths.enter_context(mock.patch.object(models, "stop_ids", return_value=[]))  # full length, as the peers'
     if job.stage == "grpo":
         flags += ["--reward", f"{speed_plain.__file__}:even_share", "--group-size", str(job.group_size)]
         flags += episode_flags(job.new_tokens, job.turns)
+        lengths.enter_context(scripted(lambda count: [job.new_tokens] * count, job.turns))
     if job.stage == "sample":
         flags += episode_flags(max(len(row["answers"][0]) for batch in job.batches for row in batch), job.turns)
-    script: Any = {"sft": sft, "reward": reward, "dpo": dpo, "ppo": ppo, "grpo": grpo, "sample": ppo}[job.stage]
-    args = launch.parse(script.Args, [*flags, *fixed_flags(job.stage), *job.options])
-    rows = Rows([row for batch in job.batches for row in batch])
-    batches = np.split(np.arange(len(rows)), len(job.batches))
-    run = {"ppo": _ppo, "grpo": _grpo, "sample": _sample}.get(job.stage, _offline)
-    return run(job, args, models.load_tokenizer(args.weights), rows, batches, device)
+    flags = [*fixed_flags(job.stage), "--lr", str(job.lr), *flags, *job.options]
+    with lengths:
+        return _sample(job, flags) if job.stage == "sample" else _train(job, flags)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ It also holds what all sides of speed.py and gpu.py share, so it imports nothing
 """
 
 import collections
+import contextlib
 import functools
 import json
 import multiprocessing
@@ -12,7 +13,7 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -107,20 +108,24 @@ def time_steps(job: Job, step: Callable[[int], Result]) -> Result:
         marks.append(now())
     sampled = sum(each.get("sampled", 0) for each in metrics[job.untimed :])
     result = metrics[0] | {"seconds": marks[-1] - marks[job.untimed], "sampled": sampled, "peak_gib": peak_gib()}
-    return result | _top_costs(step) if job.profile else result
+    if job.profile:
+        with top_costs(result):
+            step(0)
+    return result
 
 
-def _top_costs(step: Callable[[int], Result]) -> Result:
-    """The five kernels, or on a CPU operators, with the largest shares of the device's time."""
+@contextlib.contextmanager
+def top_costs(result: Result) -> Iterator[None]:
+    """Add the five kernels, or on a CPU operators, with the largest shares of the device's time."""
     cuda, kinds = torch.cuda.is_available(), torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CUDA if cuda else kinds.CPU]) as profile:
-        step(0)
+        yield
         now()
     costs: collections.Counter[str] = collections.Counter()
     for event in profile.key_averages():
         if not event.is_user_annotation:
             costs[event.key[:70]] += event.self_device_time_total if cuda else event.self_cpu_time_total
-    return {f"cost/{name}": cost / max(costs.total(), 1) for name, cost in costs.most_common(5)}
+    result |= {f"cost/{name}": cost / max(costs.total(), 1) for name, cost in costs.most_common(5)}
 
 
 def serve(measure: Callable[[Job], Result]) -> None:

@@ -4,19 +4,22 @@ python -m benchmarks.two_samplers
 """
 
 import statistics
+from typing import Any
 
 import numpy as np
-import torch
 import tyro
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks import speed
+from benchmarks.driving import Rows
 from benchmarks.rollouts import long_tailed
-from benchmarks.speed_ours import Rows, scripted
+from benchmarks.speed_ours import scripted
 from benchmarks.speed_plain import now
-from plumbing import launch, models, rollouts
+from plumbing import launch, models
 from plumbing.models import memory
+from plumbing.rollouts import generating
 from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.rollouts.uniforms import Uniforms
 
 
 def main(
@@ -42,12 +45,13 @@ def main(
     ids = rng.integers(100, 1000, (prompts, prompt_tokens)).tolist()
     rows = Rows([dict(prompt=each, answers=[], targets=[], record={"prompt": ""}) for each in ids])
     lengths = rng.permutation(long_tailed(prompts * group_size, longest)).tolist()
-    seconds: dict[EpisodeArgs, list[float]] = {EpisodeArgs(): [], EpisodeArgs(sampler="vllm"): []}
+    names: Any = ("own", "vllm")
+    seconds: dict[EpisodeArgs, list[float]] = {EpisodeArgs(sampler=name, cache_gib=cache_gib): [] for name in names}
     for episode in [*seconds] * (repeats + 1):
-        started, uniforms = now(), torch.rand(len(lengths), longest, device=device)
-        options = dict(temperature=1.0, step=None, memory=limits, cache_gib=cache_gib, episode=episode)
+        started, uniforms = now(), Uniforms.take(rng, len(lengths), longest)
+        given: Any = (policy, tokenizer, [], rows, np.arange(prompts), uniforms, 1.0, None, episode)
         with scripted(lambda _: lengths, turns=1):
-            episodes = rollouts.generate(policy, tokenizer, [], rows, np.arange(prompts), uniforms, **options)  # type: ignore[arg-type]
+            episodes = generating.generate(*given)
         seconds[episode].append(now() - started)
         print(f"{episode.sampler}: {sum(line['length'] for line in episodes.lines)} tokens of {sum(lengths)}")
     lines = [

@@ -21,6 +21,7 @@ import sample
 from examples import demo
 from plumbing import launch, plot
 from plumbing.console import say
+from plumbing.flags import Fraction, Positive, Size
 
 _TRAIN, _HELD_OUT = demo.TEXTS / "train_prompts.jsonl", demo.TEXTS / "held_out_prompts.jsonl"
 _PROXY, _GOLD = "score/1", "score/2"
@@ -35,19 +36,16 @@ class Args:
     """The model that SFT starts from."""
     gold: str = demo.CLASSIFIER
     """Any reward that ppo.py takes."""
-    labelled: float = 0.25
+    labelled: Positive[Fraction] = 0.25
     """The share of the training prompts that give a labelled pair. Fewer make a worse proxy."""
-    steps: int = 48
+    steps: Positive[int] = 48
     """Of each PPO run."""
-    kl_coef: float = 0.15
+    kl_coef: Positive[float] = 0.15
     """Of the PPO run that has a penalty."""
-    samples: int = 64
+    samples: Size = 64
     """The largest n of best-of-n."""
     seed: int = 0
     """Of every stage."""
-
-    def __post_init__(self) -> None:
-        launch.check_flags(self, above_zero="labelled steps kl_coef samples", zero_to_one="labelled")
 
 
 @dataclass(frozen=True)

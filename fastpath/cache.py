@@ -36,6 +36,13 @@ class Piece:
     ids: np.ndarray
 
 
+def _zeros(count: int, like: Tensor) -> Tensor:
+    """numpy's zeros cost no time or memory until they are written, and most of a large cache never is."""
+    if like.device.type != "cpu":
+        return like.new_zeros(count, *like.shape[1:])
+    return torch.from_numpy(np.zeros((count, *like.shape[1:]), f"i{like.itemsize}")).view(like.dtype)
+
+
 class Slots:
     def __init__(self, count: int, device: torch.device) -> None:
         self._count, self._device = count, device
@@ -88,7 +95,7 @@ class Slots:
     @torch.compiler.disable
     def _store_and_attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self._calls == len(self.buffers):
-            self.buffers.append((k.new_zeros(self._count, *k.shape[1:]), v.new_zeros(self._count, *v.shape[1:])))
+            self.buffers.append((_zeros(self._count, k), _zeros(self._count, v)))
         keys, values = self.buffers[self._calls]
         self._calls += 1
         keys.index_copy_(0, self._targets, k)

@@ -23,14 +23,14 @@ from fastpath.transfer import to_device
 
 HasEnded = Callable[[np.ndarray, np.ndarray], bool]
 _SMALLEST_GRAPH = 4  # rows. A smaller one would be no quicker.
-_FIELDS = ("start", "position", "token", "running", "last_position", "offset", "column")
+_FIELDS = ("start", "position", "token", "running", "last_position", "column")
 
 
 @dataclass(frozen=True)
 class Draws:
     """How tokens are chosen, and where a turn ends."""
 
-    uniforms: Tensor  # [episodes, new_tokens]
+    uniforms: Any  # on the host. `uniforms[episode, :count]` has a number for each of its first places.
     temperature: float  # 0 is greedy
     stop_ids: Sequence[int]
     has_ended: HasEnded | None = None  # asked every few tokens, with what came before a turn and the turn so far
@@ -58,10 +58,9 @@ class Engine:
     runs_beside_tools = True
 
     def __init__(self, lm: Any, paths: Paths, draws: Draws, capacity: Capacity, prefill_tokens: int, compile: bool):
-        self._lm, self._paths, self._draws, self._device = lm, paths, draws, draws.uniforms.device
+        self._lm, self._paths, self._draws, self._device = lm, paths, draws, lm.get_input_embeddings().weight.device
         self._head = Head.of(lm, draws.temperature or 1.0)
         self._draw_from = compiled(_draw_from) if compile else _draw_from
-        self._uniforms = draws.uniforms.float().flatten()
         self._stops = to_device(np.array(draws.stop_ids, np.int64), self._device)
         self._rows: dict[int, Row] = {}
         self.steps = 0
@@ -75,6 +74,7 @@ class Engine:
         self._cache = Slots(capacity.slots + capacity.places, self._device)  # an empty place has a slot to write to
         self._graphs: dict[tuple[int, int], Any] = {}
         self._batch = torch.zeros(len(_FIELDS), capacity.places + 1, dtype=torch.long, device=self._device)
+        self._uniforms = torch.zeros(capacity.places, steps, device=self._device)
         self._drawn = torch.zeros(3, capacity.places, steps, device=self._device)
         for row in self._rows.values():
             row.room = row.cached = 0
@@ -89,9 +89,11 @@ class Engine:
 
     def add(self, number: int, prompt: np.ndarray, limit: int) -> None:
         """An episode with that row of the uniforms, and at most `limit` tokens after its prompt."""
-        tokens, length = np.pad(prompt.astype(np.int32), (0, limit)), len(prompt)
-        measures = np.zeros((2, len(tokens)), np.float32)
-        self._rows[number] = Row(number, tokens[:length].tobytes(), tokens, measures, length, length, length)
+        tokens, length = np.zeros(len(prompt) + limit, np.int32), len(prompt)
+        tokens[:length], measures = prompt, np.zeros((2, len(tokens)), np.float32)
+        self._rows[number] = Row(
+            number, tokens[:length].tobytes(), tokens, measures, length, length, length, np.zeros(0)
+        )
 
     def extend(self, number: int, ids: Sequence[int]) -> None:
         """Open the episode's next turn. `ids` are all that follows its prompt. What is cached of them stays."""
@@ -161,7 +163,7 @@ class Engine:
 
     def _send(self, rows: Sequence[Row]) -> int:
         """Put the rows in the first places. Returns the batch's size, which for graphs is one of a few."""
-        size, slots, new_tokens = len(rows), self.capacity.slots, self._draws.uniforms.shape[1]
+        size, slots = len(rows), self.capacity.slots
         if self._paths.graph:
             size = self.places
             while size > _SMALLEST_GRAPH and (size + 1) // 2 >= len(rows):
@@ -169,17 +171,23 @@ class Engine:
             size = min(size, slots // self._schedule.width) if self._schedule.width else size
         batch = np.zeros((size + 1, len(_FIELDS)), np.int64)
         batch[len(rows) :, 0] = slots + np.arange(size + 1 - len(rows))
+        uniforms = np.zeros((size, self._uniforms.shape[1]), np.float32)
         for place, row in enumerate(rows):
-            position, offset = row.length - 1, row.number * new_tokens - row.prompt_length + 1
-            batch[place] = row.start, position, row.tokens[position], 1, self._turn_end(row) - 1, offset, 0
+            batch[place] = row.start, row.length - 1, row.tokens[row.length - 1], 1, self._turn_end(row) - 1, 0
+            first = row.length - row.prompt_length
+            last = min(first + uniforms.shape[1], len(row.tokens) - row.prompt_length)
+            if last > len(row.uniforms):
+                row.uniforms = np.asarray(self._draws.uniforms[row.number, : 2 * last + 64])
+            uniforms[place, : last - first] = row.uniforms[first:last]
+        self._uniforms[:size] = to_device(uniforms, self._device)
         self._batch[:, : size + 1] = to_device(batch.T, self._device)
         return size
 
     def _decode(self, size: int, longest: int, pieces: Sequence[Piece] = ()) -> None:
-        _, positions, tokens, running, last_positions, offsets, column = self._batch[:, :size]
+        _, positions, tokens, running, last_positions, column = self._batch[:, :size]
         step = Step(tokens, positions, running, self._batch[0, : size + 1], self._schedule.width or None, longest)
         hidden = self._cache.forward(self._lm, step, pieces)[:size]
-        uniforms = self._uniforms[(offsets + positions) * running]
+        uniforms = self._uniforms[:size].gather(1, column[:, None])[:, 0]
         draws = self._draws
         drawn = self._draw_from(self._head, hidden, uniforms, draws.temperature == 0, draws.top_k, draws.top_p)
         self._drawn[:, :size].index_copy_(2, column[:1], drawn[:, :, None])

@@ -71,10 +71,9 @@ class Distribution(NamedTuple):  # a tuple, so that FSDP finds the tensor in a m
 
     hidden: Tensor  # [targets, hidden], or with no head the logits themselves
     head: Head | None
-    unpack: Callable[[Tensor], Tensor]  # [targets] to [sequences, length]
 
     def measure(self, function: Callable[..., Tensor], *others: "Distribution") -> Tensor:
-        """`function` takes each distribution's log-probs, [chunk, vocabulary], to [chunk]. Returns [sequences, length].
+        """`function` takes each distribution's log-probs, [chunk, vocabulary], to [chunk]. Returns [targets].
 
         One chunk's are alive at a time, and the backward pass computes them again. Heads that are padded to different
         sizes, as within one family, are compared on the rows that all have.
@@ -89,7 +88,7 @@ class Distribution(NamedTuple):  # a tuple, so that FSDP finds the tensor in a m
         size = max(1, _CHUNK // 4 // vocabulary)  # autograd holds several tensors of this size
         chunks = zip(*(each.hidden.split(size) for each in (self, *others)))
         parts = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-        return self.unpack(torch.cat(parts))
+        return torch.cat(parts)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from fastpath import attention
@@ -32,6 +33,18 @@ class WithPaths(nn.Module):
         self.paths = Paths()
         # The checks still to repeat once it is placed, each with the model's name
         self.unconfirmed: dict[str, str] = {}
+        # These are set as it is placed.
+        self.device, self.micro_batch_tokens = torch.device("cpu"), 512
+        self.stays_whole = False  # see gathering.py
+
+    @property
+    def root(self) -> "WithPaths":
+        """What holds the weights. A view of this model has the same."""
+        return self
+
+    def require_layout(self, packed: bool) -> None:
+        if packed and not self.packed:
+            raise ValueError("this model cannot read a packed batch: list it among the models given to micro_batches")
 
     def inside(self, function: Callable[[], Any]) -> Any:
         """For the start-up check, which registers it with FSDP: the function then finds the root's weights whole."""

@@ -29,6 +29,7 @@ class Row:
     prompt_length: int
     turn_start: int
     length: int
+    uniforms: np.ndarray  # for the places after the prompt, as far as they have been asked for
     is_paused: bool = False  # between two turns
     start: int = 0  # its first slot in the cache
     room: int = 0  # how many slots it has there

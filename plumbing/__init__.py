@@ -5,6 +5,7 @@ Each part imports only those before it:
     console    what the user reads
     disk       atomic writes and JSONL
     redaction  secrets out of flags
+    flags      their types, and reading them
     launch/    a process's start and end
     chat/      messages to tokens
     data/      files to examples
@@ -15,6 +16,7 @@ Each part imports only those before it:
     runs/      a training run from start to end
     rewards/   text to scores
     export/    a model to a plain folder
+    loader     a script's tokenizer, data, models and export
     rollouts/  prompts to scored episodes
     compare/   sample.py's folder
 """

@@ -128,9 +128,11 @@ def test_many_runs_look_different(figures):
 
 
 def test_every_flag_that_may_change_on_resume_leaves_a_group_whole():
-    from plumbing import plot, runs
+    import grpo
+    from plumbing import flags, plot
 
-    assert {name for name in runs._MAY_CHANGE if name.isidentifier()} - plot._NO_EFFECT == {"data", "eval_data", "map"}
+    may_change = {flag.name for flag in flags.declared(grpo.Args) if "may change" in flag.marks}
+    assert may_change - plot._NO_EFFECT == {"data", "eval_data", "map"}
 
 
 def test_a_fork_is_a_group_of_its_own_and_an_unset_flag_is_no_difference(figures):

@@ -40,11 +40,6 @@ class Contestant:
         return examples
 
 
-def pooled_samples(entrants: Sequence[Contestant]) -> list[list[dict[str, Any]]]:
-    """For each prompt, those of all the models."""
-    return [list(itertools.chain(*groups)) for groups in zip(*(model.samples for model in entrants))]
-
-
 def spell_ids(examples: Sequence[common.Example]) -> list[dict[str, Any]]:
     """Each response's ids, with an environment's as ~id. As text they take a sixth of the memory of a list."""
     return [
@@ -118,7 +113,7 @@ def identity(entrants: Sequence[Contestant], other_models: Sequence[str]) -> dic
     } | model_names.contents(names)
 
 
-class Loader:
+class FrozenModels:
     """Puts a frozen model on the device, whole or `sharded`. One that is loaded a second time is not checked again."""
 
     def __init__(self, max_length: int, limits: memory.MemoryArgs, device: torch.device, sharded: bool = False) -> None:

@@ -19,8 +19,10 @@ from plumbing.chat import messages
 from plumbing.chat.templates import find_style
 from plumbing.console import UserError, say, warn
 from plumbing.data import reading
-from plumbing.data.order import in_turn
+from plumbing.data.order import Order as Order
+from plumbing.data.order import in_turn as in_turn
 from plumbing.data.store import PLAIN_PROMPTS, Store
+from plumbing.flags import PerRank, Place, Positive
 
 _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
 
@@ -29,15 +31,15 @@ _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
 class DataArgs:
     """The data, and how it becomes tokens."""
 
-    data: tuple[str, ...]
+    data: PerRank[tuple[str, ...]]
     """Files, folders saved by `datasets`, or hub data sets as NAME[:CONFIG[:SPLIT]]. SOURCE@0.25 takes a quarter."""
-    eval_data: tuple[str, ...] = ()
+    eval_data: PerRank[tuple[str, ...]] = ()
     """Held-out sources, written like --data, and never trained on. A data set's default split is `test` here."""
     eval_fraction: float = 0.05
     """Without --eval-data, the share of --data to hold out, by prompt, up to 500 rows. 0 holds out none."""
     columns: tuple[str, ...] = ()
     """Other column names, as NAME=YOUR_COLUMN: for example question=query answer=replies.0.text."""
-    chat_template: str | None = None
+    chat_template: Place[str | None] = None
     """A jinja file, or a model whose template to borrow. By default the model's own, or else Human/Assistant."""
     dry_run: bool = False
     """Print the first rows as the model will see them, and train nothing."""
@@ -47,10 +49,12 @@ class DataArgs:
     """For chats that have none."""
     template_kwargs: tuple[str, ...] = ()
     """Arguments for the chat template, such as enable_thinking=false, over those that the model was trained with."""
-    map: str | None = None
+    map: PerRank[str | None] = None
     """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
     prompt_format: Literal["chat", "raw"] | None = None
     """Is a prompt that is plain text sent as a user's message, or as it is? None is as the model was trained."""
+    max_length: Positive[int] | None = None
+    """Tokens in a prompt plus one answer. Longer rows are cut. None is the positions that the model has."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.console import printable
-from plumbing.launch.flags import spelt
+from plumbing.flags import spelt
 from plumbing.redaction import redacted
 from plumbing.storage import model_names, records
 

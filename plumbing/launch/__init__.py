@@ -18,11 +18,8 @@ import transformers
 
 from plumbing import console
 from plumbing.console import UserError, printable
+from plumbing.flags import parse as parse
 from plumbing.launch import abort, signals, user_code
-from plumbing.launch.flags import AUTO as AUTO
-from plumbing.launch.flags import check_flags as check_flags
-from plumbing.launch.flags import fill as fill
-from plumbing.launch.flags import parse as parse
 
 _Result = TypeVar("_Result")
 at_the_end: list[Callable[[], Any]] = []  # called before the process group is destroyed
@@ -175,3 +172,9 @@ def clean_exit() -> Iterator[None]:
         at_the_end.pop()()
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def script(main: Callable[[Any], None], args_class: type) -> None:
+    """Run `main` on the command line's flags."""
+    with clean_exit():
+        main(parse(args_class, description=sys.modules[args_class.__module__].__doc__))

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import safetensors
 import torch
@@ -21,9 +21,12 @@ from fastpath.paths import Paths, WithPaths, blocks
 from fastpath.positions import max_positions, stated_positions
 from plumbing.chat import templates
 from plumbing.console import UserError, say, say_once, warn
-from plumbing.launch import check_flags
+from plumbing.flags import Count, Fixed, MayChange, Model, Needs, Positive
 from plumbing.models import adapters, families, probe, quantize, token_rows
 from plumbing.models.adapters import import_peft
+from plumbing.models.memory import MemoryArgs as MemoryArgs
+from plumbing.models.memory import skip_unless_finite as skip_unless_finite
+from plumbing.models.memory import whole as whole
 from plumbing.storage import checkpoints, model_names
 from plumbing.storage.model_names import adapter_base, commit, repository, tokenizer_source
 
@@ -34,25 +37,22 @@ _ENDLESS = 2**20  # tokens, for a model that states no positions
 class ModelArgs:
     """The model, and which of its weights train."""
 
-    model: str
+    model: Model[str]
     """A causal LM: its hub name or NAME@REVISION, its folder, a LoRA adapter's folder, or RUN/checkpoints/step-N."""
-    lora_rank: int = 0
+    lora_rank: Fixed[Count] = 0
     """Train LoRA adapters of this rank on every linear layer. 0 trains all weights."""
-    lora_alpha: float | None = None
+    lora_alpha: Annotated[Fixed[Positive[float] | None], Needs("lora_rank")] = None
     """LoRA's update is scaled by alpha / rank. None is twice the rank."""
-    train_top_layers: int = 0
+    train_top_layers: Fixed[Count] = 0
     """Train only the last N blocks, and any value or score head. 0 trains all."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of computation and frozen weights; auto is bf16 on a GPU that has it, else fp32. Trained weights are fp32."""
-    trust_remote_code: bool = False
+    trust_remote_code: MayChange[bool] = False
     """Run the Python code that comes with a model."""
-    quantize: Literal["4bit", "8bit"] | None = None
+    quantize: Fixed[Literal["4bit", "8bit"] | None] = None
     """Hold the frozen linear layers of every model in this many bits. Training then needs --lora-rank."""
-    train_template_tokens: bool = True
+    train_template_tokens: Fixed[bool] = True
     """Where the embeddings are frozen, still train the rows of a template's tokens that the model does not know."""
-
-    def __post_init__(self) -> None:
-        check_flags(self, above_zero="lora_alpha", at_least_zero="lora_rank train_top_layers")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -397,3 +397,19 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
     unscaled = import_peft().helpers.rescale_adapter_scale(model, 0.0) if has_adapters else contextlib.nullcontext()
     with unscaled, token_rows.unused(model):
         yield
+
+
+class WithoutAdapters:
+    """A LoRA policy's starting model, as a view of the same weights. Call it as you would the policy."""
+
+    def __init__(self, policy: common.Policy) -> None:
+        self.root = policy
+
+    def __call__(self, batch: common.Batch, whole: bool = False) -> common.Output:
+        with torch.no_grad(), without_adapters(self.root):
+            return self.root(batch, whole)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("packed", "device", "micro_batch_tokens"):
+            raise AttributeError(f"under LoRA the reference is a view of the policy, and has no `{name}` of its own")
+        return getattr(self.root, name)

@@ -53,11 +53,12 @@ class Generator:
         if overruns := furthest > (max_positions(self._lm.config.get_text_config()) or furthest):
             warn_once("near the model's last position the plain path samples one episode at a time, which is slow")
         turns: dict[int, np.ndarray] = {}
-        uniforms, self._open = self._draws.uniforms, {}
+        device, self._open = self._lm.get_input_embeddings().weight.device, {}
         for group in dealing.padded_groups(self._bytes_for(lengths + limits).tolist(), 0 if overruns else self._budget):
-            columns = (used[group, None] + np.arange(limits[group].max())) % uniforms.shape[1]
-            index = common.to_device(numbers[group, None] * uniforms.shape[1] + columns, uniforms.device)
-            drawn = self._generate([contexts[i] for i in group], uniforms.flatten()[index].float()).cpu().numpy()
+            uniforms = np.zeros((len(group), limits[group].max()), np.float32)
+            for row, i in enumerate(group):
+                uniforms[row, : limits[i]] = self._draws.uniforms[int(numbers[i]), : used[i] + limits[i]][used[i] :]
+            drawn = self._generate([contexts[i] for i in group], common.to_device(uniforms, device)).cpu().numpy()
             turns |= {int(numbers[i]): drawn[:, row, : limits[i]] for row, i in enumerate(group)}
             self.steps, self.places = self.steps + drawn.shape[2], max(self.places, len(group))
         return turns

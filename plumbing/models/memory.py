@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import common
 from fastpath import products
 from fastpath.paths import blocks
-from plumbing.launch import check_flags
+from plumbing.flags import MayChange, Positive
 from plumbing.models import probe, quantize
 
 
@@ -25,22 +25,17 @@ from plumbing.models import probe, quantize
 class MemoryArgs:
     """Memory and speed. These never change the result beyond rounding, and may change when a run resumes."""
 
-    micro_batch_tokens: int = 4096 if torch.cuda.is_available() else 512
+    micro_batch_tokens: MayChange[Positive[int]] = 4096 if torch.cuda.is_available() else 512
     """Tokens per forward pass on each rank: 4096 on CUDA, 512 on CPU. A longer example goes alone."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: MayChange[bool] = False
     """Keep only each block's input, and compute the rest again in the backward pass."""
-    cpu_offload: bool = False
+    cpu_offload: MayChange[bool] = False
     """Keep weights, gradients and Adam's state on the host, and bring each block over when it runs."""
-    compile: bool = False
+    compile: MayChange[bool] = False
     """torch.compile the blocks, the LM head, and the sampler's decode step."""
 
-    def __post_init__(self) -> None:
-        check_flags(self, above_zero="micro_batch_tokens")
 
-
-placed: weakref.WeakKeyDictionary[nn.Module, MemoryArgs] = (
-    weakref.WeakKeyDictionary()
-)  # with the flags that placed each
+placed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # for vLLM, which must leave room for their optimizer
 
 
 def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -126,18 +121,19 @@ def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: tor
         _move(model, dtype, device)
         if device.type == "cpu":
             _add_embedding_rows_in_place(model.get_submodule("lm"))
-    _settle(model, args, dtype)
+    _settle(model, args, dtype, device)
 
 
-def _settle(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> None:
-    placed[model] = args
+def _settle(model: Any, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> None:
+    placed.add(model)
+    model.device, model.micro_batch_tokens = device, args.micro_batch_tokens
     if not args.compile:
         products.use_in(model)
     probe.confirm(model, dtype, args.compile)
 
 
 def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
-    """The three calls above as one."""
+    """Each block and then the root, as in `to_shard`, after --compile and --activation-checkpointing."""
     apply_compile(model, args)
     apply_checkpointing(model, args)
     yield from to_shard(model, args, dtype, device)
@@ -148,7 +144,7 @@ def place_whole(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: 
     probe.agree(model)
     apply_compile(model, args)
     _move(model, dtype, device)
-    _settle(model, args, dtype)
+    _settle(model, args, dtype, device)
 
 
 def _add_embedding_rows_in_place(lm: Any) -> None:

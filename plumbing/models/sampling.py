@@ -161,7 +161,7 @@ def sampler(
 
     Its cache fits in `cache_gib`, where None is what a GPU has free, unless it is given a `capacity`.
     """
-    lm, device = policy.lm, draws.uniforms.device
+    lm, device = policy.lm, policy.lm.get_input_embeddings().weight.device
     with torch.no_grad(), _for_decoding(policy, compile, device):
         size = budget(cache_gib, device)
         if policy.own_cache:
@@ -202,3 +202,7 @@ def prompt_room(max_length: int, max_new_tokens: int) -> int:
         raise UserError(f"--max-new-tokens {max_new_tokens} leaves no room for a prompt in {max_length} tokens")
     say(f"prompts may have {max_length - max_new_tokens} tokens: {max_length} in all, less {max_new_tokens} new ones")
     return max_length - max_new_tokens
+
+
+def default_new_tokens(max_length: int) -> int:
+    return min(1024, max_length // 2)

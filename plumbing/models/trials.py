@@ -21,6 +21,7 @@ from fastpath.head import Head
 from fastpath.paths import WithPaths
 from fastpath.schedule import Capacity
 from fastpath.segments import Segments
+from fastpath.trunk import hidden_states
 from plumbing import launch
 from plumbing.models import sampling
 
@@ -142,8 +143,8 @@ class Own:
 
     def check_trunk(self, model: WithPaths) -> None:
         def trial(attempt: int) -> None:
-            batch = common.pack(self._examples(attempt), range(5), 7, model.packed, self._device)
-            ours = self._with_gradient(lambda: common.hidden_states(self._lm, batch)[batch.sources])
+            batch = common.pack(self._examples(attempt), model.packed, self._device)
+            ours = self._with_gradient(lambda: hidden_states(self._lm, batch)[batch.sources])
             own, disturbed = self._results(attempt, False), self._results(attempt, True)
             if ours[1][0].any():
                 raise Mismatch("a token then sees its neighbours in the row")
@@ -157,9 +158,9 @@ class Own:
         if attention.takes_layouts(self._lm):
             _check_kernel(self._lm)
         # With small weights positions hardly show, so also see that they are read at all.
-        batch = common.pack(self._examples(0)[2:], range(1), 7, True, self._device)
+        batch = common.pack(self._examples(0)[2:], True, self._device)
         moved = replace(batch, position_ids=batch.position_ids * 2)
-        if torch.equal(common.hidden_states(self._lm, batch), common.hidden_states(self._lm, moved)):
+        if torch.equal(hidden_states(self._lm, batch), hidden_states(self._lm, moved)):
             raise Mismatch("it does not read the positions that it is given")
 
 
@@ -219,7 +220,7 @@ def check_head(policy: common.Policy) -> None:
         with _disturbed(lm):
             rounded = lm(input_ids=ids, use_cache=False).logits[0].float()
     last_bit = _last_bit(layer.weight.dtype)
-    _compare("logits", policy.logits(hidden * 256) - own, (rounded - own).abs() + last_bit * own.abs())
+    _compare("logits", Head.of(lm, 1.0).logits(hidden * 256) - own, (rounded - own).abs() + last_bit * own.abs())
 
     # Our own backward pass beside autograd's, on the start of the vocabulary.
     weight, bias = layer.weight[:512].clone(), None if layer.bias is None else layer.bias[:512]
@@ -255,9 +256,7 @@ def _two_turns(policy: common.Policy, compile: bool, attempt: int) -> tuple[list
     ids, turn = rng.integers(len(embeddings), size=16), max(3, decoding.steps_between_checks(embeddings.device))
     prompts, reply, limit = [ids[:3], ids[3:10], ids[:3], ids[10:12], ids[10:14]], ids[14:], turn + 5
     uniforms, lengths = rng.random((5, limit), np.float32), np.array([len(prompt) for prompt in prompts])
-    draws = decoding.Draws(
-        common.to_device(uniforms, embeddings.device), 0.9, [], lambda _, so_far: len(so_far) >= turn
-    )
+    draws = decoding.Draws(uniforms, 0.9, [], lambda _, so_far: len(so_far) >= turn)
     capacity = Capacity(slots=5 * (7 + turn), places=5, longest=7 + limit, spare=1)
     drawn, is_drawn = np.zeros((3, 5, limit)), np.zeros((5, limit), bool)
     drawn[0, :, turn : turn + 2] = reply

@@ -16,12 +16,13 @@ import common
 from fastpath.dealing import padded_groups
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import max_positions, steady_positions
+from fastpath.trunk import hidden_states
 from plumbing import chat, launch, models
 from plumbing.chat import messages, templates
 from plumbing.console import UserError, say, say_once, warn
 from plumbing.data import layouts
 from plumbing.launch import user_code
-from plumbing.models import headroom, probe, quantize
+from plumbing.models import probe, quantize
 from plumbing.rewards import functions, shared_base
 from plumbing.rewards.logs import Logs, merged
 from plumbing.storage import model_names
@@ -40,7 +41,7 @@ class Classifier(WithPaths):
     def forward(self, inputs: dict[str, Tensor] | common.Batch) -> Tensor:
         """Padded inputs as transformers takes them or, for reward.py's models, a batch as in their training."""
         if isinstance(inputs, common.Batch):
-            logits = common.hidden_states(self.lm, inputs)[inputs.ends].float() @ self.lm.score.weight.float().T
+            logits = hidden_states(self.lm, inputs)[inputs.ends].float() @ self.lm.score.weight.float().T
         elif self._reads_last_token:  # as reward.py does: by length, not by the pad id, and with the head in fp32
             hidden = self.lm.base_model(**inputs)[0]
             last = hidden[torch.arange(len(hidden), device=hidden.device), inputs["attention_mask"].sum(1) - 1]
@@ -272,22 +273,19 @@ def _encode_foreign(
     return {key: rows[0] for key, rows in tokenizer(*texts, add_special_tokens=not is_rendered, **options).items()}
 
 
-@headroom.retried
 def _score_with_model(
     reward: Reward,
     model: Any,
     records: Sequence[dict[str, Any]],
     answers: list[Any],
-    max_tokens: int,
-    device: torch.device,
 ) -> dict[int, float]:
     """This rank's scores, by episode. An answer that the model cannot read whole has none on any rank."""
-    limit, max_tokens = _longest_text(model.lm, reward.tokenizer), headroom.lowered(max_tokens)
+    limit = _longest_text(model.lm, reward.tokenizer)
     prompts, options = [record["prompt"] for record in records], list(map(layouts.template_options, records))
     if reward.mean is None:
         encoded = (_encode_foreign(reward, *row, limit) for row in zip(prompts, answers, options))
         rows = {number: row for number, row in enumerate(encoded) if row is not None}
-        numbers, scored = list(rows), _score_padded(model, list(rows.values()), max_tokens, device) if rows else {}
+        numbers, scored = list(rows), _score_padded(model, list(rows.values())) if rows else {}
         return {numbers[place]: score for place, score in scored.items()}
     if reward.input != "auto":  # as raw text. To a causal model, a pair is two texts joined.
         pairs = [_as_texts(reward, prompt, answer) for prompt, answer in zip(prompts, answers)]
@@ -297,15 +295,13 @@ def _score_with_model(
     if not (texts := {number: np.array(ids) for number, ids in enumerate(tokenised) if ids}):
         return {}
     numbers, examples = list(texts), [common.Example(ids[:1], (ids[1:],)) for ids in texts.values()]
-    batches = list(common.micro_batches(examples, max_tokens, model.packed, device))
-    scores = torch.cat([model(batch) for batch in headroom.gathered_once(batches, reward.model)])
-    places = torch.cat([batch.sequences for batch in batches]).tolist()
-    return {numbers[place]: score for place, score in zip(places, scores.tolist())}
+    found = [(batch.examples, model(batch)) for batch in common.micro_batches([model], examples)]
+    places, scores = (torch.cat(each).tolist() for each in zip(*found))
+    return {numbers[place]: score for place, score in zip(places, scores)}
 
 
-def _score_padded(
-    model: Classifier, rows: list[dict[str, list[int]]], max_tokens: int, device: torch.device
-) -> dict[int, float]:
+def _score_padded(model: Classifier, rows: list[dict[str, list[int]]]) -> dict[int, float]:
+    max_tokens, device = model.micro_batch_tokens, model.device
     pad_id = getattr(model.lm.config.get_text_config(), "pad_token_id", None)
     rows = [row if row["input_ids"] else {key: [pad_id or 0] for key in row} for row in rows]  # an empty text
     widths, ranks = [len(row["input_ids"]) for row in rows], dist.get_world_size()
@@ -369,8 +365,6 @@ def judge(
     completions: Sequence[Any],
     completion_ids: Sequence[np.ndarray],
     step: int | None,
-    max_tokens: int,
-    device: torch.device,
     timeout: float | None = None,
     early: Sequence[functions.Early] = (),
 ) -> Verdict:
@@ -383,9 +377,7 @@ def judge(
     share = slice(mine[0], mine[-1] + 1) if mine else slice(0)
     own_completions, own_ids = completions[share], completion_ids[share]
     call = functools.partial(call_functions, rewards, records, own_completions, own_ids, step, timeout, early[share])
-    return conclude(
-        rewards, launch.on_every_rank(call, user_code.Failure), records, completions, step, max_tokens, device
-    )
+    return conclude(rewards, launch.on_every_rank(call, user_code.Failure), records, completions, step)
 
 
 @torch.no_grad()
@@ -395,8 +387,6 @@ def conclude(
     records: Sequence[dict[str, Any]],
     completions: Sequence[Any],
     step: int | None,
-    max_tokens: int,
-    device: torch.device,
 ) -> Verdict:
     """Add the models' scores to those of every rank's functions. A model may be sharded, so all run it together."""
     prompts = [record["prompt"] for record in records]
@@ -406,7 +396,7 @@ def conclude(
     for number, reward in enumerate(rewards):
         if model := reward.guest or reward.model:
             try:
-                mine = _score_with_model(reward, model, records, answers, max_tokens, device)
+                mine = _score_with_model(reward, model, records, answers)
             except UserError as error:  # from the texts, which every rank encodes
                 raise user_code.Failure(f"{_title(reward, step)} {error}") from None
             scores = {i: value for part in launch.gather(mine) for i, value in part.items()}

@@ -18,17 +18,18 @@ class Guest:
     """It has its own factors and score head. The rest is the host's: the reference, or a policy with adapters."""
 
     def __init__(self, host: common.Policy, changes: list[adapters.Factors], head: Tensor, dtype: torch.dtype) -> None:
-        self._host, self.lm, self.packed, self.paths = host, host.lm, host.packed, host.paths
+        self.root = host
         self._overlay = adapters.Overlay(host.lm, changes, dtype, launch.device())
         self._head = head.to(launch.device(), dtype)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.root, name)
+
     def __call__(self, batch: common.Batch) -> Tensor:
         """Each sequence's score. The host gives hidden states at its targets, so each last token is made one."""
-        places = torch.arange(len(batch.ends), device=batch.ends.device)
-        first = torch.zeros_like(places)
-        last: dict[str, Any] = {"sources": batch.ends, "labels": first, "slots": torch.stack([places, first])}
-        with models.without_adapters(self._host), self._overlay():
-            *_, whole = self._host(replace(batch, mask=batch.mask.new_ones(len(places), 1), **last), whole=True)
+        at_the_ends = replace(batch, sources=batch.ends, labels=torch.zeros_like(batch.ends))
+        with models.without_adapters(self.root), self._overlay():
+            whole = self.root(at_the_ends, whole=True).distribution
         return whole.hidden.float() @ self._head.float()[0]
 
 

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from transformers.utils import get_json_schema
 
-from plumbing import launch, models, rewards
+from plumbing import models, rewards
 from plumbing.chat import messages
 from plumbing.chat.messages import Chat
 from plumbing.console import UserError
+from plumbing.flags import MayChange, Model, PerRank, Place, Positive, Size
 from plumbing.launch import user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import vllm_sampler
@@ -24,31 +26,38 @@ _NOT_TOOLS = ("reset", "get_reward", "close")
 
 @dataclass(frozen=True)
 class EpisodeArgs:
-    """Tools, several turns, how long the user's functions may take, and what samples."""
+    """Rewards, tools, several turns, and what samples."""
 
-    environment: str | None = None
+    reward: Model[tuple[str, ...]] = ()
+    """Any of: reward.py's model, a classifier as MODEL[:LABEL], FILE.py:FUNCTION. An environment may bring its own."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each reward. The score is their weighted sum; by default the plain sum."""
+    reward_inputs: tuple[rewards.Input, ...] = ()
+    """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
+    environment: Place[str | None] = None
     """FILE.py:NAME. A class in TRL's or Gym's shape, made anew for each episode, or a function that answers a turn."""
-    max_turns: int | None = None
+    max_turns: Size | None = None
     """The most sampled turns in an episode. --max-new-tokens bounds all of them, and the environment's text."""
     stop: tuple[str, ...] = ()
     """Strings that also end a turn. The string stays in the text."""
-    reward_timeout: float | None = None
+    reward_timeout: MayChange[Positive[float] | None] = None
     """Save and stop if reward functions, or the environment, keep a rank waiting for more seconds than this."""
-    tools: tuple[str, ...] = ()
+    tools: Place[tuple[str, ...]] = ()
     """Typed functions with docstrings, each as FILE.py:FUNCTION, which the model may call."""
-    response_template: str | None = None
+    response_template: Place[str | None] = None
     """A JSON file that tells transformers' parse_response how calls are written. By default it is found."""
-    max_turn_tokens: int | None = None
+    max_turn_tokens: Size | None = None
     """End a turn after this many tokens. The environment gets it as it is."""
-    max_environments: int = 64
+    max_environments: MayChange[Size] = 64
     """The most instances of the environment's class that a rank has open. It does not change the result."""
     sampler: Literal["own", "vllm"] = "own"
     """Our engine, or vLLM, for a policy that one device cannot sample or that takes our plain path."""
-    sampler_ranks: int = 1
+    sampler_ranks: MayChange[Size] = 1
     """Split each vLLM engine over this many ranks."""
+    cache_gib: PerRank[Positive[float] | None] = None if torch.cuda.is_available() else 1.0
+    """Memory only: the size of the sampler's KV cache, on each rank. What is free on CUDA, 1 on CPU."""
 
     def __post_init__(self) -> None:
-        launch.check_flags(self, above_zero="max_turns reward_timeout max_turn_tokens max_environments sampler_ranks")
         if self.sampler_ranks > 1 and self.sampler != "vllm":
             raise UserError("--sampler-ranks needs --sampler vllm: our own engine holds a whole policy on each rank")
         for flag, is_set in (("--max-turns", (self.max_turns or 1) > 1), ("--max-turn-tokens", self.max_turn_tokens)):
@@ -60,6 +69,11 @@ class EpisodeArgs:
     @property
     def has_turns(self) -> bool:
         return bool(self.environment or self.tools)
+
+    @property
+    def has_reward_model(self) -> bool:
+        """Is any reward a model, and not a function?"""
+        return rewards.has_model(self.reward)
 
     def function(self) -> Callable[..., Any] | None:
         return user_code.load("--environment", self.environment) if self.environment else None

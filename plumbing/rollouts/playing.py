@@ -24,7 +24,7 @@ _HELD_UP = (
 
 @dataclass
 class Played:
-    measures: list[np.ndarray]  # for each episode, [2, its tokens]: the sampler's log-probs, and its entropies
+    measures: list[list[np.ndarray]]  # of each episode's turns, [4, tokens]: place, turn, log-prob and entropy
     seconds_waited: float = 0.0  # for the environment, with nothing being sampled
 
 
@@ -51,7 +51,7 @@ def closing(episodes: Sequence[Episode], setting: Setting) -> Iterator[None]:
 
 def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Episode], setting: Setting) -> Played:
     """Fill in the episodes. It makes no collective call of its own."""
-    played = Played([np.zeros((2, setting.limit), np.float32) for _ in episodes])
+    played = Played([[] for _ in episodes])
     started, has_instances = time.perf_counter(), setting.environment.factory is not None
     most = setting.args.max_environments if has_instances else len(episodes)
     waiting, live = list(range(len(episodes)))[::-1], dict[int, Steps]()
@@ -65,7 +65,6 @@ def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Ep
         except StopIteration:
             del live[number]
             sampler.release(number)
-            played.measures[number] = played.measures[number][:, : len(transcript.ids)]
             bar.update()
             return
         if call:
@@ -98,7 +97,8 @@ def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Ep
             for number, turn in (sampler.step() if sampler.has_work else {}).items():
                 transcript, start = episodes[number].transcript, len(episodes[number].transcript.ids)
                 setting.writer.add_turn(transcript, turn[0].astype(np.int64))
-                played.measures[number][:, start : len(transcript.ids)] = turn[1:, : len(transcript.ids) - start]
+                places, earlier = np.arange(start, len(transcript.ids)), played.measures[number]
+                earlier.append(np.vstack([places, np.full_like(places, len(earlier)), turn[1:, : len(places)]]))
                 advance(number)
             bar.update(0)  # its clock runs through a long tail
     if played.seconds_waited > max(_BAR_AFTER, (time.perf_counter() - started) / 2) and not calls.met_a_coroutine:

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-import common
-from plumbing import disk, launch
+from plumbing import disk
 from plumbing.console import printable
 from plumbing.models import sampling
+from plumbing.rollouts.rollout import Trajectory
 
 _EPISODES = 8
 _SHOWN_BELOW = ("prompt", "observation", "completion", "messages")
@@ -91,23 +91,14 @@ def _page(
         yield "</table>\n"
 
 
-def write(
-    out: Path,
-    step: int,
-    tokenizer: Any,
-    examples: Sequence[common.Example],
-    lines: Sequence[dict[str, Any]],
-    per_token: Mapping[str, Tensor],
-) -> None:
-    """Show the first episodes of a rollout. Each tensor is [episodes, new_tokens]. Every rank must call this."""
-
-    def write_page() -> None:
-        ids = [(example.prompt, response) for example in examples for response in example.continuations][:_EPISODES]
-        pieces = [list(_pieces(tokenizer, prompt[-4:].tolist(), response.tolist())) for prompt, response in ids]
-        numbers = {
-            name: [row[: len(each)] for row, each in zip(values[:_EPISODES].tolist(), pieces)]
-            for name, values in per_token.items()
-        }
-        disk.replace(out / "tokens.html", _page(step, list(zip(lines, pieces)), numbers))
-
-    launch.on_rank_zero(write_page)
+def write(out: Path, step: int, tokenizer: Any, shown: Sequence[Trajectory], numbers: Mapping[str, Any]) -> None:
+    """For rank 0. `numbers` has, for each episode, an array with one for each sampled token."""
+    episodes, rows = [], {name: list[list[float]]() for name in numbers}
+    for index, each in enumerate(shown[:_EPISODES]):
+        parts = [(e.prompt[-4:].tolist(), e.continuations[0].tolist()) for e in each.sequences]
+        episodes.append((each.line, [piece for part in parts for piece in _pieces(tokenizer, *part)]))
+        for name, values in numbers.items():
+            row = np.zeros(len(each.is_target))
+            row[each.is_target] = values[index]
+            rows[name].append(row.tolist())
+    disk.replace(out / "tokens.html", _page(step, episodes, rows))

@@ -177,13 +177,13 @@ class _Engine:
         """Between the engine's log-probs of a sample and the trainer's: the largest mean of any rank."""
         new = min(_TRIAL_TOKENS, self.max_length // 2)
         prompt = np.resize(prompt, min(_TRIAL_PROMPT, self.max_length - new))
-        with _on_all_ranks("at its first sample"), Sampler(self, Draws(torch.empty(0), temperature, []), [0]) as trial:
+        with _on_all_ranks("at its first sample"), Sampler(self, Draws(None, temperature, []), [0]) as trial:
             trial.add(0, prompt, new)
             while not (turns := trial.step()):
                 pass
         example = common.Example(prompt, (turns[0][0].astype(np.int32),))
-        logprobs, _ = policy(common.pack([example], [0], new, policy.packed, launch.device()), temperature)
-        return float(np.max(launch.gather(np.abs(logprobs[0].cpu().numpy() - turns[0][1]).mean())))
+        logprobs = policy(common.pack([example], policy.packed, launch.device(), temperature)).logprobs
+        return float(np.max(launch.gather(np.abs(logprobs.cpu().numpy() - turns[0][1]).mean())))
 
     def prove(self, policy: common.Policy, prompt: np.ndarray, temperature: float) -> None:
         """Fill the engine with other weights. After a reload, no trace of those may show."""

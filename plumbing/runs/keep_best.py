@@ -24,18 +24,13 @@ class Best:
         self._lowest = direction == "min" if direction else name.endswith(("loss", "kl"))
         self._step, self._value, self._untrained = 0, 0.0, None
 
-    def refusal(self, names: Collection[str], whole: bool = True) -> str | None:
-        """Why the metric cannot be followed, if it has not been seen and is not among evaluation's `names`.
-
-        These have no eval/ before them. Unless they are `whole`, each also stands for all that is under it.
-        """
-        name = self._metric.removeprefix("eval/")
-        if self._step or self._untrained is not None or (name if whole else name.partition("/")[0]) in names:
+    def refusal(self, names: Collection[str]) -> str | None:
+        """Why the metric cannot be followed, if it has not been seen and is not among evaluation's `names`."""
+        if self._step or self._untrained is not None or self._metric in names:
             return None
         if not names:
             return "--keep-best needs held-out rows: give --eval-data, or --eval-fraction above 0"
-        choices = ", ".join(f"eval/{each}" for each in names)
-        return f"--keep-best: evaluation reports no {self._metric}; its names {'are' if whole else 'begin'} {choices}"
+        return f"--keep-best: evaluation reports no {self._metric}; its names are {', '.join(names)}"
 
     def _beats(self, value: float, other: float) -> bool:
         return value < other if self._lowest else value > other

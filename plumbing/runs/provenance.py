@@ -9,7 +9,7 @@ import platform
 import shutil
 import subprocess
 from pathlib import Path
-from types import FrameType
+from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -45,9 +45,9 @@ def _commit(folder: Path) -> str | None:
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
 
 
-def files_of(frame: FrameType) -> list[Path]:
+def files_of(script_module: ModuleType) -> list[Path]:
     """A script's own, and then those beside it that it imports from, such as common.py."""
-    script, modules = Path(frame.f_code.co_filename).resolve(), map(inspect.getmodule, frame.f_globals.values())
+    script, modules = Path(str(script_module.__file__)).resolve(), map(inspect.getmodule, vars(script_module).values())
     imported = {Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None))}
     return [script, *sorted({_ROOT / "common.py", *(x for x in imported if x.parent == script.parent)} - {script})]
 

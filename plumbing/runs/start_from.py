@@ -8,9 +8,6 @@ from plumbing.console import UserError, warn
 from plumbing.storage import checkpoints, model_names, records
 from plumbing.storage.settings import Settings
 
-# They decide what a tensor means
-_FIXED = ("script", "lora_rank", "lora_alpha", "train_top_layers", "train_template_tokens", "quantize")
-
 
 def _newest(run: Path) -> Path:
     if records.read_settings(run) is None:
@@ -35,7 +32,7 @@ def check(name: Path, out: Path, settings: Settings) -> model_names.Checkpoint:
     if out.resolve().is_relative_to(source.run):
         raise UserError(f"--start-from leaves {source.run} as it is: choose an --out outside that folder")
     changes = settings.changes_from(source.settings, [] if settings.get("lora_rank") else ["lora_alpha"])
-    if fixed := [setting for setting in (*_FIXED, *settings.rules.fixed) if setting in changes]:
+    if fixed := [setting for setting in ("script", *settings.rules.fixed) if setting in changes]:
         fix = "use its script" if "script" in fixed else f"add {settings.flags_of(source.settings, fixed)}"
         raise UserError(
             f"--start-from {name} is another kind of run ({'; '.join(map(changes.__getitem__, fixed))}): {fix}"

@@ -16,8 +16,6 @@ from plumbing.console import UserError, say
 from plumbing.storage import checkpoints, records
 
 HASHES = "hash of the starting models"  # in a run's settings; the first is --model's
-# The shared flags that name files
-SHARED_PLACES = ("model", "chat_template", "environment", "start_from", "tools", "response_template")
 TEMPLATE_HASH = "hash of the chat template's file"
 # In a run's settings too, each with a word for every starting model. Runs of release 992f7d2 or before lack them.
 WEIGHTS, CONFIGS = "checksum of the starting models' weights", "checksum of their configs, tokenizers and templates"

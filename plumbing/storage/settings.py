@@ -7,19 +7,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any
 
-from plumbing.launch import flags
+from plumbing import flags
 from plumbing.storage import model_names, records
 
 
 @dataclass(frozen=True)
 class _Rules:
-    """What a script says of its own flags. See `Settings.of`."""
+    """What a script says of its own flags. See plumbing/flags.py."""
 
     defaults: Mapping[str, Any]
     may_change: Collection[str]
     per_rank: Collection[str]
     fixed: Collection[str]
     paths: Collection[str]
+    models: Collection[str]
 
 
 def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,24 +45,11 @@ class Settings(dict[str, Any]):
         self.rules = rules
 
     @classmethod
-    def of(cls, args: Any, may_change: str = "", per_rank: str = "", fixed: str = "", paths: str = "") -> "Settings":
-        """From a script's flags. A run resumes only if each is as it was, but for those that are listed by name:
-
-        Args:
-            may_change: These may differ when the run resumes.
-            per_rank: So may these, and also from rank to rank.
-            fixed: These may not differ even in a branch, since they decide what a checkpoint's tensors mean.
-            paths: These name files or models, so another spelling of the same place is no change.
-        """
-        values, defaults = flat(dataclasses.asdict(args)), {}
-        flags.require_known(f"{may_change} {per_rank} {fixed} {paths}".split(), values, "Settings.of")
-        for _, _, field in flags.declared(type(args)):
-            if field.default is not MISSING:
-                defaults[field.name] = field.default
-            elif field.default_factory is not MISSING:
-                defaults[field.name] = field.default_factory()
-        places = [*model_names.SHARED_PLACES, *paths.split()]
-        return cls(values, _Rules(flat(defaults), may_change.split(), per_rank.split(), fixed.split(), places))
+    def of(cls, args: Any) -> "Settings":
+        """From a script's flags."""
+        defaults = {flag.name: flag.default for flag in flags.declared(type(args)) if flag.default is not MISSING}
+        marked = (flags.marked(args, mark) for mark in ("may change", "per rank", "fixed", "place", "model"))
+        return cls(dataclasses.asdict(args), _Rules(flat(defaults), *marked))
 
     def __or__(self, more: Mapping[str, Any]) -> "Settings":  # type: ignore[override]
         return Settings({**self, **more}, self.rules)
@@ -74,7 +62,7 @@ class Settings(dict[str, Any]):
         if not stored:
             return {}
         rules, stored = self.rules, self._completed(stored)
-        ignored = {*may_change, *rules.may_change, *rules.per_rank, *model_names.respelt(stored, self, rules.paths)}
+        ignored = {*may_change, *rules.may_change, *model_names.respelt(stored, self, rules.paths)}
         return differences(stored, self, ignored)
 
     def flags_of(self, stored: Mapping[str, Any], names: Collection[str]) -> str:

@@ -24,9 +24,10 @@ from helpers import (
 )
 
 import sample
-from plumbing import models, rollouts
+from plumbing import models
 from plumbing.compare import contestants
 from plumbing.console import UserError
+from plumbing.rollouts import generating
 
 PROMPTS = ["a", "one two", "x" * 30, "one two", "last:"]
 STOPS = [EOS, *range(200, 224)]
@@ -113,8 +114,8 @@ def test_greedy_is_generate_token_for_token(family, files, tmp_path):
 
 
 def test_every_number_follows_from_plain_forwards(compare, llama, other, judge, tmp_path, monkeypatch, capsys):
-    seen, generate = [], rollouts.generate
-    monkeypatch.setattr(rollouts, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    seen, generate = [], generating.generate
+    monkeypatch.setattr(generating, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
     out = run("sample", **compare(tmp_path / "out", solved_at=1))
     lines, tokenizer, scorer = read_rows(out / "samples.jsonl"), make_tokenizer(), load_classifier(judge)
     drawn = [(e.prompt, ids) for episodes in seen for e in episodes.examples for ids in e.continuations]
@@ -219,7 +220,7 @@ def test_a_corrected_reward_scores_every_model_again(compare, tmp_path, monkeypa
     with pytest.raises(UserError, match="ZeroDivisionError"):
         run("sample", **flags)
     (tmp_path / "my.py").write_text(source.format("7"))
-    monkeypatch.setattr(rollouts, "generate", None)
+    monkeypatch.setattr(generating, "generate", None)
     assert {line["score"] for line in read_rows(run("sample", **flags) / "samples.jsonl")} == {7}
 
 

@@ -4,28 +4,20 @@ import re
 
 import pytest
 import torch
-from helpers import assert_same_run, load_lm, metrics, own_logprobs, read_rows, run
+from helpers import assert_same_run, load_lm, metrics, own_logprobs, read_rows, run, watch
 
 import grpo
 from examples import calculator, demo, word_problems
 
 
-def test_group_advantages_by_hand():
-    scores = torch.tensor([[1.0, 2.0, 6.0], [4.0, 4.0, 4.0]])
-    assert grpo.group_advantages(scores, True).tolist() == [[-3, -1.5, 4.5], [0, 0, 0]]
-    expected = torch.tensor([[-2, -1, 3], [0, 0, 0]]) / 7**0.5
-    torch.testing.assert_close(grpo.group_advantages(scores, False), expected, atol=1e-4, rtol=0)
-
-
 def test_grpo_has_the_naive_gradient_on_one_rank_and_on_two(flags, llama, two_ranks, tmp_path, monkeypatch):
-    seen, update = [], grpo.update
-    monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
+    seen = watch(monkeypatch, grpo, "collect")
     changes = dict(batch_size=9, group_size=3, ppo_epochs=1, kl_coef=2, schedule="constant", missing_eos_penalty=0)
     changes["temperature"] = 0.7
     before = run("grpo", **flags("grpo", tmp_path / "before", max_steps=1, **changes))
     one = run("grpo", **flags("grpo", tmp_path / "one", max_steps=2, **changes))
     policy, reference, losses = load_lm(before / "model"), load_lm(llama).requires_grad_(False), []
-    for example, scores in zip(seen[-1].examples, seen[-1].scores.view(3, 3), strict=True):
+    for example, scores in zip(seen[-1][-1].examples, seen[-1][-1].scores.view(3, 3), strict=True):
         for response, score in zip(example.continuations, scores, strict=True):
             new, start = (own_logprobs(lm, example.prompt, response, 0.7) for lm in (policy, reference))
             advantage = (score - scores.mean()) / (scores.std() + 1e-4)

@@ -22,13 +22,16 @@ from helpers import (
     own_logprobs,
     read_rows,
     run,
+    watch,
     write_rows,
 )
 
 from examples.exercises import refresh
-from plumbing import rollouts
+from plumbing.rollouts import generating
 
-SCRIPTS = dict(orpo="dpo", kto="dpo", ptx="ppo", entropy="ppo", gspo="grpo", cispo="grpo", distil="grpo", muon="grpo")
+SCRIPTS = dict(orpo="dpo", kto="dpo", ptx="ppo") | dict.fromkeys(
+    ["entropy", "gspo", "cispo", "distil", "muon", "replay", "turns"], "grpo"
+)
 
 
 @pytest.fixture(scope="module")
@@ -92,30 +95,81 @@ def test_the_second_steps_loss_on_pairs(name, forks, flags, llama, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gspo", "cispo"])
-def test_the_loss_and_gradient_on_groups(name, forks, llama):
+def test_the_loss_and_gradient_on_groups(name, forks, llama, monkeypatch):
     fork = load_file_as_module(forks[name])
-    args, nets, plain, reference = naive.load(fork, llama, "--group-size 3 --batch-size 6 --kl-coef 0 --clip-high 0.05")
+    args, policy, _, plain, reference = naive.load(fork, llama, "--kl-coef 0 --clip-high 0.05")
     episodes, advantages, terms = naive.make_episodes(plain, reference), torch.tensor([1, -1, 2, -0.5, 0, 1.5]), []
     for e, advantage in (pair for pair in zip(episodes, advantages) if pair[0]["score"] is not None):
         ratios = (e["new"] - e["old"]).exp()
         whole = ratios.prod() ** (1 / len(ratios))
         gspo = -torch.minimum(whole * advantage, whole.clamp(1 - 3e-4, 1.05) * advantage)[None]
         terms.append(gspo if name == "gspo" else -ratios.clamp(max=1.05).detach() * advantage * e["new"])
-    given = (fork.Rollout(**naive.rollout_fields(episodes, 3)), advantages[:, None], np.random.default_rng(0))
-    naive.assert_same_gradients(lambda o: fork.update(args, nets, o, *given), nets, plain, torch.cat(terms).mean())
+    monkeypatch.setattr(fork, "group_advantages", lambda *_: advantages)
+    naive.assert_grpo_has(torch.cat(terms).mean(), fork, args, policy, None, plain, naive.rollout_of(episodes, 3))
+
+
+def test_each_turn_has_the_advantage_of_its_reward_to_go(forks, llama):
+    fork = load_file_as_module(forks["turns"])
+    args, policy, _, plain, reference = naive.load(fork, llama, "--kl-coef 0 --missing-eos-penalty 0 --clip 9")
+    episodes, terms = naive.make_episodes(plain, reference), []
+    for number, e in enumerate(episodes):
+        e["turn"] = (np.flatnonzero(e["sampled"]) > 3).astype(int)
+        e["turn_rewards"] = (np.arange(len(e["turn"])) == (e["turn"] == 0).sum() - 1) * number / 2
+        e["to_go"] = {turn: e["score"] - turn * number / 2 for turn in set(e["turn"])}
+    for number, e in enumerate(episodes):
+        for turn, to_go in e["to_go"].items():
+            peers = [other["to_go"][turn] for other in episodes[number // 3 * 3 :][:3] if turn in other["to_go"]]
+            advantage = (to_go - np.mean(peers)) / (np.std(peers, ddof=1) + 1e-4) if len(peers) > 1 else 0
+            terms.append(-advantage * (e["new"] - e["old"]).exp()[e["turn"] == turn])
+    naive.assert_grpo_has(torch.cat(terms).mean(), fork, args, policy, None, plain, naive.rollout_of(episodes, 3))
+
+
+def test_saved_rollouts_have_each_turns_advantage(forks, flags, tmp_path):
+    game = "class Game:\n def reset(self): pass\n def step(self, text): return '?', sum(text.encode()) % 7, 0, 0, {}"
+    (tmp_path / "my.py").write_text(game)
+    changes = dict(environment=f"{tmp_path}/my.py:Game", max_turns=2, max_turn_tokens=3, max_new_tokens=40, reward=None)
+    out = run(forks["turns"], **flags("grpo", tmp_path / "out", **changes, max_steps=1, save_rollouts=1, group_size=4))
+    lines = read_rows(out / "rollouts/step-1.jsonl")
+    last = np.array([line["turn_rewards"][1] for line in lines])
+    wanted = (last - last.mean()) / (last.std(ddof=1) + 1e-4)
+    assert [line["advantage"][-1] for line in lines] == pytest.approx(wanted, abs=1e-4) and wanted.any()
+
+
+def test_a_replayed_rollout_is_clipped_against_the_policy_that_sampled_it(forks, flags, llama, tmp_path, monkeypatch):
+    calls = watch(monkeypatch, generating, "generate")
+    changes = dict(replay=1, max_steps=2, ppo_epochs=1, kl_coef=0, missing_eos_penalty=0, schedule="constant", lr=1e-2)
+    out, policy = run(forks["replay"], **flags("grpo", tmp_path / "out", **changes)), load_lm(llama)
+    optimizer, buffer, clipped = torch.optim.AdamW(policy.parameters(), 1e-2, weight_decay=0), [], []
+
+    def logprobs(rollout):
+        return torch.cat([own_logprobs(policy, e.prompt, ids) for e in rollout.examples for ids in e.continuations])
+
+    for *_, rollout in calls[1:3]:
+        buffer.insert(0, (rollout, logprobs(rollout).detach()))
+        for each, old in buffer:
+            scores, ratios = each.scores.view(2, 2), (logprobs(each) - old).exp()
+            advantages = (scores - scores.mean(1, True)) / (scores.std(1, keepdim=True) + 1e-4)
+            advantages = advantages.flatten().repeat_interleave(each.lengths.long())
+            optimizer.zero_grad()
+            (-torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages).mean()).backward()
+            norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+            optimizer.step()
+            clipped.append((((ratios - 1).abs() > 0.2).float().mean().item(), norm.item()))
+    line = metrics(out)[2]
+    assert [line["clip_fraction"], line["grad_norm"]] == pytest.approx(np.mean(clipped[1:], 0), rel=1e-2)
+    assert line["clip_fraction"] > 0
 
 
 @pytest.mark.parametrize("name", ["ptx", "entropy", "distil"])
 def test_the_added_term_and_its_gradient(name, forks, flags, own_flags, llama, tmp_path, monkeypatch):
     """With a reward of 0 and no KL penalty there is no advantage, so the term is the whole loss."""
-    seen, generate = [], rollouts.generate
-    monkeypatch.setattr(rollouts, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    seen = watch(monkeypatch, generating, "generate")
     (tmp_path / "my.py").write_text("def zero(completions): return [0] * len(completions)")
     changes = dict(reward=f"{tmp_path}/my.py:zero", max_steps=1, ppo_epochs=1, minibatches=1, temperature=0.7)
     changes |= own_flags.get(name, {}) | {"ptx": dict(ptx_coef=3), "entropy": dict(entropy_coef=3)}.get(name, {})
     line = read_rows(run(forks[name], **flags(SCRIPTS[name], tmp_path / "out", **changes)) / "metrics.jsonl")[1]
     policy, ids = load_lm(llama), [*make_tokenizer().encode("Some text"), EOS]
-    sequences = [(e.prompt, response) for e in seen[1].examples for response in e.continuations]
+    sequences = [(e.prompt, response) for e in seen[1][-1].examples for response in e.continuations]
     log_p, log_q = (
         torch.cat([naive.distribution(lm, *sequence)[:, :257].log_softmax(1) for sequence in sequences])
         for lm in (policy, load_lm(own_flags["distil"]["teacher"]))

@@ -11,12 +11,11 @@ from helpers import load_lm, make_model, own_logprobs
 
 from fastpath import decoding
 from fastpath.schedule import Capacity, Row, Schedule
-from plumbing import launch
 from plumbing.models import sampling
 
 
 def new_row(number, length, limit):
-    return Row(number, b"", np.zeros(length + limit), np.zeros(0), length, length, length)
+    return Row(number, b"", np.zeros(length + limit), np.zeros(0), length, length, length, np.zeros(0))
 
 
 @pytest.mark.parametrize("ragged", [False, True])
@@ -98,7 +97,7 @@ def test_turns_are_those_of_a_plain_loop_however_rows_move_wait_and_are_evicted(
     prompts = [prompt for size in (1, 12, 5) for prompt in [rng.integers(256, size=size)] * 3]
     ids, paused, evicted, turns = [[] for _ in prompts], [], set(), []
     with on_exact_gpu() if on_gpu else contextlib.nullcontext() as gpu:
-        draws, policy = decoding.Draws(torch.tensor(uniforms, device=launch.device()), 1.3, stops), load(folder)
+        draws, policy = decoding.Draws(uniforms, 1.3, stops), load(folder)
         replays, capacity = gpu and gpu.replays, Capacity(slots=120, places=6, longest=12 + limit, spare=2)
         with sampling.sampler(policy, draws, np.array([]), np.array([]), 1.0, 10, False, capacity) as engine:
             for number, prompt in enumerate(prompts):

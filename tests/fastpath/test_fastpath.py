@@ -1,6 +1,7 @@
 """Attention by segments, the cache and the dealer: on odd families, on long texts, and along the CUDA branch."""
 
 import contextlib
+import dataclasses
 import math
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from exactness import assert_matches_own_forward, assert_samples_are_own, load, random_examples
 from gpus import heard, on_emulated, on_exact_gpu
-from helpers import CPU, ODD_FAMILIES, assert_same_run, load_lm, make_model, run
+from helpers import CPU, ODD_FAMILIES, assert_same_run, batches_of, load_lm, make_model, run
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Conv1D
 
@@ -83,7 +84,7 @@ def test_memory_is_linear_in_length(family, replies, tmp_path):
     for length in (1500, 3000):
         example = common.Example(np.zeros(length // 2, int), (np.zeros(length // 2 // replies, int),) * replies)
         with LiveBytes() as live:
-            policy(common.pack([example], range(replies), length, True, CPU))[0].sum().backward()
+            policy(common.pack([example], True, CPU))[0].sum().backward()
         peaks.append(live.peak)
     assert peaks[1] < 2.3 * peaks[0]
 
@@ -91,14 +92,14 @@ def test_memory_is_linear_in_length(family, replies, tmp_path):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_group_too_large_for_a_micro_batch_is_cut_with_its_prompt_repeated(packed, deep_llama):
     policy, examples = load(deep_llama), random_examples(np.random.default_rng(0), 3, continuations=8)
-    whole, cut = torch.zeros(24, 23), torch.zeros(24, 23)
-    for batch in common.micro_batches(examples, 60, packed, CPU, 23):
-        assert len(batch.sequences) == 8
-        whole[batch.sequences] = policy(batch)[0]
-    for batch in common.micro_batches(examples, 60, packed, CPU, 23, cut_groups=True):
-        assert batch.input_ids.numel() <= 60
-        cut[batch.sequences] += policy(batch)[0]
-    torch.testing.assert_close(cut, whole)
+    policy.paths = policy.paths if packed else dataclasses.replace(policy.paths, attention="rows")
+    pieces, logprobs = [piece for example in examples for piece in example.cut(60, packed)], []
+    for given in (examples, pieces):
+        batches = batches_of(policy, given, 60)
+        assert all(len(batch.ends) == 8 if given is examples else batch.input_ids.numel() <= 60 for batch in batches)
+        order = torch.cat([batch.tokens for batch in batches]).argsort()
+        logprobs.append(torch.cat([policy(batch).logprobs for batch in batches])[order])
+    torch.testing.assert_close(*logprobs)
 
 
 @pytest.mark.parametrize("seed", range(40))

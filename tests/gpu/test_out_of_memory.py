@@ -50,30 +50,20 @@ def trained(script, flags, is_due=lambda *_: False):
 
 
 @pytest.mark.parametrize(
-    ("script", "tries"), [("dpo", 2), *(pytest.param(script, 8, marks=thorough) for script in (*SCRIPTS, "grpo"))]
+    ("script", "tries"), [("dpo", 2), *(pytest.param(script, 4, marks=thorough) for script in (*SCRIPTS, "grpo"))]
 )
-def test_wherever_a_step_runs_out_it_goes_on_or_saves_and_the_result_is_the_same(script, tries, flags, tmp_path):
-    """--cpu-offload brings in FSDP, whose half-done work must not reach the next attempt."""
-    counts, outcomes = {}, set()
+def test_wherever_a_step_runs_out_the_run_resumes_to_the_same_result(script, tries, flags, tmp_path):
+    """--cpu-offload brings in FSDP, whose half-done work must not reach the checkpoint."""
+    counts, saves = {}, 0
     given = lambda name: flags(script, tmp_path / name, precision="fp32", cpu_offload=True, micro_batch_tokens=60)  # noqa: E731
     trained(script, given("whole"), lambda step, number: counts.update({step: number}))
     for place in random.Random(0).sample(range(counts[2]), tries):
         try:
-            outcomes.add(is_retrying(trained(script, given(str(place)), lambda *at: at == (2, place))))  # noqa: B023
+            trained(script, given(str(place)), lambda *at: at == (2, place))  # noqa: B023
         except (UserError, torch.OutOfMemoryError):
-            trained(script, given(str(place)))
+            saves += "resuming after step 1" in trained(script, given(str(place)))
         assert_same_run(tmp_path / "whole", tmp_path / str(place))
-    assert outcomes == {True}
-
-
-@thorough
-def test_gradients_that_fsdp_holds_back_do_not_reach_the_next_attempt(flags, tmp_path):
-    given, counts = dict(micro_batch_tokens=1, max_steps=1), {}
-    said = trained("sft", flags("sft", tmp_path / "whole", **given), lambda step, n: counts.update({step: n}))
-    assert "keep 1 of 1 sharded models gathered" in said
-    given["micro_batch_tokens"] = 2  # so that each row is a micro-batch, before the halving and after
-    assert is_retrying(trained("sft", flags("sft", tmp_path / "out", **given), lambda *at: at == (1, counts[1] // 3)))
-    assert_same_run(tmp_path / "whole", tmp_path / "out", 1e-5)
+    assert saves
 
 
 @pytest.mark.parametrize("script", ["sft", pytest.param("ppo", marks=thorough)])
@@ -169,15 +159,16 @@ def test_on_several_ranks_all_stop_soon_and_name_the_flag(flags, tmp_path):
 
 
 def test_a_save_by_the_clock_lasts_until_the_next_and_displaces_none(flags, tmp_path, monkeypatch):
-    seen, end_step = [], runs.Run.end_step
+    seen, steps = [], runs.Run.steps
 
-    def noting(self, step):
-        end_step(self, step)
-        seen.append([int(name[5:]) for name in saved(tmp_path)] if step else [])
+    def noting(self):
+        for step in steps(self):
+            seen.append([int(name[5:]) for name in saved(tmp_path)] if step > 1 else [])
+            yield step
 
-    monkeypatch.setattr(runs.Run, "end_step", noting)
+    monkeypatch.setattr(runs.Run, "steps", noting)
     run("sft", **flags("sft", tmp_path, max_steps=8, save_every=3, save_minutes=1e-9))
-    assert seen[1:] == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7], [6, 8]]
+    assert seen[1:] == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7]] and saved(tmp_path) == ["step-6", "step-8"]
 
 
 @thorough

@@ -9,11 +9,11 @@ from helpers import SCRIPTS, run
 
 from plumbing import runs
 
-LOG = {"log tolist": 1}
+LOG = {"_fetch tolist": 1}
 ROLLOUT = {
     "step copy to the host": 1,  # one for every 8 decode steps, whatever the number of rows
     "_score_with_model tolist": 2,  # their scores
-    "check_sampler_gap item": 1,
+    "check_gap item": 1,
     "phase synchronize": 4,  # for time/sample, time/reward, time/logprobs and time/update
 }
 WAITS = {"sft": LOG, "reward": LOG, "dpo": LOG, "ppo": LOG | ROLLOUT, "grpo": LOG | ROLLOUT}
@@ -26,6 +26,7 @@ def waits_per_step(script, flags):
         for step in steps(self):
             gpu.syncs.clear()
             yield step
+            self.end_step()
             history.append(collections.Counter(place.split(" ", 1)[1] for place in gpu.syncs.elements()))
 
     with on_emulated(capability=(9, 0)) as gpu, pytest.MonkeyPatch.context() as patch:
@@ -55,7 +56,8 @@ def test_the_waits_in_a_step_are_these(script, ranks, flags, two_ranks, tmp_path
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
 def test_a_kl_stop_waits_once_for_each_minibatch(script, flags, tmp_path):
     flags = flags(script, tmp_path, stop_kl=100, ppo_epochs=2, minibatches=2, max_steps=2)
-    assert waits_per_step(script, flags)[0] == WAITS[script] | {"update item": 4}
+    where = {"ppo": "update", "grpo": "train_step"}[script]
+    assert waits_per_step(script, flags)[0] == WAITS[script] | {f"{where} item": 4}
 
 
 @pytest.mark.thorough
@@ -76,3 +78,8 @@ def test_the_counter_sees_a_read(flags, tmp_path, monkeypatch):
 
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", reading_clip)
     assert waits_per_step("sft", flags("sft", tmp_path, max_steps=2))[0] == LOG | {"reading_clip item": 1}
+
+
+def test_finding_the_episodes_with_no_loss_takes_two_waits_a_step(flags, tmp_path):
+    given = flags("grpo", tmp_path, kl_coef=0, minibatches=2, max_steps=2)
+    assert waits_per_step("grpo", given)[0].total() == sum(WAITS["grpo"].values()) + 2

@@ -109,7 +109,7 @@ from plumbing import runs
 end_step, attempt = runs.Run.end_step, os.environ["TORCHELASTIC_RESTART_COUNT"]
 if os.environ["MACHINE"] == "1":
     die = lambda: os.kill(os.getpid(), signal.SIGKILL)
-    runs.Run.end_step = lambda run, step: die() if (attempt, step) == ("0", 2) else end_step(run, step)
+    runs.Run.end_step = lambda run: die() if (attempt, run.step) == ("0", 2) else end_step(run)
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(2 * int(attempt))
 runpy.run_module("dpo", run_name="__main__")
 """
@@ -160,7 +160,7 @@ def die_in(owner, name, when):
     setattr(owner, name, lambda *args: os.kill(os.getpid(), signal.SIGKILL) if when(*args) else original(*args))
 
 who = os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]
-die_in(runs.Run, "end_step", lambda run, step: who == ("0", "1") and step == 2)
+die_in(runs.Run, "end_step", lambda run: who == ("0", "1") and run.step == 2)
 die_in(disk, "sync", lambda path: who == ("1", "0") and path.name == "manifest.json")
 die_in(disk, "sync", lambda path: who == ("2", "0") and path.name == "model.safetensors")
 runpy.run_module("ppo", run_name="__main__")

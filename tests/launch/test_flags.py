@@ -1,6 +1,5 @@
 """Flags: their ranges, --help and --dry-run."""
 
-import functools
 import importlib
 import re
 import shutil
@@ -12,12 +11,19 @@ import dpo
 from plumbing import launch
 from plumbing.console import UserError
 from plumbing.data import reading
-from plumbing.storage.settings import Settings
+from plumbing.flags import dashed, declared
 
 
 @pytest.mark.parametrize(
     "bad",
-    [dict(beta=0), dict(beta=-1), dict(lr="nan"), dict(batch_size=0), dict(label_smoothing=0.5), dict(lora_rank=-1)],
+    [
+        dict(beta=0),
+        dict(batch_size=8_000_000_000),
+        dict(lr="nan"),
+        dict(batch_size=0),
+        dict(label_smoothing=0.5),
+        dict(lora_rank=-1),
+    ],
 )
 def test_numbers_out_of_range_are_refused(bad, flags):
     with pytest.raises(UserError, match=argv(bad)[0]):
@@ -29,7 +35,7 @@ def test_help_is_grouped_and_has_every_flag_that_the_option_table_names(capsys):
         with pytest.raises(SystemExit):
             launch.parse(importlib.import_module(script).Args, ["--help"])
     text = capsys.readouterr().out
-    assert all(text.count(f"{group} options") == 5 for group in ("weights", "inputs", "run", "memory"))
+    assert all(text.count(f"─ {group} options") == 5 for group in ("weights", "inputs", "run", "memory"))
     assert set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/options.md").read_text())) <= set(
         re.findall(r"--[a-z-]+", text)
     )
@@ -55,35 +61,17 @@ def test_mistakes_are_refused_before_the_data_is_tokenised(script, flags, llama,
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("script", ["ppo", "grpo"])
-def test_help_opens_with_the_flags_of_a_first_run_and_loses_none(script, monkeypatch, capsys):
-    module, pages = importlib.import_module(script), []
-    monkeypatch.setenv("COLUMNS", "100")
+@pytest.mark.parametrize("script", [*SCRIPTS, "grpo", "sample"])
+def test_help_opens_with_the_flags_of_a_first_run_and_describes_every_flag(script, monkeypatch, capsys):
+    module = importlib.import_module(script)
     monkeypatch.setattr("sys.argv", [script, "--help"])
-    for show in (module.cli, lambda: launch.parse(module.Args)):
-        with pytest.raises(SystemExit, match="0"):
-            show()
-        pages.append(capsys.readouterr().out.partition("and exit")[2])
-    flag = re.compile(r"^[^\w\n]{1,2}(--[a-z][a-z-]*)", re.MULTILINE)
-    grouped, plain = map(flag.findall, pages)
-    assert sorted(grouped) == sorted(plain) and len(grouped) > 60
-    _, *parts = re.split(r"^\W+([\w ]+) options\W*?$", pages[0], flags=re.MULTILINE)
-    boxes = dict(zip(parts[::2], map(flag.findall, parts[1::2])))
-    assert next(iter(boxes)) == "first run" and "other" not in boxes and max(map(len, boxes.values())) == 12
-    assert boxes["first run"][:4] == ["--model", "--data", "--reward", "--out"] and len(boxes["first run"]) == 12
-    assert re.search(r"--lr FLOAT +AdamW's peak learning rate. auto is 3e-6", pages[0])
-
-
-def test_a_name_that_is_no_flag_fails_wherever_a_script_lists_it():
-    args = launch.parse(dpo.Args, ["--model", "a", "--data", "b"])
-    mistakes = [functools.partial(launch.parse, dpo.Args, ["--help"], groups={"first": "lr betta"})]
-    for name in ("above_zero", "at_least_zero", "zero_to_one"):
-        mistakes += [functools.partial(launch.check_flags, args, **{name: "lr betta"})]
-    for name in ("may_change", "per_rank", "fixed", "paths"):
-        mistakes += [functools.partial(Settings.of, args, **{name: "lr betta"})]
-    for mistake in mistakes:
-        with pytest.raises(UserError, match="'betta', which is not one of its flags"):
-            mistake()
+    with pytest.raises(SystemExit, match="0"):
+        module.cli()
+    first, _, rest = capsys.readouterr().out.partition("first run options")[2].partition(" options")
+    first, rest = (re.findall(r"^[^\w\n]{1,2}(--[a-z][a-z-]*)", text, re.MULTILINE) for text in (first, rest))
+    every = list(declared(module.Args))
+    assert first[:2] == ["--model", "--data"] and len(first) <= 12 and all(flag.help for flag in every)
+    assert {*first, *rest} == {dashed(flag.name) for flag in every}
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo", "sample"])

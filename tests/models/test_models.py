@@ -8,6 +8,7 @@ from exactness import assert_matches_own_forward, assert_samples_are_own, load, 
 from helpers import (
     CPU,
     FAMILIES,
+    batches_of,
     load_classifier,
     load_lm,
     make_model,
@@ -20,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import common
 from benchmarks.one_turn import sample_once
 from fastpath import decoding, head
-from fastpath.paths import blocks
+from fastpath.paths import Paths, WithPaths, blocks
 from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import memory
@@ -49,7 +50,7 @@ def test_every_family_trains_and_samples_in_bf16(family, flags, tmp_path):
 def test_a_fork_can_differentiate_whole_logits(family, tmp_path):
     folder, ids = make_model(tmp_path, family), torch.arange(9)[None]
     policy, lm = load(folder), load_lm(folder)
-    policy.logits(policy.lm.base_model(ids)[0][0], 0.5).square().mean().backward()
+    head.Head.of(policy.lm, 0.5).logits(policy.lm.base_model(ids)[0][0]).square().mean().backward()
     (lm(ids).logits / 0.5).square().mean().backward()
     torch.testing.assert_close([p.grad for p in policy.lm.parameters()], [p.grad for p in lm.parameters()])
 
@@ -89,13 +90,14 @@ def test_scores_and_values_are_those_of_a_sequence_alone(family, tmp_path):
     folder = make_model(tmp_path, family, classifier=True, num_labels=1)
     scorer, lm = models.load_scorer(models.ModelArgs(folder), make_tokenizer(), 64), load_classifier(folder)
     examples = random_examples(np.random.default_rng(0), 4)
-    (batch,) = common.micro_batches(examples, 1000, scorer.packed, CPU)
-    for score, values, i in zip(*scorer(batch), batch.sequences):
-        prompt, continuation = examples[i // 2].prompt, examples[i // 2].continuations[i % 2]
+    (batch,) = batches_of(scorer, examples)
+    scores, values = scorer(batch)
+    sequences = [(examples[i].prompt, each) for i in batch.examples for each in examples[i].continuations]
+    for number, (prompt, continuation) in enumerate(sequences):
         ids = torch.tensor([[*prompt, *continuation]])
-        torch.testing.assert_close(score, lm(ids).logits[0, 0], atol=1e-5, rtol=0)
+        torch.testing.assert_close(scores[number], lm(ids).logits[0, 0], atol=1e-5, rtol=0)
         own = lm.score(lm.base_model(ids)[0])[0, len(prompt) - 1 : -1, 0]
-        torch.testing.assert_close(values[: len(continuation)], own, atol=1e-5, rtol=0)
+        torch.testing.assert_close(values[batch.sequences == number], own, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -107,25 +109,25 @@ def test_the_packer_gives_each_target_once_within_the_budget(seed, monkeypatch):
         for e in random_examples(rng, rng.integers(1, 20), sides)
     ]
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: int(ranks))
-    seen, counts = [], set()
+    model, found, counts = WithPaths(None), {}, set()
+    model.paths, model.micro_batch_tokens = Paths("sdpa" if packed else "rows"), budget
     for rank in range(ranks):
         monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
-        batches = list(common.micro_batches(examples, budget, packed, CPU))
+        batches = list(common.micro_batches([model], examples))
         counts.add(len(batches))
         for batch in batches:
-            assert (batch.prompt_starts >= 0).sum() <= budget or len(batch.sequences) == sides
-            before = batch.unpack(batch.input_ids.flatten()[batch.sources])
-            positions = batch.unpack(batch.position_ids.flatten()[batch.sources])
-            for row, i in enumerate(batch.sequences.tolist()):
-                example, mask = examples[i // sides], batch.mask[row].bool()
-                whole = np.concatenate([example.prompt, example.continuations[i % sides]])
-                at = len(example.prompt) + np.flatnonzero(example.targets[i % sides])
-                assert batch.unpack(batch.labels)[row][mask].tolist() == whole[at].tolist()
-                assert before[row][mask].tolist() == whole[at - 1].tolist()
-                assert positions[row][mask].tolist() == (at - 1).tolist()
-                assert batch.position_ids.flatten()[batch.ends[row]] == len(whole) - 1
-                seen.append(i)
-    assert sorted(seen) == list(range(len(examples) * sides)) and len(counts) == 1
+            assert (batch.prompt_starts >= 0).sum() <= budget or len(batch.examples) == 1
+            ids, positions = batch.input_ids.flatten(), batch.position_ids.flatten()
+            owners, ends = batch.examples[batch.sequences // sides], positions[batch.ends[batch.sequences]]
+            facts = torch.stack([owners, batch.labels, ids[batch.sources], positions[batch.sources], ends], 1)
+            assert found.keys().isdisjoint(batch.tokens.tolist())
+            found |= dict(zip(batch.tokens.tolist(), facts.tolist()))
+    wanted = []
+    for number, e in enumerate(examples):
+        for whole, targets in zip((np.concatenate([e.prompt, each]) for each in e.continuations), e.targets):
+            places = len(e.prompt) + np.flatnonzero(targets)
+            wanted += [[number, whole[at], whole[at - 1], at - 1, len(whole) - 1] for at in places]
+    assert found == dict(enumerate(wanted)) and len(counts) == 1
 
 
 def test_token_frequencies_match_the_tempered_softmax(tmp_path):
@@ -159,7 +161,7 @@ def test_no_tensor_holds_every_positions_logits(tmp_path, monkeypatch):
             return result
 
     policy.lm.base_model.register_forward_hook(lambda _, inputs, output: requests.append(list(output.keys())))
-    (batch,) = common.micro_batches([common.Example(np.arange(200), (np.arange(40),))] * 2, 1000, True, CPU)
+    (batch,) = batches_of(policy, [common.Example(np.arange(200), (np.arange(40),))] * 2)
     with Watch():
         policy(batch)[0].sum().backward()
     assert largest == [150_000 * 8] and requests == [["last_hidden_state"]]
@@ -169,7 +171,7 @@ def test_no_tensor_holds_every_positions_logits(tmp_path, monkeypatch):
 def test_dropout_is_off_and_checkpointing_really_recomputes(deep_llama, checkpointing):
     policy = load(deep_llama)
     assert not list(memory.units(policy, memory.MemoryArgs(activation_checkpointing=checkpointing), torch.float32, CPU))
-    (batch,) = common.micro_batches(random_examples(np.random.default_rng(0), 2), 1000, True, CPU)
+    (batch,) = batches_of(policy, random_examples(np.random.default_rng(0), 2))
     assert torch.equal(policy(batch)[0], policy(batch)[0])
     calls = []
     blocks(policy)[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))

@@ -13,8 +13,8 @@ from exactness import assert_matches_own_forward, assert_samples_are_own, load
 from gpus import heard, on_emulated, on_exact_gpu, warnings_in
 from helpers import assert_same_run, load_lm, make_model, metrics, run, run_in_full
 
-import common
 from fastpath import attention, cache, decoding, head, schedule, segments
+from fastpath.head import Head
 from fastpath.paths import Paths
 from plumbing import models, rollouts
 from plumbing.console import UserError
@@ -106,7 +106,7 @@ FAULTS = {
         Paths("rows", "chunks", "padded"),
     ),
     "head's gradient": (around(head._Logprobs, "backward", half_the_gradient), *NO_HEAD),
-    "head's logits": (around(common.Policy, "logits", lambda right, *args: right(*args) * 1.1), *NO_HEAD),
+    "head's logits": (around(Head, "logits", lambda right, *args: right(*args) * 1.1), *NO_HEAD),
     "cache length": (around(attention.Layer, "varlen_step", one_key_short), *NO_RAGGED),
     "decoding window": (around(attention.Layer, "varlen_step", wider_window), *NO_RAGGED),
     "positions": (around(cache.Slots, "forward", position_behind), *NO_CACHE),

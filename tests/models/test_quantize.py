@@ -23,7 +23,7 @@ def logprobs(name, kind):
     args = models.ModelArgs(str(name), quantize=kind)
     policy = models.load_policy(args, models.load_tokenizer(args), 64, frozen=True)
     memory.place_whole(policy, memory.MemoryArgs(), torch.float32, CPU)
-    (batch,) = common.micro_batches([common.Example(np.arange(3), (np.arange(60, 80),))], 64, policy.packed, CPU)
+    (batch,) = common.micro_batches([policy], [common.Example(np.arange(3), (np.arange(60, 80),))])
     return policy(batch)[0]
 
 

@@ -41,28 +41,28 @@ def attended_keys(batch):
     return [output.nonzero() for output in outputs[:, 0]]
 
 
-def test_the_packing_tables_are_what_micro_batches_gives():
+def test_the_packing_tables_are_what_pack_gives():
     variables, rows = read_section("Packing")
     batch = variables["batch"]
-    logprobs = batch.unpack(torch.tensor(rows.pop("Log-prob, made up")).flatten())
+    logprobs = torch.tensor(rows.pop("Log-prob, made up")).flatten()
     expected = {name: getattr(batch, name)[0] for name in ("input_ids", "position_ids", "part_starts")}
-    expected |= {name: getattr(batch, name) for name in ("labels", "sources", "mask", "ends")}
+    expected |= {name: getattr(batch, name) for name in ("labels", "sources", "sequences", "ends")}
     expected |= {"Index in the row": torch.arange(5), "Attends to": attended_keys(batch)}
-    assert_rows_are(rows, expected | {"Log-probs, unpacked": logprobs, "Their sum": logprobs.sum(1)})
+    assert_rows_are(rows, expected | {"Their sum": batch.sum_by_sequence(logprobs)})
 
 
 def test_padding_takes_as_many_tokens_as_the_page_says():
     variables, _ = read_section("Packing")
-    (padded,) = common.micro_batches([variables["pair"]], 512, packed=False, device=CPU, split=False)
+    padded = common.pack([variables["pair"]], packed=False, device=CPU)
     assert f"take {padded.input_ids.numel()} tokens and not {variables['batch'].input_ids.numel()}" in PAGE
 
 
 def test_the_gae_table_is_what_ppo_gives():
     variables, rows = read_section("GAE")
-    expected = {name: variables[name] for name in ("mask", "kl", "values", "rewards", "advantages")}
-    expected["deltas"] = ppo.gae(expected["rewards"], expected["values"], 1.0, gae_lambda=0.0, mask=expected["mask"])
+    expected = {name: variables[name] for name in ("kl", "values", "rewards", "advantages")}
+    expected["deltas"] = ppo.gae(expected["rewards"][None], expected["values"][None], 1.0, gae_lambda=0.0)[0]
     expected["returns"] = expected["advantages"] + expected["values"]
-    assert_rows_are(rows, {name: episodes[0] for name, episodes in expected.items()})
+    assert_rows_are(rows, expected)
 
 
 def test_the_sums_in_the_text_are_right_and_end_in_a_number_of_the_table():

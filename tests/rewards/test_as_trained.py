@@ -7,7 +7,7 @@ import torch
 import transformers
 from data_fixtures import TOOLS, chat, load, targets
 from data_fixtures import make_tokenizer as chat_tokenizer
-from helpers import CPU, EOS, load_classifier, load_lm, make_model, make_tokenizer, metrics, read_rows, run, write_rows
+from helpers import EOS, load_classifier, load_lm, make_model, make_tokenizer, metrics, read_rows, run, write_rows
 from own_code import STOP, write
 
 from plumbing import data, models, rewards
@@ -31,7 +31,7 @@ def trained(flags, llama, overlap, tmp_path_factory):
 
 def score(reward, record, inputs=()):
     judges = list(rewards.load_beside(None, models.ModelArgs(""), [str(reward)], [], inputs))
-    return rewards.judge(judges, [record], [PAIR["chosen"]], [torch.zeros(1)], None, 512, CPU).scores[0]
+    return rewards.judge(judges, [record], [PAIR["chosen"]], [torch.zeros(1)], None).scores[0]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, 
 
     def scores(prompt, *answers):
         rows = [{"prompt": prompt}] * len(answers)
-        verdict = rewards.judge(judges, rows, answers, [torch.zeros(1)] * len(answers), None, 512, CPU)
+        verdict = rewards.judge(judges, rows, answers, [torch.zeros(1)] * len(answers), None)
         return [line["score"] for line in verdict.lines]
 
     assert scores("Q", "x" * 40, "short", "y" * 40) == [None, pytest.approx(scores("Q", "short")[0], abs=1e-5), None]

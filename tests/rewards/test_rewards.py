@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import transformers
 from helpers import (
-    CPU,
     FAMILIES,
     LIGHT,
     assert_same_run,
@@ -73,7 +72,7 @@ def test_a_classifier_reads_text_under_its_own_tokenizer_and_limit(family, token
     folder, tokenizer = make_encoder(tmp_path, family, token_types)
     prompts, completions = ["ab", "abcdefg" * 4, "c"], ["cd", "gg", ""]
     judges = list(rewards.load_beside(None, ModelArgs(""), [f"{folder}:good"], [], [input]))
-    scores = rewards.judge(judges, [{"prompt": p} for p in prompts], completions, [], 1, 100, CPU).scores
+    scores = rewards.judge(judges, [{"prompt": p} for p in prompts], completions, [], 1).scores
     tokenizer.truncation_side = "left"
     for prompt, completion, score in zip(prompts, completions, scores):
         texts = {"auto": [[prompt + completion]], "pair": [[prompt], [completion]], "completion": [[completion]]}[input]

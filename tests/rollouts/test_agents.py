@@ -19,6 +19,7 @@ from helpers import (
     read_rows,
     run,
     run_in_full,
+    watch,
     write_rows,
 )
 from own_code import write
@@ -160,9 +161,7 @@ def test_a_class_trains_alike_on_one_two_and_three_ranks_and_across_a_kill(scrip
 
 
 def test_ppo_pays_each_of_steps_rewards_at_its_turns_last_token(agent, monkeypatch, tmp_path):
-    seen, collect, gae = [], ppo.collect, ppo.gae
-    monkeypatch.setattr(ppo, "collect", lambda *args: seen.append(collect(*args)) or seen[-1])
-    monkeypatch.setattr(ppo, "gae", lambda rewards, *args: seen.append(rewards) or gae(rewards, *args))
+    calls = watch(monkeypatch, ppo, "token_rewards")
     plain = dict(kl_coef=0, kl_target=None, kl_horizon=None, scale_scores=None, missing_eos_penalty=0.5)
     run(
         "ppo",
@@ -170,10 +169,11 @@ def test_ppo_pays_each_of_steps_rewards_at_its_turns_last_token(agent, monkeypat
             "ppo", "out", "AsyncGame", max_steps=1, max_environments=3, critic="separate", max_new_tokens=140, **plain
         ),
     )
-    (rollout, _), paid = seen[1:3]
-    for line, mask, row in zip(rollout.lines, rollout.mask, paid, strict=True):
+    ((rollout, *_, paid),) = calls
+    for number, line in enumerate(rollout.lines):
+        row, turns = paid[rollout.episode == number], rollout.turn[rollout.episode == number]
         texts = [message["content"] for message in line["messages"] if message["role"] == "assistant"]
-        wanted, ends = torch.zeros_like(row), mask.diff(append=torch.zeros(1)) < 0
+        wanted, ends = torch.zeros_like(row), turns.diff(append=torch.tensor([-1])) != 0
         wanted[ends] = torch.tensor([float(sum(text.encode()) % 7) for text in texts])
         assert line["score"] == wanted.sum() and len(texts) == len(line["observation"])
         wanted[ends.nonzero()[-1]] -= 0.5 * (not line["finished"])

@@ -23,11 +23,9 @@ from helpers import (
 )
 from own_code import STOP, write
 
-import ppo
 from fastpath import decoding
-from plumbing import rollouts
 from plumbing.console import UserError
-from plumbing.rollouts import turns
+from plumbing.rollouts import generating, turns
 
 TOOL = """
 def tool(completion, messages, chosen):
@@ -47,14 +45,14 @@ def with_tool(folder, code=TOOL, **changes):
 @pytest.fixture
 def seen(monkeypatch):
     """Each call's uniforms and episodes."""
-    calls, generate = [], rollouts.generate
+    calls, generate = [], generating.generate
 
     def recorded(*args, **kwargs):
         given = inspect.signature(generate).bind(*args, **kwargs).arguments
         calls.append((given["uniforms"], generate(*args, **kwargs)))
         return calls[-1][1]
 
-    monkeypatch.setattr(rollouts, "generate", recorded)
+    monkeypatch.setattr(generating, "generate", recorded)
     return calls
 
 
@@ -74,7 +72,7 @@ def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_pa
         ids, mask, count, ending = [], [], 0, "room"
         while len(ids) < 24:
             probs = (lm(torch.tensor([[*prompt, *ids]])).logits[0, -1] / 0.7).softmax(0)
-            ids, mask = [*ids, int((probs.cumsum(0) <= uniforms[number, len(ids)]).sum())], [*mask, True]
+            ids, mask = [*ids, int((probs.cumsum(0) <= float(uniforms[number, :24][len(ids)])).sum())], [*mask, True]
             last, closed = tokenizer.decode(ids[-1:]), ids[-1] in (256, *range(200, 224))
             if last not in STOP and not closed:
                 continue
@@ -87,15 +85,17 @@ def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_pa
                 break
             ids, mask = ids + reply, mask + [False] * len(reply)
         line = episodes.lines[number]
-        assert response.tolist() == ids and episodes.mask[number].tolist() == mask + [0] * (24 - len(ids))
+        assert response.tolist() == ids and episodes.trajectories[number].is_target.tolist() == mask
         assert line["finished"] == (ending in ("none", "closed")) and line["length"] == sum(mask)
         assert (
             line["completion"].count("[+")
             == line["turns"] - 1
             == int(line["score"] - len(line["completion"]) / 10 + 0.5)
         )
-        expected = own_logprobs(lm, prompt, ids, 0.7).detach() * torch.tensor(mask)
-        torch.testing.assert_close(episodes.logprobs[number, : len(ids)], expected, atol=1e-4, rtol=0)
+        expected = own_logprobs(lm, prompt, ids, 0.7).detach()[mask]
+        torch.testing.assert_close(episodes.sampler_logprobs[episodes.episode == number], expected, atol=1e-4, rtol=0)
+        turns_before = (np.diff(mask, prepend=True).cumsum() // 2)[mask]
+        assert episodes.turn[episodes.episode == number].tolist() == turns_before.tolist()
         endings.add(ending)
     assert endings == {"room", "none", "closed", "turns"}
     said = capsys.readouterr().out
@@ -131,13 +131,6 @@ def score(completions, trainer_state, score=score):
     killed = flags(script, tmp_path / "killed", **changes)
     assert exit_code_when_doomed(script, killed) == -9
     assert_same_run(one, run_in_full(script, **killed), tolerance=0)
-
-
-def test_the_score_is_paid_once_and_gaps_are_no_time_steps():
-    mask, scores = torch.tensor([[1.0, 0, 0, 1, 0, 1, 0]]), torch.tensor([8.0])
-    paid = ppo.token_rewards(scores, torch.ones(1, 7), mask, torch.tensor(1.0))
-    assert paid.tolist() == [[-1, 0, 0, -1, 0, 7, 0]]
-    assert ppo.gae(paid, torch.full((1, 7), 2.0), 0.5, 1, mask).tolist() == [[-1.75, 0, 0, 0.5, 0, 5, 0]]
 
 
 def following(tokenizer, sampled, reply, prompt=None):

@@ -211,14 +211,17 @@ def test_a_branch_passes_over_a_damaged_checkpoint_and_leaves_it(flags, tmp_path
 def test_the_best_checkpoint_outlives_newer_ones(flag, best, stop, flags, tmp_path, monkeypatch, capsys):
     losses, steps, end_step = [1.0, 3.0, 2.0, float("nan"), 5.0, 2.0, 4.0], [], runs.Run.end_step
 
-    def scripted(self, step):
-        self.log({"eval/loss": losses[step]})
-        end_step(self, step)
+    def scripted(self):
+        if not self._is_in_step:
+            return
+        self.log({"eval/loss": losses[step := self.step]})
+        end_step(self)
         steps.append(step)
         if step == stop and steps.count(step) == 1:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(runs.Run, "end_step", scripted)
+    monkeypatch.setattr(sft, "evaluate", lambda *_: None)
     command = flags("sft", tmp_path, max_steps=6, keep_best=flag, keep_checkpoints=1, save_every=3)
     if stop:
         with pytest.raises(KeyboardInterrupt):
@@ -241,8 +244,8 @@ def test_the_best_is_a_model_on_two_ranks_too(flags, two_ranks, tmp_path):
 
 
 def run_with_a_metric_on_rank_0(flags):
-    def evaluate(*_):
-        return {"eval/loss": losses.pop() if torch.distributed.get_rank() == 0 else 0.0}
+    def evaluate(_, run, *__):
+        run.log_evaluation({"loss": losses.pop() if torch.distributed.get_rank() == 0 else 0.0})
 
     losses = [1.0, 2.0, 3.0, 4.0]
     with pytest.MonkeyPatch.context() as patch:
@@ -258,13 +261,12 @@ def test_rank_0_decides_the_best_where_a_forks_metric_differs_among_ranks(flags,
 
 def test_an_unknown_metric_is_refused_before_training(flags, tmp_path):
     for script, changes, message in [
-        ("sft", dict(keep_best="accuracy"), "no eval/accuracy; its names begin eval/loss"),
+        ("sft", dict(keep_best="accuracy"), "no eval/accuracy; its names are eval/loss"),
         ("dpo", dict(keep_best="accuracy", eval_data=None, eval_fraction=0), "needs held-out rows"),
     ]:
         with pytest.raises(UserError, match=message):
             run(script, **flags(script, tmp_path / "out", **changes))
-    assert not (tmp_path / "out").exists()
-    with pytest.raises(UserError, match="no eval/reward/typo"):  # only a first evaluation shows what a reward logs
+    with pytest.raises(UserError, match="no eval/reward/typo"):
         run("ppo", **flags("ppo", tmp_path / "out", keep_best="reward/typo"))
     assert not (tmp_path / "out/metrics.jsonl").exists()
     first = run("ppo", **flags("ppo", tmp_path / "first", max_steps=1))

@@ -14,7 +14,7 @@ from helpers import LIGHT, ROOT, argv, assert_same_run, make_model, metrics, run
 from own_code import STOP, write
 from safetensors.torch import load_file, save_file
 
-from plumbing import export, launch, runs
+from plumbing import export, launch
 from plumbing.console import UserError
 from plumbing.runs import keep_best
 from plumbing.storage import checkpoints, model_names, out_folder
@@ -34,7 +34,7 @@ def test_a_flag_that_would_do_nothing_is_refused_but_a_stored_run_goes_on(script
     with pytest.raises(UserError, match="does nothing"):
         run(script, **given)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runs, "refuse_if_set", lambda *_: None)
+        patch.setattr("plumbing.flags.refuse_idle", lambda *_: None)
         run_until(1, script, given)
     assert len(metrics(run(script, **given))) == 3
 

@@ -10,7 +10,6 @@ from faults import run_until, saved
 from helpers import SCRIPTS, assert_same_run, metrics, run, weights
 
 import common
-import sft
 from plumbing.console import UserError
 
 
@@ -75,8 +74,7 @@ def test_a_diverged_run_stays_failed(script, flags, tmp_path):
 
 
 def test_a_second_bad_step_in_a_row_is_not_passed(flags, tmp_path, monkeypatch):
-    step = sft.train_step
-    monkeypatch.setattr(sft, "train_step", lambda *args: step(*args) | {"grad_norm": float("nan")})
+    monkeypatch.setattr("plumbing.models.whole", lambda norm: norm * float("nan"))
     for message in ("step 1: .* skipped", "step 2: .* diverged", "step 2: .* diverged"):
         with pytest.raises(UserError, match=message):
             run("sft", **flags("sft", tmp_path))

@@ -62,7 +62,7 @@ def test_without_varlen_attn_a_block_compiles_around_its_attention(flags, tmp_pa
 
 @pytest.mark.parametrize(
     ("script", "phases"),
-    [("sft", {"forward", "backward", "optimizer"}), ("ppo", {"sample", "reward", "logprobs", "update"})],
+    [("sft", {"Optimizer.step#AdamW.step"}), ("ppo", {"sample", "reward", "logprobs", "update"})],
 )
 def test_the_profile_names_a_few_steps_and_their_phases(script, phases, flags, tmp_path):
     out = run(script, **flags(script, tmp_path, max_steps=5, profile=True))

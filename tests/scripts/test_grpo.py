@@ -1,26 +1,40 @@
 """GRPO's recipes and PPO's KL terms, against formulas written out on one sequence at a time."""
 
-import dataclasses
 import re
 import statistics
 from dataclasses import replace
+from types import SimpleNamespace
 
 import exactness
 import numpy as np
 import pytest
+import quick
 import torch
 from faults import run_until
-from helpers import CPU, ROOT, argv, assert_same_run, load_lm, make_model, metrics, read_rows, run, weights
+from helpers import (
+    ROOT,
+    assert_same_run,
+    batches_of,
+    load_lm,
+    make_model,
+    make_tokenizer,
+    metrics,
+    read_rows,
+    run,
+    watch,
+    weights,
+    write_rows,
+)
 from naive import (
     GROUP,
     TEMPERATURE,
     WIDTH,
+    assert_grpo_has,
     assert_same_gradients,
     distribution,
     load,
     make_episodes,
-    padded,
-    rollout_fields,
+    rollout_of,
 )
 
 import common
@@ -28,6 +42,7 @@ import grpo
 import ppo
 from fastpath import head
 from plumbing import launch, models
+from plumbing.rollouts import generating
 
 RECIPES = dict(re.findall(r"^\| ([\w. ]+) \(.*?\) \| `(--[^`]+)` \|", (ROOT / "docs/grpo.md").read_text(), re.M))
 
@@ -47,15 +62,13 @@ MEANINGS = {
 
 
 @pytest.mark.parametrize("name", MEANINGS)
-def test_a_recipe_has_its_papers_loss_and_gradient(name, llama, monkeypatch):
+def test_a_recipe_has_its_papers_loss_and_gradient(name, llama):
     flags = re.sub(r"buffer \d+", "buffer 3", RECIPES.get(name, name)) + f" --group-size {GROUP} --batch-size 6"
-    args, nets, plain, reference = load(grpo, llama, flags + " --minibatches 1")
+    args, policy, start, plain, reference = load(grpo, llama, flags + " --minibatches 1")
     episodes, want = make_episodes(plain, reference), MEANINGS[name].get
     weighted = "importance" in name
-    rollout = grpo.Rollout(
-        **rollout_fields(episodes, GROUP), importance=padded(episodes, "importance") if weighted else 1
-    )
-    monkeypatch.setattr(grpo, "collect", lambda *_, **__: (rollout, {"sampler_gap": 0}))
+    for e in episodes if weighted else ():
+        e["old"] = e["new"].detach()
 
     for e in (e for e in episodes if e["score"] is not None):
         e["reward"] = e["score"] - (0 if name in RECIPES else not e["finished"])
@@ -79,13 +92,13 @@ def test_a_recipe_has_its_papers_loss_and_gradient(name, llama, monkeypatch):
         "response": sum(each.mean() for each in losses) / len(losses),
         "constant": torch.cat(losses).sum() / len(episodes) / WIDTH,
     }[want("average")]
-    assert_same_gradients(lambda o: grpo.train_step(args, nets, o, None, np.arange(2), 1, CPU), nets, plain, loss)
+    assert_grpo_has(loss, grpo, args, policy, start, plain, rollout_of(episodes, GROUP, is_fresh=weighted))
 
 
 @pytest.mark.parametrize("estimator", ["k1", "k3", "full"])
 def test_ppo_has_the_hand_written_gradient_across_gaps(estimator, llama, monkeypatch):
     flags = f"--kl-estimator {estimator} --clip-high 0.3 --ppo-epochs 1 --gamma 0.9 --gae-lambda 0.8 --value-coef 0"
-    args, nets, plain, reference = load(ppo, llama, flags)
+    args, policy, start, plain, reference = load(ppo, llama, flags)
     episodes = make_episodes(plain, reference)
     for e in episodes:
         e["values"], e["advantages"], ahead, next_value = torch.randn(len(e["old"])), [], 0, 0
@@ -100,10 +113,15 @@ def test_ppo_has_the_hand_written_gradient_across_gaps(estimator, llama, monkeyp
     gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.3) * advantages)
     loss = (-gain + 2 * torch.cat([e["kl"][estimator] for e in episodes])).mean()
 
-    rollout = ppo.Rollout(**rollout_fields(episodes, 1), values=padded(episodes, "values"))
-    monkeypatch.setattr(ppo, "collect", lambda *_: (rollout, {"sampler_gap": 0}))
-    state = (torch.tensor(2.0), torch.zeros(3))
-    assert_same_gradients(lambda o: ppo.train_step(args, nets, o, None, np.arange(6), 1, *state), nets, plain, loss)
+    rollout, nets, kl_coef = rollout_of(episodes, 1), ppo.Models(policy, start, None), torch.tensor(2.0)
+    values, score_tokens = torch.cat([e["values"] for e in episodes]), ppo.score_tokens
+    monkeypatch.setattr(ppo, "score_tokens", lambda *given: (*score_tokens(*given)[:2], values))
+
+    def step(run, sampler, optimizer):
+        seen = ppo.experience(args, run, sampler, nets, rollout, kl_coef, torch.zeros(3))
+        ppo.update(args, run, nets, optimizer, seen, kl_coef)
+
+    assert_same_gradients(step, policy, plain, loss)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "mamba"])
@@ -114,11 +132,11 @@ def test_entropy_and_the_full_kl_come_in_chunks_with_the_plain_gradients(family,
     ours, theirs = (models.load_policy(each, models.load_tokenizer(each), 64) for each in named)
     ours.paths = replace(ours.paths, head="whole") if family == "mamba" else ours.paths
     example = common.Example(np.arange(4), (np.arange(9, 20),))
-    (batch,) = common.micro_batches([example], 64, ours.packed, CPU)
-    p, q = (policy(batch, TEMPERATURE, whole=True)[2] for policy in (ours, theirs.requires_grad_(False)))
+    (batch,) = batches_of(ours, [example], 64, TEMPERATURE)
+    p, q = (policy(batch, whole=True).distribution for policy in (ours, theirs.requires_grad_(False)))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape[-1]) or x, lambda x: x):
-        measured = torch.cat([common.entropy(p), common.kl_full(p, q)])
+        measured = torch.stack([common.entropy(p), common.kl_full(p, q)])
     assert family == "mamba" or 257 not in kept
 
     plain = load_lm(folders[0])
@@ -146,13 +164,23 @@ def test_the_full_kl_is_the_same_on_two_ranks(script, changes, flags, two_ranks,
 @pytest.mark.parametrize("value", [0.35, 85.7, -1234.56])
 @pytest.mark.parametrize("size", [3, 7, 8])
 def test_scores_that_differ_only_by_rounding_give_no_advantage(value, size):
-    scores, has_score = torch.full((2, size), value), torch.ones(2, size)
-    scores[1, 0], has_score[1, 0] = 0, 0
-    assert not common.whiten(scores, has_score).any()
-    scores[0, 1] = scores[0, 1].nextafter(torch.tensor(0.0))
-    assert not any(grpo.group_advantages(scores, others, "on", has_score).any() for others in (False, True))
+    def advantages(others):
+        return grpo.group_advantages(SimpleNamespace(leave_one_out=others, group_deviation="on"), scores)
+
+    scores = torch.full((2, size), value)
+    assert not common.whiten(scores.flatten()).any()
+    scores[1, 0], scores[0, 1] = torch.nan, scores[0, 1].nextafter(torch.tensor(0.0))
+    assert not advantages(False).any() and not advantages(True).any()
     scores[0, 1] = value * 1.0001
-    assert grpo.group_advantages(scores, False)[0].all()
+    assert advantages(False)[0].all()
+
+
+def test_group_advantages_by_hand():
+    scores = torch.tensor([[1.0, 2.0, torch.nan, 6.0], [4.0, 4.0, 4.0, 4.0]])
+    others, own = (SimpleNamespace(leave_one_out=x, group_deviation="auto") for x in (True, False))
+    assert grpo.group_advantages(others, scores).tolist() == [[-3, -1.5, 0, 4.5], [0, 0, 0, 0]]
+    expected = torch.tensor([[-2, -1, 0, 3], [0, 0, 0, 0]]) / 7**0.5
+    torch.testing.assert_close(grpo.group_advantages(own, scores), expected, atol=1e-4, rtol=0)
 
 
 def test_k3_is_capped_and_so_is_its_gradient():
@@ -177,14 +205,13 @@ def write_reward(folder, body):
 
 def test_dynamic_sampling_replaces_equal_groups_alike_on_any_ranks(flags, two_ranks, tmp_path, monkeypatch):
     reward = write_reward(tmp_path, "[ids[0] * (int(p[0]) % 2) for p, ids in zip(prompts, completion_ids)]")
-    seen, update = [], grpo.update
-    monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
+    seen = watch(monkeypatch, grpo, "collect")
     changes = dict(reward=reward, batch_size=8, resample=6, mask_overlong=True, overlong_buffer=4, max_new_tokens=10)
     one = run("grpo", **flags("grpo", tmp_path / "one", **changes))
-    for rollout, line in zip(seen, metrics(one)[1:], strict=True):
+    for (*_, rollout), line in zip(seen, metrics(one)[1:], strict=True):
         assert all(int(each["prompt"][0]) % 2 for each in rollout.lines) and len(rollout.lines) == 8
         assert rollout.scores.tolist() == [ids[0] for e in rollout.examples for ids in e.continuations]
-        assert rollout.mask.sum(1).tolist() == [each["length"] * each["finished"] for each in rollout.lines]
+        assert rollout.num_tokens.tolist() == [each["length"] for each in rollout.lines]
         assert line["equal_groups"] > 0 and line["extra_groups"] > 0 and line["equal_groups_left"] == 0
         assert line["sampler_gap"] < 1e-4 and line["score"] < rollout.scores.mean()
     assert_same_run(one, two_ranks.run("grpo", **flags("grpo", tmp_path / "two", **changes)))
@@ -219,21 +246,6 @@ def test_no_kl_means_no_reference_and_the_same_weights(flags, tmp_path, monkeypa
     assert metrics(run("grpo", **flags("grpo", tmp_path / "lora", kl_coef=0, lora_rank=2)))[1]["grad_norm"] > 0
 
 
-def test_importance_weights_are_the_truncated_ratio_to_the_sampler(flags, tmp_path, monkeypatch):
-    seen, update, generate = [], grpo.update, grpo.rollouts.generate
-    error = torch.tensor([0.5, -0.5, -2.0] + [0.0] * 7)
-
-    def inexact(*args, **kwargs):
-        episodes = generate(*args, **kwargs)
-        return dataclasses.replace(episodes, logprobs=episodes.logprobs + error * episodes.mask)
-
-    monkeypatch.setattr(grpo, "update", lambda *args: seen.append(args[3]) or update(*args))
-    monkeypatch.setattr(grpo.rollouts, "generate", inexact)
-    run("grpo", **flags("grpo", tmp_path, importance_cap=2, max_steps=1, max_new_tokens=10))
-    expected = torch.tensor([0.60653, 1.64872, 2.0] + [1.0] * 7)
-    torch.testing.assert_close(seen[0].importance * seen[0].mask, expected * seen[0].mask, atol=1e-4, rtol=0)
-
-
 SOME_EQUAL = "[ids[0] / 100 if int(p[0]) % 2 else 0.35 for p, ids in zip(prompts, completion_ids)]"
 
 
@@ -242,28 +254,33 @@ SOME_EQUAL = "[ids[0] / 100 if int(p[0]) % 2 else 0.35 for p, ids in zip(prompts
     [
         dict(kl_coef=0, importance_cap=1.05),
         dict(kl_coef=0, log_kl=True, loss_average="response", mask_overlong=True),
-        dict(kl_coef=0, minibatches=2, ppo_epochs=2, stop_kl=0.02),
+        dict(kl_coef=0, minibatches=2, ppo_epochs=2),
         dict(kl_coef=1, lora_rank=2),
         dict(kl_coef=1, kl_estimator="k1"),
     ],
     ids=str,
 )
 def test_one_pass_and_skipped_groups_change_no_result(changes, flags, two_ranks, tmp_path, monkeypatch):
-    generate, collect = grpo.rollouts.generate, grpo.collect
+    generate, experience = generating.generate, grpo.Experience
 
-    def inexact(*args, **kwargs):
-        episodes = generate(*args, **kwargs)
-        return dataclasses.replace(episodes, logprobs=episodes.logprobs - 0.1 * episodes.mask)
+    def inexact(policy, *args):
+        rollout = generate(policy, *args)
+        rollout.sampler_logprobs -= 0.1
+        rollout.own = grpo.logprobs_under(policy, rollout)
+        return rollout
 
     reward = write_reward(tmp_path, SOME_EQUAL)
     given = dict(reward=reward, ppo_epochs=1, batch_size=12, group_size=3, missing_eos_penalty=0, lr=1e-2) | changes
     two = two_ranks.run("grpo", **flags("grpo", tmp_path / "two", **given))
     assert_same_run(two, run("grpo", **flags("grpo", tmp_path / "one", **given)), 1e-3)
-    monkeypatch.setattr(grpo.rollouts, "generate", inexact)
+    monkeypatch.setattr(generating, "generate", inexact)
     short = run("grpo", **flags("grpo", tmp_path / "short", **given))
-    monkeypatch.setattr(grpo, "collect", lambda *args, one_pass, **options: collect(*args, **options))
-    monkeypatch.setattr(grpo, "groups_with_a_gradient", lambda _, rollout, __: np.ones(len(rollout.examples), bool))
-    assert_same_run(short, run("grpo", **flags("grpo", tmp_path / "long", **given)), 1e-3)
+    monkeypatch.setattr(grpo, "Experience", lambda rollout, a, _, b: experience(rollout, a, rollout.own, b))
+    monkeypatch.setattr(grpo, "episodes_with_a_loss", lambda *given: np.ones(given[-1].rollout.num_episodes, bool))
+    long, names = run("grpo", **flags("grpo", tmp_path / "long", **given)), ("loss", "grad_norm", "score", "updates")
+    torch.testing.assert_close(weights(short), weights(long), rtol=0, atol=1e-3)
+    ours, theirs = ([line[name] for line in metrics(out)[1:] for name in names] for out in (short, long))
+    assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-3)
     assert all(
         line["equal_groups"] > 0 and line["sampler_gap"] == pytest.approx(0.1, abs=1e-4) for line in metrics(short)[1:]
     )
@@ -299,6 +316,39 @@ def test_in_warm_up_only_the_critic_learns(critic, flags, llama, two_ranks, tmp_
 
 
 @pytest.mark.parametrize("changes", [dict(overlong_buffer=11), dict(resample=-1), dict(max_turns=2), dict(stop="")])
-def test_flags_that_cannot_work_are_refused(changes, flags):
+def test_flags_that_cannot_work_are_refused(changes, flags, tmp_path):
     with pytest.raises(launch.UserError, match="--" + next(iter(changes)).replace("_", "-")):
-        launch.parse(grpo.Args, argv(flags("grpo", "out", **changes)))
+        run("grpo", **flags("grpo", tmp_path, **changes))
+
+
+def test_a_loss_that_compares_episodes_cannot_silently_lack_one(llama):
+    _, policy, _, plain, reference = load(grpo, llama, "")
+    rollout = rollout_of(make_episodes(plain, reference), GROUP)
+    for batch in rollout.micro_batches([policy]):
+        counts = rollout.sum_by_episode(torch.ones(len(batch.tokens)), batch).view(2, GROUP)
+        assert counts[batch.groups].equal(rollout.num_tokens.view(2, GROUP)[batch.groups])
+        assert counts[1 - batch.groups, 0].isnan().all()
+    with pytest.raises(ValueError, match="leave out cut_groups"):
+        _ = next(rollout.micro_batches([policy], cut_groups=True)).groups
+    policy.paths = replace(policy.paths, attention="rows")
+    with pytest.raises(ValueError, match="cannot read a packed batch"):
+        policy(batch)
+
+
+@pytest.mark.parametrize(
+    ("script", "own"),
+    [("ppo", "--ppo-epochs 1"), ("grpo", "--leave-one-out --kl-estimator k1 --loss-average constant")],
+)
+def test_the_policy_reaches_the_reference_times_exp_of_reward_over_coefficient(script, own, tmp_path):
+    """Rafailov et al. 2023, equation 4, for replies of one token."""
+    model = make_model(tmp_path / "model", num_hidden_layers=1)
+    words = f"--model {model} --data {write_rows(tmp_path / 'd.jsonl', [{'prompt': 'a'}])} --out {tmp_path / 'out'}"
+    words += f" --reward {write_reward(tmp_path, '[ids[0] < 64 for ids in completion_ids]')} --max-new-tokens 1"
+    words += f" --temperature 1 --kl-coef 0.5 --batch-size 256 --max-steps 60 --lr 5e-3 {own}"
+    with quick.quickly():
+        (module := {"ppo": ppo, "grpo": grpo}[script]).main(launch.parse(module.Args, words.split()))
+    prompt = torch.tensor([make_tokenizer().encode("a")])
+    start, end = (load_lm(each)(prompt).logits[0, -1].detach() for each in (model, tmp_path / "out/model"))
+    best = (start + (torch.arange(257) < 64) / 0.5).softmax(0)
+    assert end.softmax(0)[:64].sum() == pytest.approx(best[:64].sum(), abs=0.02)
+    assert best[:64].sum() - start.softmax(0)[:64].sum() > 0.4

@@ -5,19 +5,21 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import EOS, argv, load_classifier, load_lm, make_model, metrics, own_logprobs, run, write_rows
+from helpers import EOS, argv, load_classifier, load_lm, make_model, metrics, own_logprobs, run, watch, write_rows
 from own_code import function
 
 import ppo
 from plumbing import launch
 from plumbing.chat.templates import load_tokenizer
 from plumbing.console import UserError
+from plumbing.rollouts import generating
+from plumbing.rollouts.uniforms import Uniforms
 
 
 @pytest.fixture
 def rollouts(monkeypatch):
     seen, update = [], ppo.update
-    monkeypatch.setattr(ppo, "update", lambda *args: seen.append(args[3]) or update(*args))
+    monkeypatch.setattr(ppo, "update", lambda *args: seen.append(args[4].rollout) or update(*args))
     return seen
 
 
@@ -97,10 +99,10 @@ def test_the_kl_controller_and_score_scaling_by_hand(flags):
         launch.parse(ppo.Args, argv(flags("ppo", "out", missing_eos_penalty=1))),
         torch.zeros(3, dtype=torch.float64),
     )
-    assert ppo.shape_scores(args, torch.tensor([1.0, 3.0]), torch.tensor([1, 0]), moments) == pytest.approx(
+    assert ppo.shape_scores(args, torch.tensor([1.0, 3.0]), torch.tensor([True, False]), moments) == pytest.approx(
         [-1, 0], abs=1e-5
     )
-    assert ppo.shape_scores(args, torch.tensor([5.0]), torch.ones(1), moments) == pytest.approx(
+    assert ppo.shape_scores(args, torch.tensor([5.0]), torch.tensor([True]), moments) == pytest.approx(
         [2 / (8 / 3) ** 0.5], 1e-5
     )
 
@@ -134,7 +136,7 @@ def test_prompts_are_cut_to_leave_room_for_the_response(flags, rollouts, tmp_pat
 
 def test_a_reward_models_mean_is_subtracted_with_its_weight(flags, tmp_path, monkeypatch):
     seen, pay = [], ppo.token_rewards
-    monkeypatch.setattr(ppo, "token_rewards", lambda *args: seen.append(args[0]) or pay(*args))
+    monkeypatch.setattr(ppo, "token_rewards", lambda *args: seen.append(args[1]) or pay(*args))
     judge = make_model(tmp_path / "judge", classifier=True, num_labels=1, pad_token_id=255, score_mean=5.0)
     load_tokenizer(judge).save_pretrained(judge)  # with a template, as reward.py leaves it
     changes = dict(reward=judge, reward_weights=2, scale_scores=None, missing_eos_penalty=0, max_steps=1)
@@ -144,10 +146,19 @@ def test_a_reward_models_mean_is_subtracted_with_its_weight(flags, tmp_path, mon
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
 def test_each_step_and_seed_draws_anew_and_evaluations_draw_alike(script, flags, tmp_path, monkeypatch):
-    drawn, generate = [], ppo.rollouts.generate
-    monkeypatch.setattr(ppo.rollouts, "generate", lambda *a, **k: drawn.append(a[5]) or generate(*a, **k))
+    calls = watch(monkeypatch, generating, "generate")
     for seed in (0, 1):
         run(script, **flags(script, tmp_path / str(seed), max_steps=2, seed=seed))
+    drawn = [torch.tensor(np.array([call[5][i, :6] for i in range(len(call[5]))])) for call in calls]
     assert drawn[0].equal(drawn[3]) and drawn[4].equal(drawn[7])
     numbers = torch.cat([drawn[i].flatten() for i in (0, 1, 2, 4, 5, 6)])
     assert len(numbers.unique()) == len(numbers)
+
+
+@pytest.mark.parametrize(("episodes", "width"), [(3, 5), (2, 4), (1, 1)])
+def test_uniforms_are_numpys_however_few_are_made(episodes, width):
+    ours, theirs = np.random.default_rng(0), np.random.default_rng(0)
+    for _ in range(3):
+        lazy, whole = Uniforms.take(ours, episodes, width), theirs.random((episodes, width), np.float32)
+        assert all((lazy[i, :count] == whole[i, :count]).all() for i in range(episodes) for count in (1, 2, 9))
+    assert (ours.permutation(9) == theirs.permutation(9)).all()

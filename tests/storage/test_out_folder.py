@@ -11,6 +11,7 @@ from faults import run_until
 from helpers import make_model, make_pairs, run, write_rows
 
 from plumbing.console import UserError
+from plumbing.flags import MayChange, PerRank, Place
 from plumbing.storage.settings import Settings
 
 
@@ -67,18 +68,16 @@ def test_a_scripts_rules_say_which_of_its_own_flags_may_differ(tmp_path, monkeyp
     @dataclasses.dataclass
     class Args:
         rate: float = 1.0
-        verbose: bool = False
-        room: int = 1
-        file: str = "my.py"
+        verbose: MayChange[bool] = False
+        room: PerRank[int] = 1
+        file: Place[str] = "my.py"
         layers: list = dataclasses.field(default_factory=list)
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my.py").touch()
     stored, changed = dataclasses.asdict(Args()), Args(2.0, True, 2, "./my.py", [1])
-    rules = dict(may_change="verbose", per_rank="room", paths="file")
-    assert list(Settings.of(changed).changes_from(stored)) == list(stored)
-    assert list((Settings.of(changed, **rules) | {"hash": 1}).changes_from(stored)) == ["rate", "layers"]
-    assert list(Settings.of(changed, **rules).changes_from({"script": "old"})) == ["rate", "layers"]
+    assert list((Settings.of(changed) | {"hash": 1}).changes_from(stored)) == ["rate", "layers"]
+    assert list(Settings.of(changed).changes_from({"script": "old"})) == ["rate", "layers"]
     assert Settings.of(Args()).changes_from({"script": "old"}) == Settings.of(changed).changes_from({}) == {}
 
 

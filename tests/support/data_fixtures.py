@@ -87,8 +87,11 @@ def whole(example, side: int = 0) -> list[int]:
 def targets(tokenizer, example, side: int = 0) -> list[str]:
     """The text of each unbroken run of targets."""
     ids, mask = example.continuations[side], example.targets[side]
-    assert mask[0] and mask[-1]
-    return [tokenizer.decode(run.tolist()) for run in np.split(ids, np.flatnonzero(np.diff(mask)) + 1)[::2]]
+    assert mask[-1]
+    return [
+        tokenizer.decode(run.tolist())
+        for run in np.split(ids, np.flatnonzero(np.diff(mask)) + 1)[int(not mask[0]) :: 2]
+    ]
 
 
 THINKS = CHATML.replace("assistant\n{% endif %}", "assistant\n{{ '<think>\n' if think is not false }}{% endif %}")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from helpers import EOS, own_logprobs
+from helpers import EOS, batches_of, own_logprobs
 
 import common
 from benchmarks.one_turn import sample_once
@@ -27,12 +27,12 @@ def assert_matches_own_forward(policy, lm, temperature=0.7, examples=None, max_t
     examples = examples or random_examples(np.random.default_rng(0), 5)
     sequences = [(e.prompt, c) for e in examples for c in e.continuations]
     own = [own_logprobs(lm, *sequence, temperature) for sequence in sequences]
-    sum((i - 4.5) * logprobs.sum() for i, logprobs in enumerate(own)).backward()
-    for batch in common.micro_batches(examples, max_tokens, policy.packed, launch.device()):
-        logprobs, _ = policy(batch, temperature)
-        for row, mask, i in zip(logprobs.cpu(), batch.mask.cpu(), batch.sequences.cpu()):
-            torch.testing.assert_close(row[mask.bool()], own[i], atol=1e-5, rtol=1e-5)
-        ((batch.sequences - 4.5) * logprobs.sum(1)).sum().backward()
+    weights = torch.cat([torch.full_like(logprobs, i - 4.5) for i, logprobs in enumerate(own)])
+    (weights @ torch.cat(own)).backward()
+    for batch in batches_of(policy, examples, max_tokens, temperature):
+        logprobs, tokens = policy(batch).logprobs.cpu(), batch.tokens.cpu()
+        torch.testing.assert_close(logprobs, torch.cat(own)[tokens], atol=1e-5, rtol=1e-5)
+        (weights[tokens] @ logprobs).backward()
     ours, theirs = (torch.cat([p.grad.flatten().cpu() for p in model.parameters()]) for model in (policy.lm, lm))
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 

@@ -21,6 +21,7 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import common
 from plumbing import launch
 from plumbing.console import UserError
 
@@ -81,8 +82,8 @@ def make_tokenizer():
 def make_model(folder, family="llama", dtype=torch.float32, generation=None, classifier=False, seed=0, **changes):
     """Besides EOS it stops on 24 ids, so that random responses differ in length."""
     torch.manual_seed(seed)
-    common = dict(vocab_size=257, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=None, initializer_range=0.1)
-    config = transformers.AutoConfig.for_model(family, **common | (FAMILIES | ODD_FAMILIES).get(family, {}) | changes)
+    usual = dict(vocab_size=257, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=None, initializer_range=0.1)
+    config = transformers.AutoConfig.for_model(family, **usual | (FAMILIES | ODD_FAMILIES).get(family, {}) | changes)
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     model = kind.from_config(config).to(dtype)
     if not classifier:
@@ -254,3 +255,15 @@ class Ranks:
 def assert_same_line(ours, theirs):
     numbers = {name: pytest.approx(value, abs=1e-4) for name, value in theirs.items() if isinstance(value, float)}
     assert {name: ours[name] for name in theirs} == theirs | numbers
+
+
+def watch(monkeypatch, owner, name):
+    """A list that gets each call's arguments, and then its result."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append((*args, function(*args))) or calls[-1][-1])
+    return calls
+
+
+def batches_of(model, examples, max_tokens=1000, temperature=1.0):
+    model.micro_batch_tokens, model.device = max_tokens, next(model.parameters()).device
+    return list(common.micro_batches([model], examples, temperature))

@@ -1,5 +1,8 @@
 """A rollout made by hand, and its gradient from one sequence at a time."""
 
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,19 +10,24 @@ from helpers import CPU, ROOT, load_lm
 
 import common
 from plumbing import launch, models
+from plumbing.rollouts.rollout import Rollout, Trajectory
 
 WIDTH, GROUP, TEMPERATURE = 8, 3, 0.7
 
 
 def load(script, llama, flags):
-    """The script's models, with the policy moved away from the reference, and plain copies of both."""
-    words = f"--model {llama} --data - --reward {ROOT}/examples/calculator.py:correct --micro-batch-tokens 20 {flags}"
-    words += f" --max-new-tokens {WIDTH} --max-grad-norm 1e9 --temperature {TEMPERATURE}"
-    args = launch.fill(launch.parse(script.Args, words.split()), missing_eos_penalty=1, kl_coef=0.05, lr=0)
-    nets, plain = script.load_models(args, models.load_tokenizer(args.weights), 64, CPU), load_lm(llama)
-    for ours, theirs in zip(nets.policy.lm.parameters(), plain.parameters()):
+    """The script's flags and models, with the policy moved away from the reference, and plain copies of both."""
+    words = f"--model {llama} --data - --reward {ROOT}/examples/calculator.py:correct --max-new-tokens {WIDTH}"
+    words += f" --max-grad-norm 1e9 --temperature {TEMPERATURE} --missing-eos-penalty 1 --kl-coef 0.05 {flags}"
+    args, plain = launch.parse(script.Args, words.split()), load_lm(llama)
+    tokenizer, has_values = models.load_tokenizer(args.weights), hasattr(args, "critic")
+    policy, reference = (
+        models.load_policy(args.weights, tokenizer, 64, has_values, frozen) for frozen in (False, True)
+    )
+    policy.micro_batch_tokens = reference.micro_batch_tokens = 20
+    for ours, theirs in zip(policy.lm.parameters(), plain.parameters()):
         theirs.data = ours.data.add_(0.05 * torch.randn_like(ours)).clone()
-    return args, nets, plain, load_lm(llama).requires_grad_(False)
+    return args, policy, reference, plain, load_lm(llama).requires_grad_(False)
 
 
 def distribution(lm, prompt, response):
@@ -44,32 +52,44 @@ def make_episodes(plain, reference):
     return episodes
 
 
-def padded(episodes, name=None):
-    rows = torch.zeros(len(episodes), WIDTH)
-    for row, episode in zip(rows, episodes):
-        row[np.flatnonzero(episode["sampled"])] = episode[name] if name else 1.0
-    return rows
+def rollout_of(episodes, size, is_fresh=False):
+    """Unless it is fresh, the sampler's log-probs are the `old` ones. Episodes of seven tokens are two sequences."""
+    trajectories = []
+    for e in episodes:
+        prompt, response, sampled = e["prompt"], e["response"], e["sampled"]
+        cuts = [0, 4, 7] if len(response) == 7 else [0, len(response)]
+        parts = [
+            common.Example(np.concatenate([prompt, response[:a]]), (response[a:b],), (sampled[a:b],))
+            for a, b in itertools.pairwise(cuts)
+        ]
+        turns, logprobs = np.flatnonzero(sampled) > 3, e["old"] - e["importance"].log() * is_fresh
+        measures = np.array([turns, logprobs, 0 * turns, e.get("turn_rewards", 0 * turns)], np.float32)
+        trajectories.append(Trajectory(tuple(parts), measures, {name: e[name] for name in ("score", "finished")}))
+    return Rollout(trajectories, size, TEMPERATURE, CPU, are_weights_unchanged=lambda: is_fresh)
 
 
-def rollout_fields(episodes, size):
-    groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-    parts = [[tuple(e[name] for e in group) for name in ("response", "sampled")] for group in groups]
-    return dict(
-        examples=[common.Example(group[0]["prompt"], *part) for group, part in zip(groups, parts)],
-        completions=[],
-        mask=padded(episodes),
-        logprobs=padded(episodes, "old"),
-        reference_logprobs=padded(episodes, "start"),
-        scores=torch.tensor([e["score"] or 0 for e in episodes]),
-        finished=torch.tensor([float(e["finished"]) for e in episodes]),
-        lines=[{"score": e["score"]} for e in episodes],
-    )
+def stand_ins():
+    """For a run and a sampler. The first has what was `logged`."""
+    run = mock.MagicMock(rng=np.random.default_rng(0), step=1, updates=0, logged={})
+    run.log = run.logged.update
+    return run, mock.Mock(score_mean=0.0)
 
 
-def assert_same_gradients(step, nets, plain, loss):
-    optimizer, seen = torch.optim.AdamW(nets.policy.parameters(), 0.0, fused=True), []
-    optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad.clone() for p in nets.policy.lm.parameters()))
-    assert step(optimizer)["loss"].item() == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
+def assert_same_gradients(step, policy, plain, loss):
+    """`step` takes a run, a sampler and an optimizer."""
+    optimizer, seen, (run, sampler) = torch.optim.AdamW(policy.parameters(), 0.0, fused=True), [], stand_ins()
+    optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad.clone() for p in policy.lm.parameters()))
+    step(run, sampler, optimizer)
+    assert run.logged["loss"].item() == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     loss.backward()
     torch.testing.assert_close(seen, [p.grad for p in plain.parameters()], rtol=1e-3, atol=1e-5)
     assert max(gradient.abs().max() for gradient in seen) > 1e-3
+
+
+def assert_grpo_has(loss, script, args, policy, reference, plain, rollout):
+    reference = reference if args.kl_coef else None
+
+    def step(run, sampler, optimizer):
+        script.train_step(args, run, sampler, policy, reference, optimizer, rollout)
+
+    assert_same_gradients(step, policy, plain, loss)

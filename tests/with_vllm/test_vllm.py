@@ -11,9 +11,8 @@ from faults import finish, run_until, saved, torchrun
 from helpers import ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, write_rows
 from own_code import STOP, write
 
-from plumbing import rollouts
 from plumbing.console import UserError
-from plumbing.rollouts import vllm_sampler
+from plumbing.rollouts import generating, vllm_sampler
 
 SIZES = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=2, head_dim=32)
 VLLM = dict(sampler="vllm", cache_gib=0.02, max_length=256, lr=1e-2)  # at this rate, stale weights would show
@@ -66,7 +65,7 @@ def assert_on_policy(out, steps=3):
 
 
 def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch, tmp_path, capfd):
-    calls, seen, generate = [], [], rollouts.generate
+    calls, seen, generate = [], [], generating.generate
     for name in ("sleep", "wake_up", "collective_rpc", "reset_prefix_cache"):
         method = getattr(vllm.LLM, name)
 
@@ -76,18 +75,20 @@ def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch,
             return method(self, *args, **kwargs)
 
         monkeypatch.setattr(vllm.LLM, name, noted)
-    monkeypatch.setattr(rollouts, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    monkeypatch.setattr(generating, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
     tool = dict(environment=f"{tmp_path}/my.py:tool", stop=STOP, max_turns=3, max_new_tokens=30, batch_size=16)
     assert_on_policy(run("grpo", **given("grpo", **tool)))
     rollout = ["['weights']", "reload_weights", "['kv_cache']", "reset_prefix_cache", "2"]
     assert calls[-5 * len(seen) :] == rollout * len(seen)
     episodes, lm = seen[1], load_lm(model)
     for number, (prompt, ids) in enumerate((e.prompt, ids) for e in episodes.examples for ids in e.continuations):
-        wanted = own_logprobs(lm, prompt, ids, 0.7).detach() * episodes.mask[number, : len(ids)]
-        torch.testing.assert_close(episodes.logprobs[number, : len(ids)], wanted, atol=1e-4, rtol=0)
+        wanted = own_logprobs(lm, prompt, ids, episodes.temperature).detach()[episodes.trajectories[number].is_target]
+        torch.testing.assert_close(episodes.sampler_logprobs[episodes.episode == number], wanted, atol=1e-4, rtol=0)
         texts = [m["content"] for m in episodes.lines[number]["messages"] if m["role"] == "assistant"]
         assert not any(stop in text[:-1] for text in texts for stop in STOP)
-    assert max(line["turns"] for line in episodes.lines) == 3 and len(set(episodes.completions)) > 12
+    assert (
+        max(line["turns"] for line in episodes.lines) == 3 and len({line["completion"] for line in episodes.lines}) > 12
+    )
     said = "".join(capfd.readouterr())
     assert re.search(r"are \S+ nats a token from ours after a reload", said) and not re.search("INFO|WARNING", said)
 

@@ -1,0 +1,106 @@
+"""Run a script's own `main` on rows that are given as ids, with no folder, evaluation or export."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+import common
+from plumbing import data, launch, runs
+from plumbing.loader import Loader
+
+
+class Rows:
+    """Stands in for `data.Dataset`. A row has a `prompt`, `answers`, their `targets`, and a `record`."""
+
+    def __init__(self, rows: Sequence[dict[str, Any]]) -> None:
+        self._rows, self.margins = rows, np.zeros(len(rows), np.float32)
+        self.longest = max((len(row["prompt"]) + max(map(len, row["answers"]), default=0) for row in rows), default=0)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> common.Example:
+        row = self._rows[index]
+        answers = tuple(np.array(answer, np.int32) for answer in row["answers"])
+        targets = tuple(np.array(mask, bool) for mask in row["targets"])
+        return common.Example(np.array(row["prompt"], np.int32), answers, targets or None)
+
+    def record(self, index: int) -> dict[str, Any]:
+        return self._rows[index]["record"]
+
+    def largest(self, new_tokens: int) -> common.Example:
+        return self[0]
+
+
+class _Done(Exception):
+    pass
+
+
+def drive(
+    script: str,
+    flags: Sequence[str],
+    batches: Sequence[Sequence[dict[str, Any]]],
+    ready: Callable[[Sequence[Any], torch.optim.Optimizer], Any] = lambda models, optimizer: None,
+    around: Callable[[int], contextlib.AbstractContextManager] = lambda index: contextlib.nullcontext(),
+    before_reference: Callable[[int], Any] = lambda index: None,
+) -> list[dict[str, float]]:
+    """A step for each batch, inside `around`. Returns their metrics. `ready` is called once the models are placed.
+
+    `before_reference` is called as DPO scores each batch's reference, and once more after the last.
+    """
+    rows, lines, optimizers = Rows([row for batch in batches for row in batch]), [], []
+    numbers = np.split(np.arange(len(rows)), len(batches))
+
+    class Run(runs.Run):
+        evaluation_due = False
+
+        def check(self) -> None:
+            pass
+
+        def open(self, steps: int, *_: Any, **__: Any) -> Any:
+            self.last_step = steps
+            return contextlib.nullcontext()
+
+        def batches_ahead(self, order: Any) -> Any:
+            for index, each in enumerate(numbers):
+                before_reference(index)
+                yield each
+            before_reference(len(numbers))
+
+        def resume(self, state: runs.State, carried: Any = None) -> None:
+            self._follow(state)
+
+        def steps(self) -> Iterator[int]:
+            for index in range(len(batches)):
+                with around(index):
+                    self._begin_step(index + 1)
+                    yield index + 1
+                    self._fetch()
+                lines.append(self._line)
+                self._line = {}
+            raise _Done
+
+    def adamw(*inputs: Any, make: Any = torch.optim.AdamW, **options: Any) -> Any:
+        optimizers.append(make(*inputs, **options))
+        return optimizers[-1]
+
+    module, load = importlib.import_module(script), mock.Mock(return_value=(rows, Rows([])))
+    own = ["--data", "unread", "--out", "unused", "--schedule", "constant", "--warmup-ratio", "0"]
+    with (
+        mock.patch.multiple(data, load_demonstrations=load, load_pairs=load, load_prompts=load),
+        mock.patch.object(data, "Order", lambda *_, **__: SimpleNamespace(rows=lambda step: numbers[step - 1])),
+        mock.patch.multiple(
+            runs, Run=Run, State=lambda _, optimizer, *__, **___: SimpleNamespace(optimizers=[optimizer], extra={})
+        ),
+        mock.patch.object(torch.optim, "AdamW", adamw),
+        mock.patch.object(Loader, "rehearse", lambda loader: ready(loader._placed, optimizers[0])),
+        contextlib.suppress(_Done),
+    ):
+        module.main(launch.parse(module.Args, [*own, "--max-steps", str(len(batches)), *flags]))
+    return lines

@@ -1,0 +1,47 @@
+"""Keep a sharded model's weights gathered through a step's micro-batches, where there is memory for that."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch.distributed.fsdp import FSDPModule
+
+_Batch = TypeVar("_Batch")
+
+
+def reshard(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _keep_whole(model: Any, keeps: bool) -> None:
+    model.set_reshard_after_forward(not keeps)
+    model.set_reshard_after_backward(not keeps)
+    model.set_requires_gradient_sync(not keeps)
+
+
+def gathered_once(batches: Iterable[_Batch], models: Sequence[Any]) -> Iterator[_Batch]:
+    """The same batches. FSDP gathers a model that `stays_whole` at the first, and reduces its gradients at the last.
+
+    Otherwise it gathers twice and reduces once for each.
+    """
+    whole = [root for root in dict.fromkeys(model.root for model in models) if root.stays_whole]
+    if not whole:
+        yield from batches
+        return
+    try:
+        for model in whole:
+            _keep_whole(model, True)
+        remaining = iter(batches)
+        batch = next(remaining, None)
+        while batch is not None:
+            following = next(remaining, None)
+            for model in whole if following is None else ():
+                model.set_requires_gradient_sync(True)
+                model.set_reshard_after_backward(True)
+            yield batch
+            batch = following
+    finally:
+        for model in whole:
+            _keep_whole(model, False)
+            reshard(model)

@@ -1,0 +1,154 @@
+"""sample.py's three stages: the models sample in turn, the reference reads their responses, and then the rewards do."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import common
+from plumbing import data, flags, launch, models, rewards
+from plumbing.compare import contestants, report
+from plumbing.compare.contestants import FrozenModels, Stage
+from plumbing.console import say
+from plumbing.models import memory, sampling
+from plumbing.rollouts import environments, generating, turns
+from plumbing.rollouts.uniforms import Uniforms
+from plumbing.storage import model_names, records
+from plumbing.storage.settings import Settings
+
+_Logprobs = Callable[[common.Policy, Sequence[common.Example], float], list[float]]
+
+
+def _group(kind: type, args: Any, **values: Any) -> Any:
+    """sample.py has some of the flags of a training script's groups."""
+    names = [field.name for field in dataclasses.fields(kind) if hasattr(args, field.name)]
+    return kind(**{name: getattr(args, name) for name in names} | values)
+
+
+class Comparison(contextlib.ExitStack):
+    """Making one checks the flags and reads the prompts. `with` holds the folder. Every rank must call each method."""
+
+    def __init__(self, args: Any) -> None:
+        super().__init__()
+        self._args, self._device, episode = args, launch.start(args.seed), args.episode
+        stored = launch.on_rank_zero(records.read_settings, args.out)
+        model_names.pin(stored or {})
+        named = [_group(models.ModelArgs, args, model=name) for name in args.model]
+        self._reference = reference = args.reference and _group(models.ModelArgs, args, model=args.reference)
+        distinct = dict.fromkeys([*named, reference] if reference else named)
+        max_length = min(models.fit_length(weights, args.max_length) for weights in distinct)
+        self._checks_room = args.max_new_tokens is flags.AUTO
+        flags.default(args, max_new_tokens=sampling.default_new_tokens(max_length))
+        self._tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in distinct}
+        if reference:
+            contestants.check_reference(reference, self._tokenizers)
+        given = episode.reward, episode.reward_weights, episode.reward_inputs, args.trust_remote_code, args.dry_run
+        environments.check(episode, named[0])
+        self._judges = judges = environments.with_own_reward(rewards.check(*given), episode)
+        self._settings = Settings.of(args) | {"script": "sample"}
+        if not args.dry_run:
+            self._refuse_false_measures(is_new=stored is None)
+            report.check(args.out, self._settings)
+
+        room, inputs = sampling.prompt_room(max_length, args.max_new_tokens), _group(data.DataArgs, args)
+        tools = functools.partial(generating.additions, episode, max_new_tokens=args.max_new_tokens)
+        self.entrants = contestants.prepare(named, self._tokenizers, inputs, room, args.seed, args.samples, tools)
+        if judges and args.solved_at is None:
+            say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
+        others = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
+        self._settings |= contestants.identity(self.entrants, others) | report.code_versions(judges, episode)
+        longest = max(model.prompts.longest for model in self.entrants) + args.max_new_tokens
+        self._limits = _group(memory.MemoryArgs, args)
+        self._load = FrozenModels(longest, self._limits, self._device, sharded=episode.sampler_ranks > 1)
+
+    def _refuse_false_measures(self, is_new: bool) -> None:
+        args, count = self._args, len(self._judges)
+        has_reward = (args.solved_by or int(args.solved_at is not None)) <= count
+        flags.require(
+            has_reward, f"--solved-by and --solved-at are about a reward: count from 1 among the {count} given"
+        )
+        if is_new:  # a folder that has begun so goes on
+            is_kl = not (args.reference and (args.top_k or args.top_p))
+            flags.require(is_kl, "samples under --top-k or --top-p do not measure a KL: leave them out, or --reference")
+            differ = args.temperature or args.samples == 1
+            flags.require(differ, f"--temperature 0 would give one response {args.samples} times: change either flag")
+
+    def __enter__(self) -> "Comparison":
+        self.enter_context(report.claimed(self._args.out, self._settings))
+        return self
+
+    def add_responses(self, logprobs: _Logprobs) -> None:
+        """The next stages need `_ids` and `_logprob`, which are not output."""
+        for model in self.entrants:
+            if not (stage := Stage(self._args.out, "samples", model)).is_done:
+                self._sample(model, stage, logprobs)
+
+    def _sample(self, model: contestants.Contestant, stage: Stage, logprobs: _Logprobs) -> None:
+        args, policy = self._args, self._load(model.weights, model.tokenizer)
+        how = args.temperature, None, args.episode, args.compile, self._judges, args.top_k, args.top_p
+        for rows in stage.batches(args.batch_size):
+            # A response's random numbers depend on its row and its place there: not on the model, batch or rank.
+            streams = [
+                np.random.default_rng([args.seed, row, place, 1]) for row in rows for place in range(args.samples)
+            ]
+            uniforms = Uniforms([(stream, 0) for stream in streams], args.max_new_tokens)
+            # The rewards come later, when no policy is in memory.
+            rollout = generating.generate(policy, model.tokenizer, [], model.prompts, rows, uniforms, *how)
+            if self._checks_room and model is self.entrants[0] and rows[0] == 0:
+                generating.require_room(rollout.lines, args.max_new_tokens, args.episode)
+            lines = [line | ids for line, ids in zip(rollout.lines, contestants.spell_ids(rollout.examples))]
+            if args.reference == model.weights.model:
+                lines = [line | {"kl": 0.0} for line in lines]
+            elif args.reference:
+                own = logprobs(policy, rollout.examples, args.temperature)
+                lines = [line | {"_logprob": logprob} for line, logprob in zip(lines, own)]
+            stage.add(lines)
+
+    def add_kl(self, logprobs: _Logprobs) -> None:
+        """Each response's log-prob under its model, less that under the reference."""
+        args = self._args
+        others = [model for model in self.entrants if args.reference not in (None, model.weights.model)]
+        stages = [(model, Stage(args.out, "KL", model)) for model in others]
+        if all(stage.is_done for _, stage in stages):
+            return
+        reference = self._load(self._reference, self._tokenizers[self._reference])
+        for model, stage in stages:
+            for rows in stage.batches(args.batch_size):
+                ours = [sample["_logprob"] for row in rows for sample in model.samples[row]]
+                theirs = logprobs(reference, model.examples(rows), args.temperature)
+                stage.add([{"kl": our - their} for our, their in zip(ours, theirs)])
+
+    def add_scores(self) -> None:
+        """`score`, each reward's own, and what the functions logged."""
+        args, dtype, version = self._args, self.entrants[0].weights.dtype, rewards.code_version(self._judges)
+        gc.collect()  # the last policy
+        judges = [rewards.with_model(judge, dtype, args.trust_remote_code, args.quantize) for judge in self._judges]
+        for judge in judges:
+            if judge.model is not None:
+                memory.place_whole(judge.model, self._limits, dtype, self._device)
+        for model in self.entrants if judges else ():
+            stage = Stage(args.out, "scores", model, version)
+            for rows in stage.batches(args.batch_size):
+                samples = [(row, sample) for row in rows for sample in model.samples[row]]
+                verdict = rewards.judge(
+                    judges,
+                    records=[model.prompts.record(row) | {"prompt": sample["prompt"]} for row, sample in samples],
+                    completions=[turns.answer(sample) for _, sample in samples],
+                    completion_ids=[ids for example in model.examples(rows) for ids in example.continuations],
+                    step=None,
+                    timeout=args.episode.reward_timeout,
+                    early=[sample.get("_early", {}) for _, sample in samples],
+                )
+                stage.add([line | {"_logged": verdict.logged} for line in verdict.lines])
+
+    def pooled_samples(self) -> list[list[dict[str, Any]]]:
+        """For each prompt, those of all the models."""
+        return [list(itertools.chain(*groups)) for groups in zip(*(model.samples for model in self.entrants))]
+
+    def write(self, summary: report.Summary, sizes: Sequence[int], pairs: Sequence[Any]) -> None:
+        report.write(self._args.out, self.entrants, summary, sizes, pairs)

@@ -296,8 +296,8 @@ def _score_with_model(
         return {}
     numbers, examples = list(texts), [common.Example(ids[:1], (ids[1:],)) for ids in texts.values()]
     found = [(batch.examples, model(batch)) for batch in common.micro_batches([model], examples)]
-    places, scores = (torch.cat(each).tolist() for each in zip(*found))
-    return {numbers[place]: score for place, score in zip(places, scores)}
+    places, scores = map(torch.cat, zip(*found))
+    return {numbers[place]: score for place, score in zip(places.tolist(), scores.tolist())}
 
 
 def _score_padded(model: Classifier, rows: list[dict[str, list[int]]]) -> dict[int, float]:

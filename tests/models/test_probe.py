@@ -16,9 +16,10 @@ from helpers import assert_same_run, load_lm, make_model, metrics, run, run_in_f
 from fastpath import attention, cache, decoding, head, schedule, segments
 from fastpath.head import Head
 from fastpath.paths import Paths
-from plumbing import models, rollouts
+from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import adapters, memory, probe, trials
+from plumbing.rollouts import generating
 
 FAST = Paths("varlen", "chunks", "ragged", graph=True)
 
@@ -279,12 +280,13 @@ def test_a_compiler_that_computes_something_else_is_refused(flags, tmp_path, mon
 def test_a_sampler_that_drifts_gives_a_warning_and_one_far_out_stops_the_run(script, epochs, flags, tmp_path, capsys):
     flags = functools.partial(flags, ppo_epochs=epochs)
 
-    def drifting(right, *args, step, **options):
-        episodes = right(*args, step=step, **options)
-        return dataclasses.replace(episodes, logprobs=episodes.logprobs - [0, 0, 0.01, 1][step] * episodes.mask)
+    def drifting(right, *args):
+        rollout = right(*args)
+        rollout.sampler_logprobs -= [0, 0, 0.01, 1][args[7]]
+        return rollout
 
     with (
-        around(rollouts, "generate", drifting)(),
+        around(generating, "generate", drifting)(),
         pytest.raises(UserError, match="step 3: sampler_gap is 1 .*Step 2 is saved"),
     ):
         run(script, **flags(script, tmp_path))

@@ -5,7 +5,8 @@
 
 Every rank holds the whole rollout. A group's episodes are neighbours in [episodes]. [tokens] has a number for each
 sampled token, with no padding or mask, and `rollout.episode` and `rollout.turn` say whose each is. A model is run on
-a micro-batch of them, and gives [targets]: those at the places `batch.tokens`.
+a micro-batch of them, with no dropout, and gives [targets]: those at the places `batch.tokens`. To sum such numbers
+over each episode, with gradients, call `rollout.sum_by_episode(values, batch)`.
 
     python grpo.py --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/grpo
     torchrun --nproc-per-node 8 grpo.py --model runs/sft/model --reward my.py:check --data prompts.jsonl --out runs/grpo
@@ -170,7 +171,7 @@ def token_losses(
     output, sampler_logprobs = policy(batch, whole=args.kl_kind == "full"), seen.rollout.sampler_logprobs[batch.tokens]
     if seen.old_logprobs is not None:
         old_logprobs = seen.old_logprobs[batch.tokens]
-    else:  # if these are still the weights that sampled, every ratio is 1
+    else:  # a rollout is fresh until the optimizer's next step, and until then every ratio is 1
         old_logprobs = output.logprobs.detach() if seen.rollout.is_fresh else sampler_logprobs
     advantages, gap = seen.advantages[batch.tokens], old_logprobs - sampler_logprobs
     if args.importance_cap:
@@ -191,12 +192,15 @@ def token_losses(
 
 @torch.no_grad()
 def episodes_with_a_loss(args: Args, policy: common.Policy, reference: Any, seen: Experience) -> np.ndarray:
-    """[episodes] One with no advantage needs no pass, unless the loss has another term. A few are tried, to see."""
+    """[episodes] This only saves time: one with no advantage needs no pass, unless the loss has another term.
+
+    A fork may have added such a term. So one idle episode of each score is tried, and if any has a loss, all run.
+    """
     rollout, every = seen.rollout, np.ones(seen.rollout.num_episodes, bool)
     if args.kl_kind in ("k3", "full"):
         return every
     idle = (rollout.sum_by_episode(seen.advantages.abs()) == 0).cpu().numpy()
-    tried, total = rollout.one_for_each_outcome(idle), torch.zeros((), device=rollout.device)
+    tried, total = rollout.one_for_each_score(idle), torch.zeros((), device=rollout.device)
     moved = replace(seen, old_logprobs=rollout.sampler_logprobs + 0.1)  # a term may vanish at a ratio of 1
     for batch in rollout.micro_batches([policy, reference], tried) if tried.any() else ():
         total += token_losses(args, policy, reference, moved, batch)["loss"].abs().sum()
@@ -211,7 +215,8 @@ def accumulate_gradients(
     rollout, weights, parts = seen.rollout, loss_weights(args, seen.rollout, minibatch), []
     ran = (weights > 0) & common.to_device(has_loss, rollout.device)[rollout.episode]
     shares = ran / ran.sum().clamp(min=1)  # a diagnostic is a plain mean over the tokens that ran
-    # The loss is a sum over tokens, so a group that does not fit in one micro-batch may be cut.
+    # Each rank gets its share of these episodes, in batches that may be empty. This loss is a sum over tokens, so a
+    # group may be cut. One that compares a group's episodes must leave that out, and take those of `batch.groups`.
     for batch in rollout.micro_batches([policy, reference], minibatch & has_loss, cut_groups=True):
         per_token = token_losses(args, policy, reference, seen, batch)
         sums = {
@@ -249,13 +254,13 @@ def train_step(
         has_loss = episodes_with_a_loss(args, policy, reference, seen)
         for minibatch in minibatches:
             metrics = accumulate_gradients(args, policy, reference, seen, minibatch, has_loss)
-            sampler.check_gap(rollout, metrics["sampler_gap"])
-            grad_norm = models.whole(torch.nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm))
+            sampler.check_gap(rollout, metrics["sampler_gap"])  # it stops the run if that is far more than rounding
+            grad_norm = models.full_tensor(torch.nn.utils.clip_grad_norm_(policy.parameters(), args.max_grad_norm))
             run.log(metrics | {"grad_norm": grad_norm})  # a name that comes again in a step is averaged
             if args.stop_kl and metrics["approx_kl"] > args.stop_kl:
                 optimizer.zero_grad()
                 break
-            models.skip_unless_finite(optimizer, grad_norm, metrics["loss"])
+            models.skip_unless_finite(optimizer, grad_norm, metrics["loss"])  # after a NaN, the step does nothing
             optimizer.step()
             optimizer.zero_grad()
 
@@ -280,6 +285,7 @@ def shard(loader: Loader, model: Any) -> Any:
 
 
 def main(args: Args) -> None:
+    # These read the groups at the top of Args, and seed, batch_size, max_steps, temperature and max_new_tokens.
     run, loader = runs.Run("grpo", args), Loader(args)
     sampler = Sampler(args, loader, run)
     flags.require(args.overlong_buffer <= args.max_new_tokens, "--overlong-buffer must be at most --max-new-tokens")
@@ -290,12 +296,12 @@ def main(args: Args) -> None:
     with run.open(steps, train, held_out):
         policy, reference = shard(loader, loader.policy()), None
         if args.kl_coef or args.log_kl:
-            reference = loader.without_adapters() or shard(loader, loader.frozen())
-        for model in sampler.load_rewards(beside=reference):
+            reference = loader.without_adapters() or shard(loader, loader.frozen())  # with LoRA, a view of the policy
+        for model in sampler.load_rewards(beside=reference):  # an adapter shares the reference's weights
             shard(loader, model)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
-        loader.rehearse()
+        loader.rehearse()  # on a GPU, see now that the largest micro-batch fits
 
         run.resume(runs.State({"policy": policy}, optimizer))
         if run.evaluation_due:

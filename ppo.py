@@ -216,7 +216,7 @@ def update(args: Args, run: runs.Run, nets: Models, optimizer: Any, seen: Experi
         metrics = accumulate_gradients(args, nets, seen, kl_coef, minibatch)
         if run.step <= args.critic_warmup:
             nets.policy.lm.zero_grad()  # AdamW passes over a weight with no gradient, and does not decay it
-        grad_norm = models.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
+        grad_norm = models.full_tensor(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
         run.log(metrics | {"grad_norm": grad_norm})  # a name that comes again in a step is averaged
         if args.stop_kl and metrics["approx_kl"] > args.stop_kl:  # it is all-reduced, so all ranks stop together
             optimizer.zero_grad()
@@ -291,7 +291,7 @@ def main(args: Args) -> None:
         nets, learners = Models(policy, reference, critic), {"policy": policy} | ({"critic": critic} if critic else {})
         trained = [weight for model in learners.values() for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
-        loader.rehearse()
+        loader.rehearse()  # on a GPU, see now that the largest micro-batch fits
 
         kl_coef = torch.tensor(args.kl_coef, device=run.device)
         moments = torch.zeros(3, dtype=torch.float64, device=run.device)

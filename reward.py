@@ -104,7 +104,7 @@ def main(args: Args) -> None:
             module.set_force_sum_reduction_for_comms(True)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
-        loader.rehearse()
+        loader.rehearse()  # on a GPU, see now that the largest micro-batch fits
 
         run.resume(runs.State({"reward": model}, optimizer))
         if run.evaluation_due:
@@ -113,7 +113,7 @@ def main(args: Args) -> None:
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rows = order.rows(step)
             metrics = mean_metrics(model, train, rows)
-            grad_norm = models.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
+            grad_norm = models.full_tensor(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
             models.skip_unless_finite(optimizer, grad_norm, metrics["loss"])
             optimizer.step()
             optimizer.zero_grad()

@@ -89,7 +89,7 @@ def main(args: Args) -> None:
             module.set_force_sum_reduction_for_comms(True)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
-        loader.rehearse()
+        loader.rehearse()  # on a GPU, see now that the largest micro-batch fits
 
         run.resume(runs.State({"policy": policy}, optimizer))
         if run.evaluation_due:
@@ -98,7 +98,7 @@ def main(args: Args) -> None:
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             examples = [train[row] for row in order.rows(step)]
             loss = mean_loss(policy, examples)
-            grad_norm = models.whole(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
+            grad_norm = models.full_tensor(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
             models.skip_unless_finite(optimizer, grad_norm, loss)
             optimizer.step()
             optimizer.zero_grad()

@@ -50,7 +50,7 @@ def _exactness(job: Job, device: torch.device) -> dict[str, Any]:
         logprobs = policy(batch).logprobs
         logprobs.sum().backward()
         trained[batch.tokens] = logprobs.detach()
-    gradient = torch.cat([memory.whole(parameter.grad).flatten() for parameter in policy.lm.parameters()])
+    gradient = torch.cat([memory.full_tensor(parameter.grad).flatten() for parameter in policy.lm.parameters()])
     mask = common.to_device(np.arange(job.new_tokens) < np.array(lengths)[:, None], device)
 
     exact, stock = (_own(job, examples, dtype, device) for dtype in (torch.float32, weights.dtype))

@@ -33,7 +33,7 @@ def _gather_trained(lm: Any) -> dict[str, Tensor]:
     weights = {}
     for name, parameter in lm.named_parameters():
         if parameter.requires_grad:
-            whole = memory.whole(parameter.detach())
+            whole = memory.full_tensor(parameter.detach())
             if dist.get_rank() == 0:
                 weights[name] = whole.cpu()
     return weights

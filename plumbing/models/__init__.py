@@ -25,8 +25,8 @@ from plumbing.flags import Count, Fixed, MayChange, Model, Needs, Positive
 from plumbing.models import adapters, families, probe, quantize, token_rows
 from plumbing.models.adapters import import_peft
 from plumbing.models.memory import MemoryArgs as MemoryArgs
+from plumbing.models.memory import full_tensor as full_tensor
 from plumbing.models.memory import skip_unless_finite as skip_unless_finite
-from plumbing.models.memory import whole as whole
 from plumbing.storage import checkpoints, model_names
 from plumbing.storage.model_names import adapter_base, commit, repository, tokenizer_source
 

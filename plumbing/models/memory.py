@@ -156,7 +156,7 @@ def _add_embedding_rows_in_place(lm: Any) -> None:
         embedding.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.to_dense()))
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor, where FSDP may have given a distributed one."""
     if not isinstance(tensor, DTensor):
         return tensor

@@ -142,7 +142,7 @@ class Rollout:
         """[episodes] on the host: true at those of the groups with these numbers."""
         return np.isin(np.arange(self.num_episodes) // self.group_size, groups)
 
-    def one_for_each_outcome(self, episodes: np.ndarray) -> np.ndarray:
+    def one_for_each_score(self, episodes: np.ndarray) -> np.ndarray:
         """[episodes] on the host: of those that are true and scored, one for each score, finished and not."""
         scored = np.flatnonzero(episodes & (self._counts > 0))
         outcomes = {(self.trajectories[i].score, self.trajectories[i].line["finished"]): i for i in scored.tolist()}

@@ -72,13 +72,13 @@ def _weights(lm: Any, dtype: torch.dtype, scale: float = 1.0) -> Iterator[tuple[
     for _, block in itertools.groupby(stored, lambda item: re.findall(r"^.*?\.\d+\.", item[0]) or item[0]):
         whole = {}
         for name, tensor in block:
-            tensor = memory.whole(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+            tensor = memory.full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
             if name.endswith(".base_layer.weight"):
                 layer = lm.get_submodule(name.removesuffix(".base_layer.weight"))
-                tensor = (tensor + adapters.update_of(layer, memory.whole)).to(dtype)
+                tensor = (tensor + adapters.update_of(layer, memory.full_tensor)).to(dtype)
             if name in rows:
                 tensor = tensor.index_add(
-                    0, rows[name].token_ids, memory.whole(rows[name].token_rows.detach().to(dtype))
+                    0, rows[name].token_ids, memory.full_tensor(rows[name].token_rows.detach().to(dtype))
                 )
             whole[name.replace(".base_layer.", ".")] = tensor * scale if scale != 1 and tensor.dim() > 1 else tensor
         yield from revert_weight_conversion(lm, whole).items()

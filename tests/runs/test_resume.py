@@ -74,7 +74,7 @@ def test_a_diverged_run_stays_failed(script, flags, tmp_path):
 
 
 def test_a_second_bad_step_in_a_row_is_not_passed(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("plumbing.models.whole", lambda norm: norm * float("nan"))
+    monkeypatch.setattr("plumbing.models.full_tensor", lambda norm: norm * float("nan"))
     for message in ("step 1: .* skipped", "step 2: .* diverged", "step 2: .* diverged"):
         with pytest.raises(UserError, match=message):
             run("sft", **flags("sft", tmp_path))

@@ -61,7 +61,7 @@ def train(state, steps):
             optimizer.step()
             optimizer.zero_grad()
         state.models["average"][0].weight.data.lerp_(state.models["policy"][0].weight.data, 1e-4)
-    return [memory.whole(x.detach()).tolist() for model in state.models.values() for x in model.parameters()]
+    return [memory.full_tensor(x.detach()).tolist() for model in state.models.values() for x in model.parameters()]
 
 
 def resumed_and_unbroken(optimizers, folder):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import vllm
 from faults import finish, run_until, saved, torchrun
-from helpers import ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, write_rows
+from helpers import CHATML, ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, write_rows
 from own_code import STOP, write
 
 from plumbing.console import UserError
@@ -53,7 +53,11 @@ def given(flags, model, tmp_path):
     file = write(tmp_path, CODE)
 
     def of(script, out="out", **changes):
-        return flags(script, tmp_path / out, **dict(model=model, reward=f"{file}:score") | VLLM | changes)
+        return flags(
+            script,
+            tmp_path / out,
+            **dict(model=model, reward=f"{file}:score", kl_coef=0.05, temperature=0.7) | VLLM | changes,
+        )
 
     return of
 
@@ -210,9 +214,7 @@ def test_a_hybrid_trains_in_bf16(given, tmp_path, capsys):
     assert "gets no prefix cache" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("script", ["ppo", "grpo"])
-def test_bf16_without_a_cap_is_warned_of(script, given, capsys):
-    for precision, cap, is_warned in (("bf16", None, True), ("bf16", 2, False), ("fp32", None, False)):
-        with pytest.raises(SystemExit):
-            run(script, **given(script, precision=precision, importance_cap=cap, dry_run=True))
-        assert ("--importance-cap 2 corrects" in capsys.readouterr().out) == is_warned
+def test_the_engine_gets_a_templates_trained_tokens(given, tmp_path):
+    (tmp_path / "t.jinja").write_text(CHATML)
+    changes = dict(lora_rank=2, chat_template=tmp_path / "t.jinja", prompt_format="chat")
+    assert_on_policy(run("grpo", **given("grpo", **changes)))

@@ -1,5 +1,6 @@
 """What a training script asks of sampling: its prompts, its reward models, scored rollouts, and showing them."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -93,7 +94,7 @@ class Sampler:
     def _generate(self, policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, uniforms: Uniforms) -> Rollout:
         if len(self.rewards) < len(self._own.reward):
             raise UserError("this script must go through `sampler.load_rewards` before it samples")
-        run, loader, updates = self._run, self._loader, self._run.updates
+        run, loader, updates = weakref.proxy(self._run), self._loader, self._run.updates  # a rollout keeps no model
         how = self._args.temperature, run.step, self._own, loader.memory.compile
         rollout = generating.generate(policy, loader.tokenizer, self.rewards, prompts, rows, uniforms, *how)
         rollout.are_weights_unchanged = lambda: run.updates == updates

@@ -35,6 +35,9 @@ class Game:
 """
 
 
+assert vllm.LLM  # its import keeps the frames that asked for it, and with them any policy there
+
+
 @pytest.fixture(autouse=True)
 def no_engine_is_left():
     yield

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import json
 import math
 import os
 import resource
@@ -29,11 +28,11 @@ from plumbing.data.order import Order
 from plumbing.flags import MayChange, NonNegative, PerRank, Place, Positive
 from plumbing.launch import signals, user_code
 from plumbing.models import headroom, memory
-from plumbing.runs import keep_best, provenance, start_from
+from plumbing.runs import identity, keep_best, provenance, start_from
 from plumbing.runs.metrics import Metrics, phase, weighted_means
 from plumbing.storage import checkpoints, model_names, out_folder, records
-from plumbing.storage.model_names import HASHES, PROMPTING, contents, fingerprint, split_label
-from plumbing.storage.settings import Settings, differences
+from plumbing.storage.model_names import PROMPTING
+from plumbing.storage.settings import Settings
 
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
 _MAY_CHANGE = (_STARTED_FROM, model_names.TEMPLATE_HASH, PROMPTING)  # of the settings that are no flags
@@ -66,23 +65,9 @@ class RunArgs:
     """Of the weights in OUT/model. bf16 is half the size, and rounds away part of a small update."""
 
 
-def _identity(settings: Settings, train: data.Dataset, held_out: data.Dataset) -> dict[str, Any]:
-    """What flags do not pin down: what is in the files that they name."""
-    values = [settings[flag] for flag in settings.rules.models]
-    names = [name for value in values for name in (value if isinstance(value, list) else [value]) if name]
-    named = [parts for parts in map(split_label, names) if not user_code.is_code(parts[0])]
-    return {
-        "training data": f"{len(train)} rows with hash {train.fingerprint[:12]}",
-        "held-out data": f"{len(held_out)} rows with hash {held_out.fingerprint[:12]}",
-        PROMPTING: json.dumps(train.prompting),
-        HASHES: " ".join(map(fingerprint, names)),
-        "hash of the rewards with a label": " ".join(fingerprint(name) for name, label in named if label),
-    } | contents([name for name, _ in named])
-
-
 def _stored_settings(args: RunArgs) -> dict[str, Any]:
     """Of the run that this one starts from, or resumes."""
-    if args.start_from is None or not _is_new(args.out):
+    if args.start_from is None or not identity.is_new(args.out):
         return records.read_settings(args.out) or {}
     found = model_names.checkpoint(args.start_from)
     return found.settings if found else records.read_settings(args.start_from) or {}
@@ -96,30 +81,6 @@ def _check_start(args: RunArgs, settings: Settings) -> None:
             f"a run needs its --model to the end, and {start.run} has not finished, so it may yet remove that "
             f"checkpoint. Start from a copy: python -m plumbing.export {settings['model']} --out FOLDER"
         )
-
-
-def _refuse_unless_ranks_agree(settings: Settings) -> None:
-    """Paths may differ from machine to machine, since what is in the files is compared."""
-    first, *others = launch.gather(
-        {name: model_names.portable(x) if name in settings.rules.paths else x for name, x in settings.items()}
-    )
-    for rank, other in enumerate(others, 1):
-        if names := differences(first, other, settings.rules.per_rank):
-            listed = "; ".join(f"{name} is {first[name]} on rank 0 and {other[name]} on rank {rank}" for name in names)
-            raise UserError(f"the ranks were started differently ({listed}): give them all the same command and files")
-
-
-def _is_new(out: Path) -> bool:
-    return not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
-
-
-def _how_to_go_on(out: Path) -> str:
-    return f"To train on from it, use --start-from {out} with a new --out."
-
-
-def _advice(out: Path) -> str:
-    """For a folder that is refused."""
-    return "" if _is_new(out) else f". {_how_to_go_on(out)}"
 
 
 def _copy(value: Any) -> Any:
@@ -171,27 +132,32 @@ class Run(contextlib.ExitStack):
         self.steps_before = 0  # those that a new run takes over from --start-from
         self.changed: Collection[str] = ()  # the settings in which it differs from that run
         model_names.pin(launch.on_rank_zero(_stored_settings, self._args))
-        if all(flag.value(args) is not flags.AUTO for flag in flags.declared(type(args))):
+        if not self._unsettled():  # or else `Sampler` calls it, once it has settled --max-new-tokens
             self.check()
+
+    def _unsettled(self) -> list[str]:
+        return [flag.name for flag in flags.declared(type(self._flags)) if flag.value(self._flags) is flags.AUTO]
 
     def check(self) -> None:
         """As soon as every flag has its value: refuse what the flags alone show to be wrong. Nothing is written."""
         self._settings = Settings.of(self._flags) | {"script": self._script}
-        _refuse_unless_ranks_agree(self._settings)
-        if is_new := launch.on_rank_zero(_is_new, self.out):  # one that has begun with an idle flag goes on
+        identity.refuse_unless_ranks_agree(self._settings)
+        if is_new := launch.on_rank_zero(identity.is_new, self.out):  # one that has begun with an idle flag goes on
             flags.refuse_idle(self._flags)
         if self._settings.get("dry_run"):
             return
         launch.on_rank_zero(trackers.check, self._args.track)
-        out_folder.check(self.out, self._settings, _MAY_CHANGE, _advice(self.out))
+        out_folder.check(self.out, self._settings, _MAY_CHANGE, identity.advice(self.out))
         if is_new:
             launch.on_rank_zero(_check_start, self._args, self._settings)
 
     def open(self, steps: int, train: data.Dataset, held_out: data.Dataset, **other_data: data.Dataset) -> "Run":
         """For `with`, which holds the folder. A run resumes only with the same data and starting models."""
         self.last_step, self._held_out = steps, held_out
+        for name in self._unsettled():
+            raise UserError(f"this script leaves {flags.dashed(name)} at auto: give it a value with `flags.default`")
         self._settings = Settings.of(self._flags) | {"script": self._script}
-        self._settings |= _identity(self._settings, train, held_out)
+        self._settings |= identity.of_files(self._settings, train, held_out)
         self._settings |= {f"{name} data": each.fingerprint[:12] for name, each in other_data.items()}
         if self._best and not len(held_out):
             raise UserError(self._best.refusal([]))
@@ -199,12 +165,12 @@ class Run(contextlib.ExitStack):
 
     def __enter__(self) -> "Run":
         out = self._args.out
-        _refuse_unless_ranks_agree(self._settings)
+        identity.refuse_unless_ranks_agree(self._settings)
         with contextlib.ExitStack() as held:
             self.is_new, self._source, added = launch.on_rank_zero(self._find_start)
             self._settings |= added
-            if out_folder.hold(out, self._settings, _MAY_CHANGE, "model", held, _advice(out)):
-                say(f"this run has already finished: its model is {out / 'model'}. {_how_to_go_on(out)}")
+            if out_folder.hold(out, self._settings, _MAY_CHANGE, "model", held, identity.advice(out)):
+                say(f"this run has already finished: its model is {out / 'model'}. {identity.how_to_go_on(out)}")
                 raise SystemExit(0)
             if not all(launch.gather((out / "args.json").exists())):
                 raise UserError(f"not every machine sees {out}: --out must be on a shared file system")
@@ -247,7 +213,7 @@ class Run(contextlib.ExitStack):
 
     def _find_start(self) -> tuple[bool, model_names.Checkpoint | None, dict[str, Any]]:
         """Whether the run is new, the checkpoint that --start-from leads to if so, and more settings to store."""
-        out, is_new, source = self._args.out, _is_new(self._args.out), None
+        out, is_new, source = self._args.out, identity.is_new(self._args.out), None
         template = self._settings.get("chat_template")
         added = {model_names.TEMPLATE_HASH: model_names.file_hash(template)}
         added |= model_names.commits([template] if template else [])

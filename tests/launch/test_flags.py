@@ -86,3 +86,9 @@ def test_a_dry_run_needs_no_reward(script, reward, flags, llama, tmp_path, capsy
         with pytest.raises(UserError, match=reward or "--reward needs a model"):
             run(script, **given)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_fork_cannot_leave_a_flag_at_auto(flags, tmp_path):
+    (fork := tmp_path / "fork.py").write_text((ROOT / "sft.py").read_text().replace("flags.default(self, ", "dict("))
+    with pytest.raises(UserError, match="leaves --lr at auto"):
+        run(fork, **flags("sft", tmp_path / "out", lr=None))

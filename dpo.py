@@ -141,8 +141,9 @@ def main(args: Args) -> None:
         policy = loader.policy()
         for module in loader.to_shard(policy):  # each block, then the root; none, if FSDP has nothing to do
             fully_shard(module, **loader.fsdp_options)
-            module.set_gradient_divide_factor(1.0)  # the loss has a global denominator, so ranks' gradients add up
-            module.set_force_sum_reduction_for_comms(True)
+            if dist.get_world_size() > 1:  # the loss has a global denominator, so ranks' gradients add up
+                module.set_gradient_divide_factor(1.0)
+                module.set_force_sum_reduction_for_comms(True)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, args.lr, weight_decay=args.weight_decay, fused=True)
         loader.rehearse()  # on a GPU, see now that the largest micro-batch fits

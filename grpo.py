@@ -279,8 +279,9 @@ def evaluate(args: Args, run: runs.Run, sampler: Sampler, policy: Any, reference
 def shard(loader: Loader, model: Any) -> Any:
     for module in loader.to_shard(model):  # each block, then the root; none, if FSDP has nothing to do
         fully_shard(module, **loader.fsdp_options)
-        module.set_gradient_divide_factor(1.0)  # the loss has a global denominator, so ranks' gradients add up
-        module.set_force_sum_reduction_for_comms(True)
+        if dist.get_world_size() > 1:  # the loss has a global denominator, so ranks' gradients add up
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
     return model
 
 

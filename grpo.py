@@ -148,7 +148,7 @@ def loss_weights(args: Args, rollout: Rollout, minibatch: np.ndarray) -> Tensor:
     tokens = rollout.num_tokens * (members & rollout.finished if args.mask_overlong else members)  # [episodes]
     counts = tokens > 0
     if args.loss_average == "token":  # DAPO: all tokens weigh the same
-        return (counts / tokens.sum())[rollout.episode].nan_to_num()
+        return (counts / tokens.sum().clamp(min=1))[rollout.episode]
     if args.loss_average == "response":  # GRPO: all responses weigh the same
         return (counts / (counts.sum() * tokens).clamp(min=1))[rollout.episode]
     return (counts / (members.sum() * args.max_new_tokens))[rollout.episode]  # Dr. GRPO: a constant

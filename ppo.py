@@ -235,7 +235,8 @@ def experience(
         logprobs, reference_logprobs, values = score_tokens(nets, rollout)
     old_logprobs = logprobs if rollout.is_fresh else rollout.sampler_logprobs  # those of the weights that sampled
     gap, kl = old_logprobs - rollout.sampler_logprobs, common.kl_k1(old_logprobs, reference_logprobs)
-    sampler.check_gap(rollout, gap.abs().mean())
+    sampler_gap = gap.abs().mean()
+    sampler.check_gap(rollout, sampler_gap)
 
     scores = shape_scores(args, rollout.scores - sampler.score_mean, rollout.finished, moments)
     rewards = token_rewards(rollout, scores, kl_coef * kl * (args.kl_estimator == "k1"))
@@ -247,7 +248,7 @@ def experience(
 
     sampler.show(rollout, reward=rewards, advantage=seen.advantages, kl=kl, value=values)
     unexplained = ((returns - values).var(correction=0) + 1e-8) / (returns.var(correction=0) + 1e-8)
-    run.log({"sampler_gap": gap.abs().mean(), "explained_variance": 1 - unexplained})
+    run.log({"sampler_gap": sampler_gap, "explained_variance": 1 - unexplained})
     return seen
 
 

@@ -13,6 +13,7 @@ from plumbing.chat import messages
 from plumbing.compare.contestants import Contestant
 from plumbing.console import UserError, say, warn
 from plumbing.data import layouts
+from plumbing.flags import dashed
 from plumbing.launch import user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import turns
@@ -46,7 +47,7 @@ def claimed(out: Path, settings: Settings) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         if out_folder.hold(out, settings, [_REWARD_CODE], "summary.json", held):  # scores can be made again
             if edited:
-                what = f"--{edited[0].replace('_', '-')}" if edited[0].isidentifier() else edited[0]
+                what = dashed(edited[0]) if edited[0].isidentifier() else edited[0]
                 raise UserError(f"{out} was finished before {what} changed: choose another --out, or remove it")
             summary = json.loads(launch.on_rank_zero((out / "summary.json").read_text))
             say(f"{table(summary)}\nthis run has already finished: see {out}")

@@ -187,7 +187,7 @@ def _encode(
     store, usable = Store(recipe.answers), []
     for where, row in batch:
         store.count("read", where)
-        store.seen.update(dict.fromkeys(recipe.mapped and recipe.mapped & set(map(plain_name, row))))
+        store.seen.update(dict.fromkeys(recipe.mapped.intersection(map(plain_name, row)) if recipe.mapped else ()))
         try:
             contents = [_as_flags_say(content, recipe, store) for content in source.read(row)]
         except UserError as error:

@@ -35,7 +35,7 @@ class MemoryArgs:
     """torch.compile the blocks, the LM head, and the sampler's decode step."""
 
 
-placed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # for vLLM, which must leave room for their optimizer
+placed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # for vLLM's budget, and for saving after running out
 
 
 def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

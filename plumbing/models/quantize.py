@@ -117,10 +117,6 @@ def mark(lm: Any, kind: str | None, name: str) -> None:
         say_once(f"the linear layers in the blocks of {name} are held in {kind}")
 
 
-def is_marked(model: nn.Module) -> bool:
-    return any(hasattr(layer, "quantize_as") for layer in model.modules())
-
-
 def is_applied(model: nn.Module) -> bool:
     return any(isinstance(layer, Quantized) for layer in model.modules())
 

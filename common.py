@@ -39,6 +39,7 @@ class Example:
     prompt: np.ndarray  # at least one token
     continuations: tuple[np.ndarray, ...] = ()
     targets: tuple[np.ndarray, ...] | None = None  # per continuation, which tokens are scored; None is all
+    follows: tuple[bool, ...] = ()  # per continuation, whether it counts as more of the sequence before it
 
     @property
     def num_tokens(self) -> int:
@@ -52,8 +53,10 @@ class Example:
         """The same continuations in the same order, as examples that each fit `max_tokens` or hold only one."""
         prompt, sizes = len(self.prompt), [len(c) for c in self.continuations]
         sizes, room = (sizes, max_tokens - prompt) if packed else ([prompt + max(sizes)] * len(sizes), max_tokens)
-        pieces = dealing.in_order(sizes, room)
-        return [Example(self.prompt, self.continuations[p], self.targets and self.targets[p]) for p in pieces]
+        return [
+            Example(self.prompt, self.continuations[piece], self.targets and self.targets[piece], self.follows[piece])
+            for piece in dealing.in_order(sizes, room)
+        ]
 
 
 @dataclass(frozen=True)
@@ -229,6 +232,8 @@ def pack(
             input_ids[here], position_ids[here], part_starts[here] = part, first_position + np.arange(len(part)), at
             if p:
                 is_target[here] = True if example.targets is None else example.targets[p - 1]
+                if example.follows and example.follows[p - 1]:  # a later turn, which a template asks for afresh
+                    ends.pop()
                 sources[here][:1], sequences[here] = prompt_end, len(ends)
                 ends.append(here.stop - 1 if len(part) else prompt_end)
             at = here.stop

@@ -14,9 +14,7 @@ from pathlib import Path
 
 import tyro
 
-from plumbing.chat import templates
-from plumbing.chat.templates import load_tokenizer
-from plumbing.data import DataArgs, load_pairs
+from plumbing import data, models
 
 
 def _write_rows(path: Path, rows: int, words: list[str]) -> None:
@@ -46,15 +44,11 @@ def _main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     max_length: int = 1024,
     chat_template: str | None = None,
-    frames: bool = True,
 ) -> None:
     """Args:
     chat_template: A jinja file, in place of the model's own template.
-    frames: --no-frames sends every chat through jinja.
     """
-    if not frames:
-        templates.for_many = lambda style: style
-    tokenizer = load_tokenizer(model, chat_template)
+    tokenizer = models.load_tokenizer(models.ModelArgs(model), chat_template)
     pieces = [tokenizer.decode([token]) for token in range(10_000)]
     words = [piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
     with tempfile.TemporaryDirectory() as folder:
@@ -62,12 +56,12 @@ def _main(
         _write_rows(path, rows, words)
         os.environ["PLAIN_RLHF_CACHE"] = folder
         size, memory_before, start = path.stat().st_size, _peak_bytes(), time.process_time()
-        datasets = load_pairs(DataArgs((str(path),)), tokenizer, max_length, seed=0)
+        datasets = data.load(data.DataArgs((str(path),)), tokenizer, max_length, seed=0, answers=2)
         seconds, memory = time.process_time() - start, _peak_bytes() - memory_before
         tokens = sum(dataset[index].num_tokens for dataset in datasets for index in range(len(dataset)))
         del datasets
         start = time.perf_counter()
-        load_pairs(DataArgs((str(path),)), tokenizer, max_length, seed=0)
+        data.load(data.DataArgs((str(path),)), tokenizer, max_length, seed=0, answers=2)
         again = time.perf_counter() - start
     print(f"{rows:,} rows, {size / 1e6:,.0f} MB, {tokens:,} tokens: {seconds:.1f} CPU seconds")
     print(f"again, from the cache: {again:.1f} seconds")

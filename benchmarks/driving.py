@@ -93,7 +93,7 @@ def drive(
     module, load = importlib.import_module(script), mock.Mock(return_value=(rows, Rows([])))
     own = ["--data", "unread", "--out", "unused", "--schedule", "constant", "--warmup-ratio", "0"]
     with (
-        mock.patch.multiple(data, load_demonstrations=load, load_pairs=load, load_prompts=load),
+        mock.patch.object(data, "load", load),
         mock.patch.object(data, "Order", lambda *_, **__: SimpleNamespace(rows=lambda step: numbers[step - 1])),
         mock.patch.multiple(
             runs, Run=Run, State=lambda _, optimizer, *__, **___: SimpleNamespace(optimizers=[optimizer], extra={})

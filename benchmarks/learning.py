@@ -24,7 +24,7 @@ from matplotlib.figure import Figure
 from benchmarks.speed import interpreter, table
 from examples import demo
 from plumbing import data, launch
-from plumbing.chat.templates import load_tokenizer
+from plumbing.chat import tokenizers
 from plumbing.console import UserError
 from plumbing.data import longer_wins
 
@@ -162,19 +162,20 @@ def _beside_trl(args: Args) -> str:
 def _accuracy(args: Args) -> str:
     if args.data is None:
         raise UserError("the accuracy experiment needs --data")
-    inputs = data.DataArgs((args.data,), (args.eval_data,) if args.eval_data else (), eval_fraction=0.2)
+    held_out = (args.eval_data,) if args.eval_data else ()
+    inputs = data.DataArgs((args.data,), held_out, eval_fraction=0.2, max_length=args.max_length)
     flags: list[object] = ["--model", args.model, "--data", args.data, "--max-length", args.max_length]
     flags += ["--eval-data", args.eval_data] if args.eval_data else ["--eval-fraction", 0.2]
     rows = []
     for seed in args.seeds:
-        _, uncut = data.load_pairs(inputs, load_tokenizer(args.model), 2**20, seed)
+        _, pairs = data.load(inputs, tokenizers.load(args.model), args.max_length, seed, answers=2)
         shares = []
         for script, lr in (("reward", 5e-5), ("dpo", 2e-5)):
             out = args.out / f"{script}-{Path(args.data).name}-seed-{seed}"
             metrics = _train(script, out, *flags, "--batch-size", 16, "--lr", lr, "--eval-every", 0, "--seed", seed)
             shares.append(metrics[-1]["eval/accuracy"])
-        cells = [f"{p:.1%} ± {100 * (p * (1 - p) / len(uncut)) ** 0.5:.1f}" for p in (*shares, longer_wins(uncut))]
-        rows.append([Path(args.data).name, str(seed), str(len(uncut)), *cells])
+        cells = [f"{p:.1%} ± {100 * (p * (1 - p) / len(pairs)) ** 0.5:.1f}" for p in (*shares, longer_wins(pairs))]
+        rows.append([Path(args.data).name, str(seed), str(len(pairs)), *cells])
     return table(["Data", "Seed", "Held-out pairs", "Reward model", "DPO", "The longer answer"], rows)
 
 

@@ -34,7 +34,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.driving import drive
 from fastpath import decoding
 from fastpath.paths import Paths
-from plumbing import chat, launch, models, rewards, rollouts
+from plumbing import launch, models, rewards, rollouts
 from plumbing.chat import templates
 from plumbing.models import adapters, probe, quantize
 from plumbing.storage import model_names
@@ -263,7 +263,8 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
         patch.object(rewards, "with_model", load_reward),
         patch.object(templates, "stop_ids", lambda _: [2]),
-        patch.object(chat, "encode_answers", lambda *_: ids.tolist()),
+        patch.object(templates, "Style", lambda _: None),
+        patch.object(rewards.reading, "ours", lambda *_: ids[0].tolist()),
         patch.object(launch, "gather", lambda mine: [all_scores] if isinstance(mine, dict) else [mine] * row.ranks),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),

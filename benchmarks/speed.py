@@ -28,7 +28,7 @@ import tyro
 
 from benchmarks.speed_plain import REPLY, Job, Result, Row, make_random_model
 from plumbing import data
-from plumbing.chat.templates import load_tokenizer
+from plumbing.chat import tokenizers
 
 Stage = Literal["sft", "reward", "dpo", "ppo", "grpo", "grpo-tool"]
 _ROOT = Path(__file__).parent.parent
@@ -193,14 +193,15 @@ def _made_up_pairs(tokenizer: Any) -> str:
 
 def _all_rows(args: Args, model: str, stage: str) -> list[Row]:
     """The data as our scripts tokenise it, kept on disk so that later runs time the very same ids."""
-    kind = {"sft": data.load_demonstrations, "ppo": data.load_prompts}.get(stage, data.load_pairs)
-    path = args.out / f"rows-{_digest([model, args.data, kind.__name__])}.json"
+    answers, limit = {"sft": (1, 512), "ppo": (0, 256)}.get(stage, (2, 512))
+    path = args.out / f"rows-{_digest([model, args.data, answers])}.json"
     if not path.exists():
-        tokenizer, source = load_tokenizer(model), args.data or str(args.out / "made-up.jsonl")
+        tokenizer, source = tokenizers.load(model), args.data or str(args.out / "made-up.jsonl")
         if not args.data:
             Path(source).write_text(_made_up_pairs(tokenizer))
-        load: Any = kind
-        dataset, _ = load(data.DataArgs((source,), eval_fraction=0), tokenizer, 256 if stage == "ppo" else 512, 0)
+        dataset, _ = data.load(
+            data.DataArgs((source,), eval_fraction=0, max_length=limit), tokenizer, limit, 0, answers
+        )
         rows = [
             {
                 "prompt": example.prompt.tolist(),
@@ -249,7 +250,7 @@ def classifier_of(model: str, out: Path) -> str:
         lm = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
         lm.config.score_mean = 0.0  # as reward.py's models have
         lm.save_pretrained(folder)
-        load_tokenizer(model).save_pretrained(folder)
+        tokenizers.load(model).save_pretrained(folder)
     torch.cuda.empty_cache()
     return str(folder)
 

@@ -3,6 +3,7 @@
     python -m benchmarks.templates
 
 Each text in the chats is a word of its own, so what is a target can be judged from the decoded tokens alone.
+Each turn must also follow the very ids that its history gives as a prompt for sampling.
 """
 
 import collections
@@ -16,14 +17,15 @@ import tyro
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from plumbing import chat
-from plumbing.chat.templates import find_style, stop_ids
+from plumbing.chat.encoding import Content, encode
+from plumbing.chat.messages import Unusable
+from plumbing.chat.messages import chat as as_chat
+from plumbing.chat.templates import Style
 from plumbing.console import UserError
-from plumbing.data import layouts
 
 _TAG = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
 _PARAMETERS = {"type": "object", "properties": {"town": {"type": "string", "description": "Its name"}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks", "parameters": _PARAMETERS}}]
+_TOOLS = [{"type": "function", "function": {"name": "weather", "description": "GivenTool", "parameters": _PARAMETERS}}]
 
 
 def _say(role: str, content: str | None, **fields: Any) -> dict[str, Any]:
@@ -39,6 +41,7 @@ def _call(*numbers: int, content: str | None = None, **fields: Any) -> list[dict
 
 _ASK, _ASK_AGAIN = _say("user", "GivenOne"), _say("user", "GivenTwo")
 _ANSWER, _LAST = _say("assistant", "TeachOne"), _say("assistant", "TeachTwo")
+THINKING = {"by default": None, "on": True, "off": False}
 CHATS = {
     "plain": [_say("system", "GivenRules"), _ASK, _ANSWER],
     "two turns": [_ASK, _ANSWER, _ASK_AGAIN, _LAST],
@@ -72,51 +75,78 @@ def make_tokenizer(template: str) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-def judge(tokenizer: Any, messages: list[dict[str, Any]]) -> tuple[str, str]:
+def _closes_what_it_opens(prompt: str, turn: str) -> bool:
+    """The prompt's ending and the turn have one block of reasoning between them, or none."""
+    ending = prompt[-40:].rpartition("Given")[2]
+    marks = "".join(
+        "()"[bool(close)] for close in re.findall(r"<think>|<\|channel>thought|(</think>|<channel\|>)", ending + turn)
+    )
+    return marks in ("", "()") or (marks == ")" and "</think>" in ending)
+
+
+def judge(style: Style, messages: list[dict[str, Any]], thinking: bool | None = None) -> tuple[str, str]:
     """right, refused or wrong, and why."""
-    row = {"messages": messages, "tools": _TOOLS * any("tool_calls" in message for message in messages)}
-    (content,) = layouts.find_layout("", row, layouts.column_names(()), 1)[1](row)
+    chat, tools = as_chat(messages, "messages"), _TOOLS * any("tool_calls" in message for message in messages)
+    kwargs, decode = (
+        {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking},
+        style.tokenizer.decode,
+    )
+
+    def examples(prompt: list, *answers: list) -> list:
+        return encode(
+            style, Content(prompt, answers, tools, template_kwargs=kwargs), 100_000, True, collections.Counter()
+        )
+
     try:
-        (encoded,) = chat.encode(find_style(tokenizer), [layouts.narrow(content, 1)], 100_000, every_turn=True)
-    except UserError as error:
-        return "refused", str(error)
-    if not isinstance(encoded, chat.Encoded):
-        return "refused", str(encoded)
-    stops, turns, seen = stop_ids(tokenizer), [], ""
-    for example in (*encoded.earlier, encoded.example):
-        (ids,), (mask,) = example.continuations, example.targets or (np.array([]),)
-        turns += np.split(ids, np.flatnonzero(np.diff(mask)) + 1)[::2]
-        seen += tokenizer.decode([*example.prompt, *ids])
-    learnt = [tokenizer.decode(turn) for turn in turns]
-    wanted = [sorted(re.findall(r"Teach\w+", str(message))) for message in messages if message["role"] == "assistant"]
+        taught = examples(chat[:-1], chat[-1:])
+    except Unusable as reason:
+        return "refused", str(reason)
+    prompts, turns = [], []
+    for example in taught:
+        ids, mask = np.concatenate([example.prompt, *example.continuations]), example.targets[0]
+        edges = len(example.prompt) + np.flatnonzero(np.diff(mask, prepend=False, append=False))
+        prompts += [ids[:start].tolist() for start in edges[::2]]
+        turns += [ids[start:end] for start, end in edges.reshape(-1, 2)]
+    places, learnt = [i for i, turn in enumerate(chat) if turn["role"] == "assistant"], list(map(decode, turns))
+    wanted = [sorted(re.findall(r"Teach\w+", str(chat[place]))) for place in places]
     faults = {
         "the targets are not the turns": [sorted(re.findall(r"Teach[A-Z][a-z]+\d?", x)) for x in learnt] != wanted,
+        "sampling gives another prompt": prompts != [examples(chat[:place])[0].prompt.tolist() for place in places],
         "another speaker is a target": "Given" in "".join(learnt),
         "a turn does not end at its first stop": any(
-            np.isin(t, stops).tolist() != [0] * (len(t) - 1) + [1] for t in turns
+            np.isin(x, style.stop_ids).nonzero()[0].tolist() != [len(x) - 1] for x in turns
         ),
-        "the context is lost unsaid": not encoded.notes
-        and any(x not in seen for x in re.findall(r"Given\w+", str(row))),
+        "reasoning is left open, or comes twice": not all(map(_closes_what_it_opens, map(decode, prompts), learnt)),
+        "the context is lost": any(x not in decode(prompts[-1]) for x in re.findall(r"Given\w+", str([chat, tools]))),
     }
     found = [fault for fault, is_there in faults.items() if is_there]
-    return ("wrong", f"{found[0]}: {learnt}") if found else ("right", "; ".join(encoded.notes) or "as it stands")
+    return ("wrong", f"{found[0]}: {learnt}") if found else ("right", f"in {len(taught)} sequences")
+
+
+def verdicts(file: Path) -> dict[tuple[str, str], tuple[str, str]]:
+    """By chat, and by whether thinking is on."""
+    try:
+        style = Style(make_tokenizer(file.read_text()))
+    except UserError as error:
+        return {(name, how): ("refused", str(error)) for name in CHATS for how in THINKING}
+    return {(name, how): judge(style, CHATS[name], on) for name in CHATS for how, on in THINKING.items()}
 
 
 def _main(show: str = "wrong") -> None:
     """Args:
     show: Print each row whose template, verdict or reason has this in it.
     """
-    counts: dict[str, collections.Counter] = {name: collections.Counter() for name in CHATS}
+    counts = collections.Counter[tuple[str, ...]]()
     for file in files():
-        tokenizer = make_tokenizer(file.read_text())
-        for name, messages in CHATS.items():
-            verdict, why = judge(tokenizer, messages)
-            counts[name][verdict] += 1
-            if show in (line := f"{file.stem}, {name}: {verdict}, {why}"):
+        for (name, how), (verdict, why) in verdicts(file).items():
+            counts.update([(name, how, verdict), ("all", how, verdict)])
+            if show in (line := f"{file.stem}, {name}, thinking {how}: {verdict}, {why}"):
                 print(line)
-    print(f"{len(files())} templates\n| Chat | Right | Refused | Wrong |\n|---|---|---|---|")
-    for name, count in (counts | {"all": sum(counts.values(), collections.Counter())}).items():
-        print(f"| {name} | {count['right']:,} | {count['refused']:,} | {count['wrong']:,} |")
+    print(f"{len(files())} templates")
+    print("| Chat | Right, by default | Thinking on | Thinking off | Wrong |\n|---|---|---|---|---|")
+    for name in (*CHATS, "all"):
+        right = " | ".join(f"{counts[name, how, 'right']:,}" for how in THINKING)
+        print(f"| {name} | {right} | {sum(counts[name, how, 'wrong'] for how in THINKING)} |")
 
 
 if __name__ == "__main__":

@@ -39,14 +39,16 @@ class Loader:
         self, last_turn_only: bool = False, inputs: data.DataArgs | None = None
     ) -> tuple[data.Dataset, data.Dataset]:
         """To train on, and held out. Each has one continuation. `inputs` are the script's, unless given."""
-        how = self.tokenizer, self.max_length, self._args.seed, last_turn_only
-        train, held_out = data.load_demonstrations(inputs or self.inputs, *how, shared=True)
+        how = self.tokenizer, self.max_length, self._args.seed
+        train, held_out = data.load(inputs or self.inputs, *how, answers=1, last_turn_only=last_turn_only, shared=True)
         self.expect(train, held_out)
         return train, held_out
 
     def pairs(self) -> tuple[data.Dataset, data.Dataset]:
         """To train on, and held out. Each has two continuations: the chosen one, then the rejected one."""
-        train, held_out = data.load_pairs(self.inputs, self.tokenizer, self.max_length, self._args.seed, shared=True)
+        train, held_out = data.load(
+            self.inputs, self.tokenizer, self.max_length, self._args.seed, answers=2, shared=True
+        )
         self.expect(train, held_out)
         return train, held_out
 

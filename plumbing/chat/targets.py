@@ -1,148 +1,96 @@
-"""Which characters of a rendered chat are to be learnt, and whether they hold all that the row meant to teach.
+"""The text that a turn is taught as: what follows its prompt, through its stop token, with nothing lost."""
 
-Turns are found by comparing renderings, and never by looking for a header, which a message is free to quote.
-"""
-
-import functools
-import itertools
-import os
+import contextlib
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from plumbing.chat.content import Gap
-from plumbing.chat.messages import REASONING, Chat, Unusable, walk
-from plumbing.chat.templates import ANSWER, MARK, SEAM, Style, holds, render
+from plumbing.chat.messages import REASONING, Chat, Unusable, leaves, new_turn
+from plumbing.chat.templates import MARK, QUESTION, Style, holds
 
-_THINKING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
-
-
-class Lost(Unusable):
-    """The template loses something of the chat as it stands. Written another way, it might not."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"the chat template {what}; change that with --chat-template or --template-kwargs")
-        self.what = what
+_THINK, _THOUGHT = ("<think>\n", "\n</think>\n\n"), ("<|channel>thought\n", "\n<channel|>")  # around reasoning
+_OPEN, _CLOSE = r"<think>|<\|channel>thought", r"</think>|<channel\|>"
+_PROMPTS_BLOCK = re.compile(rf"(?:(?:{_OPEN})\s*|(?P<closed>(?:(?:{_OPEN})\s*)?(?:{_CLOSE})\s*))\Z")
+_NO_MARK = rf"(?:[^<]++|(?!{_OPEN}|{_CLOSE})<)*+"
+_TURNS_BLOCK = re.compile(rf"\s*+(?:{_OPEN})?(?P<thought>{_NO_MARK})(?P<close>{_CLOSE})(?P<rest>.*)", re.DOTALL)
 
 
-def closed(style: Style, text: str) -> str:
-    """A rendered chat, with a terminator if the template ends it on nothing that the sampler stops on."""
-    return text if text.rstrip().endswith(style.stops) else text + style.terminator
-
-
-def taught(chat: Chat, first: int) -> list[int]:
-    return [i for i in range(first, len(chat)) if chat[i]["role"] == "assistant" and chat[i].get("weight") != 0]
+def lost(what: str) -> Unusable:
+    return Unusable(f"the chat template leaves out {what}; give another with --chat-template")
 
 
 def _reasoning_and_text(turn: dict[str, Any]) -> tuple[str, str]:
-    content = turn["content"].replace(SEAM, "")
-    inline = _THINKING.match(content) if "</think>" in content else None
-    field = next((turn[name] for name in REASONING if turn.get(name)), "")
-    return (field, content) if field or not inline else (inline[1], inline[2])
+    inline = None if turn.get("reasoning") else _TURNS_BLOCK.match(turn["content"])
+    return (
+        (inline["thought"].strip(), inline["rest"].lstrip()) if inline else (turn.get("reasoning", ""), turn["content"])
+    )
 
 
-def respellings(style: Style, turn: dict[str, Any]) -> list[dict[str, Any]]:
-    """The turn with its reasoning in every field that templates read, then between tags that they cannot strip."""
-    reasoning, text = (part.strip() for part in _reasoning_and_text(turn))
-    template = str(style.tokenizer.chat_template)
-    plain = {name: value for name, value in turn.items() if name not in REASONING}
-    in_fields = plain | dict.fromkeys(REASONING, reasoning) | {"content": text}
-    in_tags = plain | {"content": f"<think>\n{reasoning}\n</{SEAM}think>\n\n{text}"}
-    has_other_marks = "think>" not in template and re.search("thinking|reasoning_content", template)
-    return [in_fields, in_fields if has_other_marks else in_tags] if reasoning else [turn, turn]
-
-
-def _locate(style: Style, chat: Chat, options: dict[str, Any], index: int, text: str, before: str) -> tuple[int, int]:
-    """Where in `text` the assistant's turn `index` lies, given the generation prompt that comes `before` it."""
-    through = text if index == len(chat) - 1 else render(style, chat[: index + 1], options)
-    if through.startswith(before) and text.startswith(through):
-        return len(before), len(through)
-    # The template rewrites turns as the chat grows, say to hide old reasoning. Swap this one and see what stays.
-    ahead, found, after = render(style, [*chat[:index], ANSWER, *chat[index + 1 :]], options).partition(MARK)
-    start, end = len(os.path.commonprefix([ahead, text])), len(text) - len(after)
-    others = (turn["content"].strip() for turn in chat if turn["role"] != "assistant")
-    swallows = any(other in text[start:end] and other not in ahead[:start] + after for other in others)
-    if found and text[start:].endswith(after) and style.terminator not in ahead[start:] and not swallows:
-        return start, end
-    # Or the generation prompt alone differs, by opening the turn in a way that this one does not.
-    start = len(os.path.commonprefix([before, through]))
-    if text.startswith(through) and before[:start].startswith(render(style, chat[:index], options)):
-        return start, len(through)
-    raise Lost("rewrites it so that an assistant turn cannot be told from the rest")
-
-
-@functools.cache
-def _any_of(texts: tuple[str, ...]) -> re.Pattern:
-    return re.compile("|".join(map(re.escape, texts)))
-
-
-def _stop_after(style: Style, turn: dict[str, Any], text: str, start: int, end: int) -> int:
-    """Where the first stop token that the template wrote ends. It must be within the turn, or follow at once."""
-    stops = _any_of(style.stops)
-    quoted = len(stops.findall(str(turn) if len(turn) > 2 else turn["content"]))
-    match = next(itertools.islice(stops.finditer(text, start), quoted, None), None)
-    if match and not text[end : match.start()].strip():
-        return match.end()
-    raise Lost("ends a turn with no token that the sampler stops on")
-
-
-def _names_and_values(arguments: Any) -> Iterator[str]:
-    """But for None, true and false, which templates spell in many ways."""
-    for path, value in walk(arguments):
-        yield from (key for key in path[-1:] if isinstance(key, str))
-        if not isinstance(value, dict | list | bool | None):
-            yield str(value)
-
-
-def _check_turn(turn: dict[str, Any], span: str) -> None:
-    if len(turn) == 2 and turn["content"].strip() in span:
-        return
+def _written(style: Style, history: Chat, turn: dict[str, Any], options: dict[str, Any], prompt: str) -> str:
+    """The turn as the template writes a chat's last, which is its fullest. The prompt stands, whatever it adds."""
     reasoning, text = _reasoning_and_text(turn)
-    calls = [call["function"] for call in turn.get("tool_calls", [])]
+    block = _PROMPTS_BLOCK.search(prompt, len(prompt) - 64)  # a prompt may open the reasoning, and may close it
+    added, is_open = block[0] if block else "", block and not block["closed"]
+    if reasoning and block and not is_open:
+        raise Unusable("it has reasoning, and the prompt turns that off; try --template-kwargs enable_thinking=true")
+    if style.has_reasoning if reasoning else block:
+        turn = turn | dict.fromkeys(REASONING if reasoning else (), reasoning) | {"content": text}
+    elif is_open:
+        turn = turn | {"content": turn["content"].lstrip().removeprefix(added.strip())}
+
+    header, whole = prompt.removesuffix(added), style.render([*history, turn], options)
+    if not whole.startswith(prompt):  # so see how the template writes this turn after a lone question
+        header = _PROMPTS_BLOCK.sub("", style.prompt([QUESTION], options))
+        if not (whole := style.render([QUESTION, turn], options)).startswith(header):
+            raise lost("its own generation prompt before an answer")
+    own = whole[len(header) :]
+    found = _TURNS_BLOCK.match(own)
+    is_complete = (found and holds(found["thought"], reasoning)) if is_open else holds(own, reasoning)
+    if is_complete and (own.startswith(added) or not found):
+        return own.removeprefix(added)
+    if is_complete and found:  # the turn's block is spelt otherwise than the prompt's
+        return found["thought"].lstrip() + found["close"] + found["rest"] if is_open else found["rest"]
+
+    # The template does not write this reasoning, or does not close what its prompt opens.
+    source = str(style.tokenizer.chat_template)
+    if not block and style.has_reasoning and not re.search(_CLOSE, source):
+        raise lost("reasoning")  # it has other marks for that
+    opening, closing = _THOUGHT if "<channel|>" in source else _THINK
+    rest = found["rest"] if found else own if text.startswith(added.strip()) else own.removeprefix(added.strip())
+    return opening * (not block) + reasoning + closing + rest.lstrip("\n")
+
+
+def _through_its_stop(style: Style, text: str, options: dict[str, Any], next_role: str) -> str:
+    if ends := [text.index(stop) + len(stop) for stop in style.stops if stop in text]:
+        return text[: min(ends)]
+    with contextlib.suppress(Unusable):  # in some templates, the next speaker's tag is what stops a turn
+        following = style.between_turns([new_turn(next_role, "Hi")], options) if next_role else ""
+        if tag := re.match(rf"\s*(?:{'|'.join(map(re.escape, style.stops))})", following):
+            return text + tag[0]
+    return text + style.terminator
+
+
+def target(style: Style, chat: Chat, index: int, options: dict[str, Any], prompt: str) -> str:
+    """Of the assistant's turn `index`, which `prompt` asks for."""
+    history, turn = chat[:index], chat[index]
+    if begun := turn.get("begun"):  # the prompt ends with that part of it
+        rest = turn["content"].removeprefix(begun["content"])
+        marked, turn = turn | {"content": begun["content"] + MARK + rest}, turn | {"content": rest}
+        text = _written(style, history, marked, options, style.prompt(history, options)).partition(MARK)[2]
+    else:
+        text = _written(style, history, turn, options, prompt)
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    text = _through_its_stop(
+        style, text, options, chat[index + 1]["role"] if chat[index + 1 :] else "tool" * bool(calls)
+    )
+
     names = [call["name"] for call in calls]
-    arguments = _names_and_values([call.get("arguments") for call in calls])
-    if any(span.count(name) < names.count(name) for name in names) or not all(holds(span, x) for x in arguments):
-        raise Lost("leaves out tool calls")
-    if not holds(span, reasoning):
-        raise Lost("leaves out reasoning")
-    if not holds(span, text):
-        raise Lost("leaves out an assistant's text")
-
-
-def check_results(style: Style, chat: Chat, options: dict[str, Any]) -> None:
-    """A short result is often in the text by chance, as in the answer that uses it. So look for a stand-in."""
-    if count := sum([turn["role"] == "tool" for turn in chat]):
-        marked = [turn | {"content": MARK} if turn["role"] == "tool" else turn for turn in chat]
-        if render(style, marked, options, generation_prompt=chat[-1]["role"] != "assistant").count(MARK) < count:
-            raise Unusable("the chat template leaves out a tool's result; give another with --chat-template")
-
-
-def spans(
-    style: Style, chat: Chat, options: dict[str, Any], text: str, first: int, opening: tuple[int, str]
-) -> Iterator[tuple[int, int]]:
-    """Those of the assistant's turns from `first` on. `opening` is a turn's index and the generation prompt for it."""
-    whole = closed(style, text)
-    for index in taught(chat, first):
-        turn = chat[index]
-        before = opening[1] if index == opening[0] else render(style, chat[:index], options, generation_prompt=True)
-        start, end = _locate(style, chat, options, index, text, before)
-        end = _stop_after(style, turn, whole, start, end)
-        _check_turn(turn, whole[start:end])
-        if SEAM in turn["content"] and whole[max(start - 12, 0) : end].count("</think>") > 1:
-            raise Lost("closes the reasoning itself")
-        given = turn.get("given", "").strip()  # what the prompt had begun is no target
-        yield whole.index(given, start) + len(given) if given and given in whole[start:end] else start, end
-
-
-def without(spans: list[tuple[int, int]], text: str, answer: str | Chat, gaps: list[Gap]) -> list[tuple[int, int]]:
-    """The spans, less the text that a tool wrote within a message."""
-    for message, start, end in gaps:
-        lead, wanted = len(message) - len(message.lstrip()), re.escape(message.strip())  # a template may trim it
-        places = [found.start() - lead for found in re.finditer(wanted, text)]
-        if not places and (isinstance(answer, str) or any(turn["content"] == message for turn in answer)):
-            raise Unusable("the chat template rewrites a message, so the tool's text in it cannot be found")
-        for place in places:
-            low, high = place + start, place + min(end, len(message.rstrip()) if message not in text else end)
-            pieces = [piece for a, b in spans for piece in ((a, min(b, low)), (max(a, high), b))]
-            spans = [(a, b) for a, b in pieces if a < b]
-    return spans
+    # Only texts are looked for, since templates spell other values in many ways.
+    arguments = [x for path, leaf in leaves([call["arguments"] for call in calls]) for x in (path[-1], leaf)]
+    if any(text.count(x) < names.count(x) for x in names) or not all(
+        holds(text, x) for x in arguments if type(x) is str
+    ):
+        raise lost("tool calls")
+    for what, part in zip(("reasoning", "an assistant's text"), _reasoning_and_text(turn)):
+        if not holds(text, part):
+            raise lost(what)
+    return text

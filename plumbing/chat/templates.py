@@ -1,142 +1,79 @@
-"""A tokenizer with its chat template: loading them, finding by trial how they write things, and rendering a chat."""
+"""How a tokenizer and its chat template write things, found by trying them; and text that must stay text."""
 
 import contextlib
+import copy
 import functools
 import json
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from array import array
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from transformers import AutoTokenizer
+import jinja2.meta
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from plumbing.chat.frames import Frames
-from plumbing.chat.messages import Chat, Unusable
-from plumbing.console import UserError, say
+from plumbing.chat.messages import REASONING, Chat, Unusable, new_turn, with_results_paired
+from plumbing.console import UserError
 
-_PLAIN_TEMPLATE = r"""
-{%- if tools %}{{ 'Tools: ' + tools | tojson + '\n\n' }}{% endif %}
-{%- for message in messages %}
-    {%- set content = message.content or '' %}
-    {%- if not loop.first %}{{ '\n\n' }}{% endif %}
-    {{- 'Human:' if message.role == 'user' else message.role | capitalize + ':' }}
-    {{- ' ' + content if content[:1].strip() else content }}
-    {%- for call in message.tool_calls or [] %}{{ ' Call: ' + call.function | tojson }}{% endfor %}
-    {%- if message.role == 'assistant' %}{{ eos_token }}{% endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"""
-_CONTROL_TOKEN = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|</?s>"
-_ROUND_TRIP = "one and two make 3"  # no tokenizer has a reason to change it
-MARK = "Qx7mark7xQ"  # stands in for a message's text, to see where the template puts it
-SEAM = "Qx7seam7xQ"  # goes inside a tag's spelling, so that it is not taken for that tag
-_QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}
-_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "tool", "arguments": {"text": MARK}}}
+# Marks that pass through a template like any text, and that no model sees.
+MARK = "Qx7mark7xQ"  # stands in for a text, to see where the template puts it
+SEAM = "Qx7seam7xQ"  # no token crosses it. Within a control token's spelling, it makes that plain text.
+GAP = "Qx7gap7xQ"  # a seam on either side of a tool's text within an answer
 
-
-@dataclass(frozen=True)
-class Style:
-    """How a tokenizer and its template write things, found once by trying them."""
-
-    tokenizer: Any
-    bos: list[int]  # what the tokenizer itself puts before raw text
-    terminator: str  # ends an assistant turn
-    trailer: str  # what the template writes after the last turn's terminator
-    added_ending: str  # EOS, if the template itself ends a turn with no token
-    has_system: bool
-    control: re.Pattern  # matches any special token
-    stops: tuple[str, ...] = ()  # the added tokens that the sampler stops on
-    frames: Frames | None = None
-
-
-def saved_tokenizer(name: str, trust_remote_code: bool, revision: str | None = None) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision or "main")
-    except Exception as error:  # the hub and the library have many kinds, and each is the user's to fix
-        reason = " ".join(str(error).split())
-        raise UserError(f"{name}: no tokenizer loads from it; check the name or path ({reason})") from None
-
-
-def round_trip_fault(tokenizer: Any, name: str) -> str | None:
-    """Some versions of transformers give a tokenizer its class's own rules, in place of those in tokenizer.json."""
-    ids = tokenizer.encode(_ROUND_TRIP, add_special_tokens=False)
-    unknown = {tokenizer.unk_token, getattr(tokenizer.backend_tokenizer.model, "unk_token", None)}
-    if (text := tokenizer.decode(ids).strip()) == _ROUND_TRIP or unknown & set(tokenizer.convert_ids_to_tokens(ids)):
-        return None
-    return (
-        f"{name}: as transformers loads it, its tokenizer turns {_ROUND_TRIP!r} into {text!r}. Try a newer version, "
-        'or in a copy of the model set "tokenizer_class" in tokenizer_config.json to "PreTrainedTokenizerFast"'
-    )
-
-
-def load_tokenizer(
-    model: str, chat_template: str | None = None, trust_remote_code: bool = False, revision: str | None = None
-) -> Any:
-    """The model's tokenizer, always with a template. `chat_template` is a jinja file, or a model to borrow from."""
-    tokenizer = saved_tokenizer(model, trust_remote_code, revision)
-    tokenizer.had_template = bool(tokenizer.chat_template)
-    if not tokenizer.is_fast:
-        raise UserError(f"{model}: its tokenizer gives no character offsets; use a copy that has a tokenizer.json")
-    if fault := round_trip_fault(tokenizer, model):
-        raise UserError(fault)
-    if tokenizer.eos_token is None:
-        raise UserError(f"{model}: its tokenizer has no EOS token to end answers with; use a causal language model")
-    if chat_template is not None:
-        set_template(tokenizer, chat_template, lambda name: saved_tokenizer(name, trust_remote_code))
-    elif not tokenizer.chat_template:
-        tokenizer.chat_template = ("{{ bos_token }}" if _added_bos(tokenizer) else "") + _PLAIN_TEMPLATE
-    return tokenizer
-
-
-def set_template(tokenizer: Any, chat_template: str, load_lender: Callable[[str], Any]) -> None:
-    """Give it the template in a jinja file, or another model's, and any control tokens that this needs."""
-    lent = []
-    if os.path.isfile(chat_template):
-        with open(chat_template, encoding="utf-8-sig", errors="replace") as file:
-            tokenizer.chat_template = file.read()
-    elif chat_template.endswith((".jinja", ".j2")):
-        raise UserError(f"--chat-template {chat_template}: no such file; check the path")
-    else:
-        lender = load_lender(chat_template)
-        tokenizer.chat_template, lent = lender.chat_template, _special_tokens(lender)
-    if not tokenizer.chat_template:
-        raise UserError(f"--chat-template {chat_template}: has no template; name a jinja file or a chat model")
-    sample = _sample(tokenizer)
-    used = re.findall(_CONTROL_TOKEN, sample) + [token for token in lent if token in sample]
-    if missing := sorted(set(used) - set(tokenizer.get_added_vocab())):
-        tokenizer.add_tokens(missing, special_tokens=True)
-        say(f"Added the template's control tokens to the tokenizer: {' '.join(missing)}")
-
-
-def _special_tokens(tokenizer: Any) -> list[str]:
-    return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-
-
-def _added_bos(tokenizer: Any) -> list[int]:
-    return [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
+TAG = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|</?s>"  # what a control token looks like
+QUESTION, _ANSWER = new_turn("user", "Hi"), new_turn("assistant", MARK)
+_SCHEMA: dict[str, Any] = {
+    "name": "Qx7tool",
+    "description": "Looks",
+    "parameters": {"type": "object", "properties": {}},
+}
+_TOOLS = [{"type": "function", "function": _SCHEMA}]
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "Qx7tool", "arguments": {"text": MARK}}}
+_CALLING, _THINKING = _ANSWER | {"content": "", "tool_calls": [_CALL]}, dict.fromkeys(REASONING, SEAM)
+_RESULT = {"role": "tool", "content": "Done", "name": "Qx7tool", "tool_call_id": _CALL["id"]}
 
 
 @functools.cache
-def _undated(template: str) -> str:
-    """Some templates write today's date, which would change the tokens between a run and its resumption."""
+def _compiled(template: str) -> jinja2.Template:
+    """In transformers' sandbox. Today's date would change the tokens between a run and its resumption."""
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda match: repr(datetime(2024, 7, 26).strftime(match[2])), template)
+    return _compile_jinja_template(re.sub(call, lambda match: repr(datetime(2024, 7, 26).strftime(match[2])), template))
 
 
-def _apply(tokenizer: Any, chat: Chat, generation_prompt: bool = False, **options: Any) -> str:
+def _with_arguments_spelt(turn: dict[str, Any]) -> dict[str, Any]:
+    """Some templates take a call's arguments only as JSON text."""
+    calls = [copy.deepcopy(call) for call in turn.get("tool_calls", ())]
+    for function in (call["function"] for call in calls if isinstance(call["function"]["arguments"], dict)):
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def apply(tokenizer: Any, chat: Chat, options: dict[str, Any], opens: bool = False) -> str:
+    """What `apply_chat_template` gives, without the three copies of the chat that take most of its time.
+
+    `options` are the tools and the template's arguments. With `opens`, the generation prompt follows.
+    """
     try:
-        template = _undated(tokenizer.get_chat_template(tools=options.get("tools")))
-        return tokenizer.apply_chat_template(
-            chat, chat_template=template, add_generation_prompt=generation_prompt, tokenize=False, **options
-        )
+        given = {"tools": None, "documents": None} | tokenizer.special_tokens_map | options
+        template = _compiled(tokenizer.get_chat_template(tools=given["tools"]))
+        return template.render(given, messages=chat, add_generation_prompt=opens)
     except Exception as error:  # a template is a program, and can raise anything
+        if isinstance(error, TypeError) and (spelt := list(map(_with_arguments_spelt, chat))) != chat:
+            return apply(tokenizer, spelt, options, opens)
         raise Unusable(f"the chat template refuses it ({' '.join(str(error).split())[:120]})") from None
 
 
-def _sample(tokenizer: Any) -> str:
+def _try(tokenizer: Any, *chat: dict[str, Any], opens: bool = False, **options: Any) -> str:
+    with contextlib.suppress(Unusable):
+        return apply(tokenizer, list(chat), options, opens)
+    return ""
+
+
+def plain_sample(tokenizer: Any) -> str:
     try:
-        sample = _apply(tokenizer, [_QUESTION, ANSWER])
+        sample = apply(tokenizer, [QUESTION, _ANSWER], {})
     except Unusable as error:
         raise UserError(f"on a plain question and answer, {error}; give another with --chat-template") from None
     if MARK not in sample:
@@ -144,105 +81,16 @@ def _sample(tokenizer: Any) -> str:
     return sample
 
 
-def _call_ending(tokenizer: Any, terminator: str) -> list[str]:
-    """Some templates end a turn of tool calls with a token of its own: one that closes the turn, and not each call."""
-    with contextlib.suppress(Unusable):
-        text = _apply(tokenizer, [_QUESTION, ANSWER | {"content": "", "tool_calls": [_CALL, _CALL]}])
-        after = text.partition(MARK)[2].rstrip()
-        if terminator not in after:
-            return [token for token in tokenizer.get_added_vocab() if after.endswith(token) and after.count(token) == 1]
-    return []
+def every_sample(tokenizer: Any) -> str:
+    """All that the template writes: with a system prompt, tools, calls and reasoning, and thinking on and off."""
+    chats: list[Chat] = [[], [_ANSWER], [_ANSWER | _THINKING], [_CALLING | _THINKING], [_CALLING], [_CALLING, _RESULT]]
+    chats = [[QUESTION, *chat] for chat in chats] + [[new_turn("system", "Hi"), QUESTION]]
+    settings: list[dict[str, Any]] = [{"enable_thinking": False}, {"enable_thinking": True, "tools": _TOOLS}]
+    return " ".join(_try(tokenizer, *x, opens=x[-1]["role"] != "assistant", **how) for x in chats for how in settings)
 
 
-def find_style(tokenizer: Any) -> Style:
-    ending, vocabulary = _sample(tokenizer).rpartition(MARK)[2], tokenizer.get_added_vocab()
-    added = [token for token in vocabulary if token.strip() and token in ending]
-    with contextlib.suppress(Unusable):  # what also ends the reasoning does not end a turn
-        inside = _apply(tokenizer, [_QUESTION, ANSWER | {"reasoning_content": SEAM}]).partition(SEAM)[2]
-        added = [token for token in added if token not in inside.rpartition(MARK)[0]] or added
-    terminator = min(added, key=lambda token: (ending.index(token), -len(token)), default=tokenizer.eos_token)
-    trailer = ending.partition(terminator)[2] if added else ending
-    try:
-        has_system = "Be brief" in _apply(tokenizer, [{"role": "system", "content": "Be brief"}, _QUESTION, ANSWER])
-    except Unusable:
-        has_system = False
-    control = re.compile("|".join(map(re.escape, [terminator, *_special_tokens(tokenizer)])))
-    own = [token for token, number in vocabulary.items() if number in getattr(tokenizer, "checkpoint_stops", ())]
-    stops = dict.fromkeys([terminator, tokenizer.eos_token, *_call_ending(tokenizer, terminator), *sorted(own)])
-    added_ending = "" if added else terminator
-    return Style(tokenizer, _added_bos(tokenizer), terminator, trailer, added_ending, has_system, control, tuple(stops))
-
-
-def for_many(style: Style) -> Style:
-    """It renders the same, and is quicker over many chats."""
-    return replace(style, frames=Frames(style.tokenizer, functools.partial(_apply, style.tokenizer, tools=None)))
-
-
-def stop_ids(tokenizer: Any) -> list[int]:
-    """The token that ends an assistant turn, then EOS if that is another, and any other that ends a turn."""
-    return tokenizer.convert_tokens_to_ids(list(find_style(tokenizer).stops))
-
-
-def control_ids(tokenizer: Any) -> list[int]:
-    """Of the added tokens that the template writes around a question and its answer."""
-    sample = _sample(tokenizer)
-    used = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in sample}
-    return sorted(used | {stop_ids(tokenizer)[0]})
-
-
-def render(style: Style, chat: Chat, options: dict[str, Any], generation_prompt: bool = False) -> str:
-    """`options` are the tools and the template's arguments. A finished chat ends where its last turn does."""
-    if not style.has_system and len(chat) > 1 and chat[0]["role"] == "system":
-        chat = [chat[1] | {"content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}, *chat[2:]]
-    quick = style.frames(chat, generation_prompt) if style.frames and options == {"tools": None} else None
-    text = (quick or _apply(style.tokenizer, chat, generation_prompt, **options)).replace(SEAM, "")
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise Unusable("it holds half of a Unicode surrogate pair")
-    return text if generation_prompt else text.removesuffix(style.trailer)
-
-
-def render_prompt(style: Style, chat: Chat, options: dict[str, Any]) -> str:
-    """Up to where the model writes: a new turn, or the end of one that is begun."""
-    if not chat[-1].get("prefix"):
-        return render(style, chat, options, generation_prompt=True)
-    begun = chat[-1]["content"]
-    text, found, _ = render(style, [*chat[:-1], chat[-1] | {"content": begun + MARK}], options).partition(MARK)
-    if "<think>" in begun and ("</think>" not in begun or "<think>" not in text):  # no template writes open reasoning
-        return re.sub(r"<think>\s*\Z", "", render(style, chat[:-1], options, generation_prompt=True)) + begun
-    if not found:
-        raise Unusable("the chat template leaves out the begun answer; give another with --chat-template")
-    return text
-
-
-def _calls_for(results: Chat) -> dict[str, Any]:
-    """A stand-in for the turn that called these tools, since some templates take a result's name from its call."""
-    results = [each for each in results if each["role"] == "tool"] or [{}]
-    calls: list[dict[str, Any]] = [
-        _CALL | {"id": each.get("tool_call_id", _CALL["id"]), "function": {"name": each.get("name", "tool")}}
-        for each in results
-    ]
-    for call in calls:
-        call["function"]["arguments"] = {"text": MARK if call is calls[-1] else ""}
-    return ANSWER | {"content": "", "tool_calls": calls}
-
-
-def between_turns(style: Style, messages: Chat, options: dict[str, Any], after_calls: bool = False) -> str:
-    """What the template writes after an assistant's text: its ending, `messages`, and the next turn's opening."""
-    reason = Unusable(f"the chat template leaves out the text of a {messages[0]['role']} message; try the role user")
-    calling = [_calls_for(messages), _calls_for(messages[:1])]  # some write a result only after a call, or allow one
-    for turn in [*calling, ANSWER] if after_calls else [ANSWER, *calling]:
-        try:
-            text = _apply(style.tokenizer, [_QUESTION, turn, *messages], True, **options).partition(MARK)[2]
-            if turn is not ANSWER:  # it starts with the rest of the call
-                rest = _apply(style.tokenizer, [_QUESTION, turn], **options).partition(MARK)[2]
-                end = len(os.path.commonprefix([rest, text]))
-                text = text[min([end, *(text.index(stop) for stop in style.stops if stop in text)]) :]
-        except Unusable as refusal:
-            reason = refusal
-            continue
-        if all(holds(text, message["content"]) for message in messages):
-            return text
-    raise reason
+def added_bos(tokenizer: Any) -> list[int]:
+    return [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
 
 
 def holds(text: str, part: str) -> bool:
@@ -252,3 +100,200 @@ def holds(text: str, part: str) -> bool:
     spellings = (part, json.dumps(part), json.dumps(part, ensure_ascii=False), repr(part))
     bare, *others = (re.sub(r"[\s\"'\\]", "", each) for each in (text, *spellings))
     return any(other in bare for other in others)
+
+
+def _starts_of(tokens: Iterable[str]) -> re.Pattern:
+    tokens = [token for token in (*tokens, SEAM) if len(token.strip()) > 1]
+    firsts = re.escape("".join({token[0] for token in tokens}))  # which the search skips ahead to
+    return re.compile(f"[{firsts}](?<=(?={'|'.join(map(re.escape, tokens))}).)", re.DOTALL)
+
+
+def _seam(match: re.Match) -> str:
+    return match[0] + SEAM
+
+
+class Text:
+    """Between text and ids, such that only a template can write the control tokens around a turn."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self.bos, self._anchor = tokenizer, added_bos(tokenizer), tokenizer.eos_token or ""
+
+    @functools.cached_property
+    def control(self) -> list[str]:
+        """Special tokens, and added ones that the template writes or that look like tags, as DeepSeek's roles do."""
+        written, added = every_sample(self.tokenizer), self.tokenizer.added_tokens_decoder.values()
+        return [x.content for x in added if x.special or x.content in written or re.fullmatch(TAG, x.content)]
+
+    @functools.cached_property
+    def _patterns(self) -> tuple[re.Pattern, re.Pattern]:
+        """For anyone's text, and for the assistant's, which may hold the marks of reasoning and of calls."""
+        attempt = functools.partial(_try, self.tokenizer)
+        before, _, result = attempt(QUESTION, _CALLING, _RESULT).rpartition(MARK)
+        call = attempt(QUESTION, _CALLING).rpartition(MARK)[2]
+        around = attempt(QUESTION, _ANSWER, QUESTION) + attempt(new_turn("system", "Hi"), QUESTION)
+        around += result[len(os.path.commonprefix([call, result])) :]
+        ends = {*self.tokenizer.special_tokens_map.values(), *getattr(self, "stops", ())}
+        frame = [token for token in self.control if (token in around or token in ends) and "think>" not in token]
+        return _starts_of(self.control), _starts_of(frame)
+
+    def quoted(self, value: Any) -> Any:
+        """With a seam in each control token that its texts spell. A template is given nothing but JSON's types."""
+        if isinstance(value, dict):
+            return {self.quoted(name): self.quoted(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.quoted(each) for each in value]
+        return value if value is None or type(value) in (bool, int, float) else self._patterns[0].sub(_seam, str(value))
+
+    def quoted_answer(self, text: str) -> str:
+        return GAP.join(
+            [self._patterns[1 - place % 2].sub(_seam, piece) for place, piece in enumerate(text.split(GAP))]
+        )
+
+    def quoted_chat(self, chat: Chat) -> Chat:
+        """Every chat goes through this, once, on its way to the template."""
+        quoted = []
+        for turn in with_results_paired(chat):
+            quote = self.quoted_answer if turn["role"] == "assistant" else self.quoted
+            if len(turn) > 2:
+                turn = self.quoted({name: x for name, x in turn.items() if name != "content"}) | {
+                    "content": turn["content"]
+                }
+                reasoning = "\n\n".join(dict.fromkeys(turn[name] for name in REASONING if turn.get(name)))
+                turn |= dict.fromkeys(REASONING if reasoning else (), reasoning)  # each template reads one of these
+            quoted.append(
+                turn | {"content": quote(turn["content"])} if self._patterns[0].search(turn["content"]) else turn
+            )
+        return quoted
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def ids(self, text: str, after_token: bool = False) -> list[int]:
+        """Some tokenizers put a space before a text's start, so all but the start is read after a token."""
+        first, *others = (SEAM * after_token + text).replace(GAP, SEAM).split(SEAM)
+        ids = self._ids(first) if first else []
+        for piece in others:
+            ids += self._ids(self._anchor + piece)[bool(self._anchor) :]
+        return ids
+
+
+class Style(Text):
+    """A template that can teach and be sampled from."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        ending, vocabulary = plain_sample(tokenizer).rpartition(MARK)[2], tokenizer.get_added_vocab()
+        added = [token for token in vocabulary if token.strip() and token in ending]
+        thought = _try(tokenizer, QUESTION, _ANSWER | _THINKING).partition(SEAM)[2].rpartition(MARK)[0]
+        added = [token for token in added if token not in thought] or added  # what ends the reasoning ends no turn
+        self.terminator: str = min(added, key=lambda x: (ending.index(x), -len(x)), default=tokenizer.eos_token)
+        self.trailer = ending.partition(self.terminator)[2] if added else ending  # written after the last turn
+        # Some templates end a turn of tool calls with a token of its own: one that closes the turn, and not each call.
+        calls = _try(tokenizer, QUESTION, _CALLING | {"tool_calls": [_CALL, _CALL]}).partition(MARK)[2].rstrip()
+        closers = [x for x in vocabulary if self.terminator not in calls and calls.endswith(x) and calls.count(x) == 1]
+        own = [token for token, number in vocabulary.items() if number in getattr(tokenizer, "checkpoint_stops", ())]
+        self.stops = tuple(dict.fromkeys([self.terminator, tokenizer.eos_token, *closers, *sorted(own)]))
+        self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(self.stops))
+        self._eats_spaces = tokenizer.added_tokens_decoder[self.stop_ids[0]].lstrip
+        self._remembered = functools.lru_cache(1024)(lambda text: array("i", self.encode(text).ids))
+        self.has_reasoning = SEAM in "".join(
+            _try(tokenizer, QUESTION, x | _THINKING, enable_thinking=True) for x in (_ANSWER, _CALLING)
+        )
+        self._has_system = "Be brief" in _try(tokenizer, new_turn("system", "Be brief"), QUESTION, _ANSWER)
+        self._has_tools = _SCHEMA["name"] in _try(tokenizer, QUESTION, opens=True, tools=_TOOLS)
+
+    def encode(self, text: str, offsets: bool = False) -> Any:
+        """Straight from the backend: transformers' own call takes longer than a short text's tokens do."""
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise Unusable("it holds half of a Unicode surrogate pair")
+        backend = self.tokenizer.backend_tokenizer
+        backend.encode_special_tokens = False
+        return (backend.encode_batch if offsets else backend.encode_batch_fast)([text], add_special_tokens=False)[0]
+
+    def _ids(self, text: str) -> list[int]:
+        """No token crosses a terminator, so what the turns of a chat or the rows of a file repeat is tokenised once."""
+        first, *others = [text] if self._eats_spaces else text.split(self.terminator)
+        ids = list(self._remembered(first))
+        for stretch in others:
+            ids += self._remembered(self.terminator + stretch)
+        return ids
+
+    @functools.cached_property
+    def arguments(self) -> set[str]:
+        """The names that the template reads and is not given by transformers, but for its own variables."""
+        source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", self.tokenizer.get_chat_template())
+        names = jinja2.meta.find_undeclared_variables(
+            jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+        )
+        own = set(re.findall(r"set\s+(\w+)", source)) - set(
+            re.findall(r"(\w+)(?: is \w* ?defined|\s*\|\s*default)", source)
+        )
+        return names - own - {"messages", "tools", "add_generation_prompt", *self.tokenizer.special_tokens_map}
+
+    def render(self, chat: Chat, options: dict[str, Any], opens: bool = False) -> str:
+        """Where a template has no place for them, tools join the system prompt, and that joins the first question."""
+        if options.get("tools") and not self._has_tools:
+            system, rest = ([chat[0]["content"]], chat[1:]) if chat[0]["role"] == "system" else ([], chat)
+            tools = f"Tools: {json.dumps(options['tools'], ensure_ascii=False, default=str)}"
+            chat = [new_turn("system", "\n\n".join([*system, tools])), *rest]
+        if not self._has_system and len(chat) > 1 and chat[0]["role"] == "system":
+            chat = [chat[1] | {"content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}, *chat[2:]]
+        text = apply(self.tokenizer, chat, options, opens)
+        return text if opens else text.removesuffix(self.trailer)
+
+    def prompt(self, chat: Chat, options: dict[str, Any]) -> str:
+        """What a model is asked, in training and in sampling: up to a new turn, or to the end of one that is begun."""
+        if not chat[-1].get("prefix"):
+            return self.render(chat, options, opens=True)
+        begun = chat[-1]["content"]
+        text, found, _ = self.render([*chat[:-1], chat[-1] | {"content": begun + MARK}], options).partition(MARK)
+        if "<think>" in begun and ("</think>" not in begun or "<think>" not in text):  # no template writes it open
+            return re.sub(r"<think>\s*\Z", "", self.render(chat[:-1], options, opens=True)) + begun
+        if not found:
+            raise Unusable("the chat template leaves out the begun answer; give another with --chat-template")
+        return text
+
+    def between_turns(self, messages: Chat, options: dict[str, Any], after_calls: bool = False) -> str:
+        """What the template writes after an assistant's text: its ending, `messages`, and the next turn's opening."""
+        reason = Unusable(
+            f"the chat template leaves out the text of a {messages[0]['role']} message; try the role user"
+        )
+        calling = [
+            _calls_for(messages),
+            _calls_for(messages[:1]),
+        ]  # some write a result only after a call, or allow one
+        for turn in [*calling, _ANSWER] if after_calls else [_ANSWER, *calling]:
+            try:
+                text = apply(self.tokenizer, [QUESTION, turn, *messages], options, True).partition(MARK)[2]
+                if turn is not _ANSWER:  # it starts with the rest of the call
+                    rest = apply(self.tokenizer, [QUESTION, turn], options).partition(MARK)[2]
+                    end = len(os.path.commonprefix([rest, text]))
+                    text = text[min([end, *(text.index(stop) for stop in self.stops if stop in text)]) :]
+            except Unusable as refusal:
+                reason = refusal
+                continue
+            if all(holds(text, message["content"]) for message in messages):
+                return text
+        raise reason
+
+
+def _calls_for(results: Chat) -> dict[str, Any]:
+    """A stand-in for the turn that called these tools, since some templates take a result's name from its call."""
+    calls: list[dict[str, Any]] = []
+    for result in [each for each in results if each["role"] == "tool"] or [{}]:
+        function = {"name": result.get("name", "tool"), "arguments": {"text": ""}}
+        calls.append(_CALL | {"id": result.get("tool_call_id", _CALL["id"]), "function": function})
+    calls[-1]["function"]["arguments"]["text"] = MARK
+    return _CALLING | {"tool_calls": calls}
+
+
+def stop_ids(tokenizer: Any) -> list[int]:
+    """The token that ends an assistant turn, then EOS if that is another, and any other that ends a turn."""
+    return Style(tokenizer).stop_ids
+
+
+def control_ids(tokenizer: Any) -> list[int]:
+    """Of the added tokens that the template writes."""
+    written = every_sample(tokenizer)
+    used = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in written}
+    return sorted(used | {stop_ids(tokenizer)[0]})

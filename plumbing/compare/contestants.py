@@ -90,7 +90,8 @@ def prepare(
         style = repr((tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map))
         style += repr((tokenizer.prompting, tokenizer.is_for_chats))
         if style not in read:
-            read[style] = data.load_all_prompts(inputs, tokenizer, prompt_length, seed, True, additions(tokenizer))
+            how = tokenizer, prompt_length, seed
+            read[style], _ = data.load(inputs, *how, answers=0, shared=True, additions=additions(tokenizer))
         prompts = read[style]
         if entrants and not np.array_equal(prompts.prompt_hashes, entrants[0].prompts.prompt_hashes):
             raise UserError(

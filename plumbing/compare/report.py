@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from plumbing import chat, disk, launch, plot, rewards
+from plumbing import disk, launch, plot, rewards
 from plumbing.chat import messages
 from plumbing.compare.contestants import Contestant
 from plumbing.console import UserError, say, warn
-from plumbing.data import layouts
+from plumbing.data.columns import template_options
 from plumbing.flags import dashed
 from plumbing.launch import user_code
 from plumbing.rewards import functions
@@ -74,10 +74,10 @@ def _line(model: str, sample: Mapping[str, Any]) -> dict[str, Any]:
 def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str, Any]) -> dict[str, Any]:
     pair = {"prompt": best["prompt"]}
     for side, sample in (("chosen", best), ("rejected", worst)):
-        pair[side] = messages.renderable(chat.as_answer(best["prompt"], turns.answer(sample)))
+        pair[side] = messages.renderable(messages.as_answer(best["prompt"], turns.answer(sample)))
         if gaps := turns.inline_places(sample.get("messages", [])):
             pair[f"{side}_gaps"] = gaps
-    options = layouts.template_options(dict(record))
+    options = template_options(dict(record))
     given = {"tools": options.pop("tools", None), "chat_template_kwargs": options}
     return pair | {name: value for name, value in given.items() if value}
 

@@ -1,6 +1,7 @@
 """Load transformers models on the host, with LoRA or frozen layers, and refuse those that cannot work."""
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -19,7 +20,7 @@ from transformers.activations import NewGELUActivation
 import common
 from fastpath.paths import Paths, WithPaths, blocks
 from fastpath.positions import max_positions, stated_positions
-from plumbing.chat import templates
+from plumbing.chat import templates, tokenizers
 from plumbing.console import UserError, say, say_once, warn
 from plumbing.flags import Count, Fixed, MayChange, Model, Needs, Positive
 from plumbing.models import adapters, families, probe, quantize, token_rows
@@ -53,6 +54,8 @@ class ModelArgs:
     """Hold the frozen linear layers of every model in this many bits. Training then needs --lora-rank."""
     train_template_tokens: Fixed[bool] = True
     """Where the embeddings are frozen, still train the rows of a template's tokens that the model does not know."""
+    all_template_tokens: Fixed[bool] = True
+    """Add every control token of a --chat-template to the tokenizer, and not only those of a plain chat."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -99,7 +102,7 @@ def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
     if chat_template and tokenizer.prompting.get("prompt_format") == "raw":  # which would leave that template unused
         del tokenizer.prompting["prompt_format"]
     known = len(tokenizer)
-    tokenizer.has_grown = len(_with_template(tokenizer, chat_template, args.trust_remote_code)) > known
+    tokenizer.has_grown = len(_with_template(tokenizer, chat_template, args)) > known
     return tokenizer
 
 
@@ -148,14 +151,17 @@ def check_files(name: str) -> None:
 
 def _own_tokenizer(name: str, trust_remote_code: bool) -> Any:
     if found := model_names.checkpoint(name):
-        return _with_template(_own_tokenizer(found.start, trust_remote_code), found.chat_template, trust_remote_code)
+        all_tokens = found.settings.get("all_template_tokens", False)
+        args = ModelArgs(name, trust_remote_code=trust_remote_code, all_template_tokens=all_tokens)
+        return _with_template(_own_tokenizer(found.start, trust_remote_code), found.chat_template, args)
     source = tokenizer_source(name)
-    return templates.load_tokenizer(repository(source), None, trust_remote_code, commit(source))
+    return tokenizers.load(repository(source), trust_remote_code, commit(source))
 
 
-def _with_template(tokenizer: Any, chat_template: str | None, trust_remote_code: bool) -> Any:
+def _with_template(tokenizer: Any, chat_template: str | None, args: ModelArgs) -> Any:
     if chat_template is not None:
-        templates.set_template(tokenizer, chat_template, lambda lender: stored_tokenizer(lender, trust_remote_code))
+        lender = functools.partial(stored_tokenizer, trust_remote_code=args.trust_remote_code)
+        tokenizers.set_template(tokenizer, chat_template, lender, args.all_template_tokens)
     return tokenizer
 
 
@@ -164,7 +170,7 @@ def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     if model_names.checkpoint(name):
         return _own_tokenizer(name, trust_remote_code)
     source = tokenizer_source(name)
-    return templates.saved_tokenizer(repository(source), trust_remote_code, commit(source))
+    return tokenizers.saved(repository(source), trust_remote_code, commit(source))
 
 
 def fit_length(args: ModelArgs, max_length: int | None) -> int:

@@ -2,10 +2,10 @@
 
 import functools
 import math
-import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,17 +17,17 @@ from fastpath.dealing import padded_groups
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import max_positions, steady_positions
 from fastpath.trunk import hidden_states
-from plumbing import chat, launch, models
-from plumbing.chat import messages, templates
+from plumbing import launch, models
+from plumbing.chat import messages, templates, tokenizers
+from plumbing.chat.encoding import TooLong
 from plumbing.console import UserError, say, say_once, warn
-from plumbing.data import layouts
+from plumbing.data.columns import template_options
 from plumbing.launch import user_code
 from plumbing.models import probe, quantize
-from plumbing.rewards import functions, shared_base
+from plumbing.rewards import functions, reading, shared_base
 from plumbing.rewards.logs import Logs, merged
+from plumbing.rewards.reading import Input as Input
 from plumbing.storage import model_names
-
-Input = Literal["auto", "joined", "pair", "completion"]
 
 
 class Classifier(WithPaths):
@@ -65,6 +65,7 @@ class Reward:
     mean: float | None = None  # of the scores of a model that reward.py trained; None for all others
     source: str = ""  # a model's name or folder
     guest: shared_base.Guest | None = None  # in place of `model`, for an adapter on the policy's base
+    adds_eos: bool = False  # to raw text, for a classifier that was trained so elsewhere
 
     @property
     def paths(self) -> Paths | None:
@@ -203,12 +204,15 @@ def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits
     if (mean := _adapter_mean(name)) is None:
         mean = getattr(lm.config, "score_mean", None)
     tokenizer = models.stored_tokenizer(name, trust_remote_code)
-    if tokenizer.is_fast and (fault := templates.round_trip_fault(tokenizer, name)):
+    if tokenizer.is_fast and (fault := tokenizers.round_trip_fault(tokenizer, name)):
         warn(fault)  # a reward decodes nothing, so it may yet be right
     model = Classifier(lm, _find_label(lm.config, name, label), reads_last_token=mean is not None)
     if mean is not None:
         say(probe.choose_paths(model, _longest_text(lm, tokenizer), name, dtype))
-    return replace(reward, model=model, tokenizer=tokenizer, mean=mean)
+    adds_eos = mean is None and reward.input == "auto" and reading.was_trained_with_eos(name)
+    if reward.input == "joined-eos" and tokenizer.eos_token is None:
+        raise UserError(f"--reward-inputs joined-eos: {name} has no EOS token; use joined")
+    return replace(reward, model=model, tokenizer=tokenizer, mean=mean, adds_eos=adds_eos)
 
 
 def load_beside(
@@ -242,62 +246,31 @@ def can_be_critic(reward: Reward, policy: common.Policy, tokenizer: Any, max_len
     )
 
 
-def _as_texts(reward: Reward, prompt: Any, answer: Any) -> tuple[str, str]:
-    """What is read before the completion, and the completion, with no template."""
-    is_chat = not isinstance(prompt, str)
-    text, completion = ("\n\n".join(m.get("content") or "" for m in x) if is_chat else x for x in (prompt, answer))
-    return "" if reward.input == "completion" else text, completion
-
-
-def _encode_foreign(
-    reward: Reward, prompt: Any, answer: Any, template_options: dict[str, Any], limit: int
-) -> dict[str, list[int]] | None:
-    """For a classifier that was trained elsewhere. The prompt may lose its start. None if the answer does not fit."""
-    tokenizer, is_chat = reward.tokenizer, not isinstance(prompt, str)
-    is_rendered = is_chat and reward.input == "auto" and bool(tokenizer.chat_template)
-    is_pair = not is_rendered and (reward.input == "pair" or (is_chat and reward.input == "auto"))
-    if is_rendered:
-        render = functools.partial(tokenizer.apply_chat_template, tokenize=False, **template_options)
-        whole = render([*prompt, *answer])
-        text = os.path.commonprefix([render(prompt), whole])
-        completion = whole[len(text) :]
-    else:
-        text, completion = _as_texts(reward, prompt, answer)
-        whole = text + "\n\n" * (is_chat and reward.input != "completion") + completion
-    room = limit - bool(text) - (0 if is_rendered else tokenizer.num_special_tokens_to_add(is_pair))
-    if len(tokenizer.encode(completion, add_special_tokens=False, verbose=False)) > room:
-        return None
-    tokenizer.truncation_side = "left"
-    texts = ([text], [completion]) if is_pair else ([whole],)
-    options = {"truncation": "only_first", "max_length": limit, "return_attention_mask": False}
-    return {key: rows[0] for key, rows in tokenizer(*texts, add_special_tokens=not is_rendered, **options).items()}
-
-
 def _score_with_model(
-    reward: Reward,
-    model: Any,
-    records: Sequence[dict[str, Any]],
-    answers: list[Any],
+    reward: Reward, model: Any, records: Sequence[dict[str, Any]], answers: list[Any], step: int | None
 ) -> dict[int, float]:
-    """This rank's scores, by episode. An answer that the model cannot read whole has none on any rank."""
-    limit = _longest_text(model.lm, reward.tokenizer)
-    prompts, options = [record["prompt"] for record in records], list(map(layouts.template_options, records))
+    """This rank's scores, by episode. An episode that the model cannot read whole has none on any rank."""
     if reward.mean is None:
-        encoded = (_encode_foreign(reward, *row, limit) for row in zip(prompts, answers, options))
-        rows = {number: row for number, row in enumerate(encoded) if row is not None}
-        numbers, scored = list(rows), _score_padded(model, list(rows.values())) if rows else {}
-        return {numbers[place]: score for place, score in scored.items()}
-    if reward.input != "auto":  # as raw text. To a causal model, a pair is two texts joined.
-        pairs = [_as_texts(reward, prompt, answer) for prompt, answer in zip(prompts, answers)]
-        prompts = [text + "\n\n" * (bool(text) and not isinstance(p, str)) for (text, _), p in zip(pairs, prompts)]
-        answers = [completion for _, completion in pairs]
-    tokenised = chat.encode_answers(reward.tokenizer, prompts, answers, limit, options)
-    if not (texts := {number: np.array(ids) for number, ids in enumerate(tokenised) if ids}):
-        return {}
-    numbers, examples = list(texts), [common.Example(ids[:1], (ids[1:],)) for ids in texts.values()]
-    found = [(batch.examples, model(batch)) for batch in common.micro_batches([model], examples)]
-    places, scores = map(torch.cat, zip(*found))
-    return {numbers[place]: score for place, score in zip(places.tolist(), scores.tolist())}
+        read: Any = functools.partial(reading.foreign, templates.Text(reward.tokenizer), reward.input, reward.adds_eos)
+    else:
+        read = functools.partial(reading.ours, templates.Style(reward.tokenizer), reward.input)
+    limit, rows, unread = _longest_text(model.lm, reward.tokenizer), {}, Counter[str]()
+    for number, (record, answer) in enumerate(zip(records, answers)):
+        try:
+            rows[number] = read(record["prompt"], answer, template_options(record), limit)
+        except messages.Unusable as reason:
+            unread[f"{reason}" + "; lower --max-new-tokens" * isinstance(reason, TooLong)] += 1
+    for cause, count in unread.items():
+        warn(f"{_title(reward, step)} cannot read {count} episodes with their prompts: {cause}")
+    if reward.mean is None or not rows:
+        scored = _score_padded(model, list(rows.values())) if rows else {}
+    else:
+        examples = [common.Example(np.array(ids[:1]), (np.array(ids[1:]),)) for ids in rows.values()]
+        found = [(batch.examples, model(batch)) for batch in common.micro_batches([model], examples)]
+        places, scores = map(torch.cat, zip(*found))
+        scored = dict(zip(places.tolist(), scores.tolist()))
+    numbers = list(rows)
+    return {numbers[place]: score for place, score in scored.items()}
 
 
 def _score_padded(model: Classifier, rows: list[dict[str, list[int]]]) -> dict[int, float]:
@@ -390,21 +363,15 @@ def conclude(
 ) -> Verdict:
     """Add the models' scores to those of every rank's functions. A model may be sharded, so all run it together."""
     prompts = [record["prompt"] for record in records]
-    answers = [messages.renderable(answer) for answer in map(chat.as_answer, prompts, completions)]
+    answers = [messages.renderable(answer) for answer in map(messages.as_answer, prompts, completions)]
     table: list[list[float | None]] = []
     is_read = np.ones(len(prompts), bool)  # by every model. A sum that lacked one's score could be the highest.
     for number, reward in enumerate(rewards):
         if model := reward.guest or reward.model:
-            try:
-                mine = _score_with_model(reward, model, records, answers)
-            except UserError as error:  # from the texts, which every rank encodes
-                raise user_code.Failure(f"{_title(reward, step)} {error}") from None
+            mine = _score_with_model(reward, model, records, answers, step)
             scores = {i: value for part in launch.gather(mine) for i, value in part.items()}
             table.append([scores.get(i) for i in range(len(prompts))])
             is_read &= [i in scores for i in range(len(prompts))]
-            if unread := len(prompts) - len(scores):
-                limit = _longest_text(model.lm, reward.tokenizer)
-                warn(f"{unread} answers do not fit the {limit} tokens of {reward.name}: lower --max-new-tokens")
         else:
             table.append([value for share in shares for value in share.scores[number]])
         for prompt, value in zip(prompts, table[-1]):

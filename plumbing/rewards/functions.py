@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from plumbing import chat
 from plumbing.chat import messages
 from plumbing.console import UserError
 from plumbing.launch import user_code
@@ -85,7 +84,7 @@ def call(name: str, function: Any, inputs: Inputs, step: int | None, logs: Logs,
     columns: dict[str, list[Any]]
     columns = {column: [record.get(column) for record in inputs.records] for column in set().union(*inputs.records)}
     columns["prompts"] = columns.pop("prompt")
-    columns["completions"] = list(map(chat.as_answer, columns["prompts"], inputs.completions))
+    columns["completions"] = list(map(messages.as_answer, columns["prompts"], inputs.completions))
     arguments: dict[str, Any] = {column: list(map(copy.deepcopy, values)) for column, values in columns.items()}
     arguments["completion_ids"] = [ids.tolist() for ids in inputs.ids]
     arguments["trainer_state"] = types.SimpleNamespace(global_step=max((step or 0) - 1, 0))

@@ -13,7 +13,7 @@ import common
 from fastpath.decoding import Draws
 from plumbing import data, launch, models, rewards, runs
 from plumbing.console import UserError, say, say_once
-from plumbing.data import layouts
+from plumbing.data.columns import template_options
 from plumbing.launch import user_code
 from plumbing.models import probe, sampling
 from plumbing.rollouts import environments, playing, turns, vllm_sampler
@@ -59,7 +59,7 @@ def _seeds(uniforms: Uniforms, episodes: Sequence[int]) -> list[int]:
 
 
 def additions(args: EpisodeArgs, tokenizer: Any, max_new_tokens: int) -> data.Additions:
-    """What the environment adds to the prompts, for `data.load_prompts`. Calls that cannot be read are refused."""
+    """What the environment adds to the prompts, for `data.load`. Calls that cannot be read are refused."""
     environment, writer = Environment(args), _writer(tokenizer, (), args)
     if environment.schemas:
         say(f"tools: {', '.join(environment.tool_names)}. Calls are read as: {writer.parser.name}")
@@ -101,7 +101,7 @@ def generate(
     prompts, records = [dataset[row].prompt for row in rows], [dataset.record(row) for row in rows]
     count, width, group_size = len(uniforms), uniforms.width, len(uniforms) // len(prompts)
     environment, writer = Environment(episode), _writer(tokenizer, models.stop_ids(policy.lm, tokenizer), episode)
-    if environment.schemas and "tools" not in layouts.template_options(records[0]):
+    if environment.schemas and "tools" not in template_options(records[0]):
         raise UserError("the prompts lack the tools: this script must read them with `sampler.load_prompts`")
     if not (uses_vllm := episode.sampler == "vllm"):
         probe.confirm_sampler(policy, compile)

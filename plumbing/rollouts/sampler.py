@@ -59,7 +59,9 @@ class Sampler:
         loader, new_tokens = self._loader, self._args.max_new_tokens
         room = sampling.prompt_room(loader.max_length, new_tokens)
         tools = generating.additions(self._own, loader.tokenizer, new_tokens)
-        train, held_out = data.load_prompts(loader.inputs, loader.tokenizer, room, self._args.seed, True, tools)
+        train, held_out = data.load(
+            loader.inputs, loader.tokenizer, room, self._args.seed, 0, shared=True, additions=tools
+        )
         loader.expect(train, held_out, new_tokens)
         return train, held_out
 

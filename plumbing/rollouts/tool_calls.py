@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.chat import templates
+from plumbing.chat.messages import Unusable
 from plumbing.console import UserError, warn_once
 
 _PREFIX = 64  # tokens before a turn: enough for all that a chat template opens it with
@@ -95,10 +96,10 @@ def _reads_back(parser: Parser, style: templates.Style) -> bool:
     """Does it find the call that the chat template writes?"""
     question, options = {"role": "user", "content": "Hi"}, {"tools": [{"type": "function", "function": _TRIAL_SCHEMA}]}
     turn = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _TRIAL}]}
-    with contextlib.suppress(ValueError, templates.Unusable):
-        texts = [templates.render(style, [question], options, True), templates.render(style, [question, turn], options)]
+    with contextlib.suppress(ValueError, Unusable):
+        texts = [style.render([question], options, True), style.render([question, turn], options)]
         prompt, whole = style.tokenizer(texts, add_special_tokens=False)["input_ids"]
-        start, stops = len(os.path.commonprefix([prompt, whole])), style.tokenizer.convert_tokens_to_ids(style.stops)
+        start, stops = len(os.path.commonprefix([prompt, whole])), style.stop_ids
         message = parser(whole[:start], [token for token in whole[start:] if token not in stops], options["tools"])
         return [call["function"] for call in message.get("tool_calls", ())] == [_TRIAL]
     return False

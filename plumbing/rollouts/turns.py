@@ -8,7 +8,6 @@ import bisect
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,14 +18,13 @@ from plumbing.chat import templates
 from plumbing.chat.messages import Chat, Unusable
 from plumbing.chat.templates import SEAM
 from plumbing.console import UserError
-from plumbing.data import layouts
-from plumbing.data.store import TEMPLATE_KWARGS
+from plumbing.data.columns import TEMPLATE_KWARGS, template_options
 from plumbing.models import sampling
 from plumbing.rollouts import tool_calls
 
 _NEWEST = 16  # tokens: more than a sampler draws between two questions
 _MARGIN = 2  # tokens before an observation, which could merge with its start
-_HERE = "Qx7here7xQ"  # a mark that rendering leaves in
+_HERE = "Qx7here7xQ"  # stands in for an observation
 
 
 @dataclass
@@ -121,21 +119,25 @@ class Writer:
 
     @functools.cached_property
     def _style(self) -> templates.Style:
-        return templates.find_style(self._tokenizer)
+        return templates.Style(self._tokenizer)
 
     @functools.cached_property
     def parser(self) -> tool_calls.Parser:
         return tool_calls.find_parser(self._style, self._response_template)
 
+    def _ids(self, text: str) -> list[int]:
+        return self._style.ids(text, after_token=True)
+
     def _render(self, record: dict[str, Any], observation: str) -> str:
-        prompt, options = observed(record["prompt"], observation), layouts.template_options(record)
-        return templates.render_prompt(self._style, prompt, {"tools": None} | options)  # type: ignore[arg-type]
+        style, prompt = self._style, observed(record["prompt"], observation)
+        return style.prompt(style.quoted_chat(prompt), style.quoted(template_options(record)))  # type: ignore[arg-type]
 
     def _shared(self, record: dict[str, Any], prompt: np.ndarray) -> tuple[int, int]:
         """How many of a chat's tokens its episodes share whatever each observes, and how many characters that is."""
         text, found, _ = self._render(record, _HERE).partition(_HERE)
         if not found:
             raise UserError("the chat template leaves out the last user message, which an observation is added to")
+        text = text.partition(SEAM)[0]
         tokens = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts = [start for start, _ in tokens["offset_mapping"]]
         agreed = len(os.path.commonprefix([tokens["input_ids"][:-_MARGIN], prompt.tolist()]))
@@ -144,11 +146,11 @@ class Writer:
 
     def add_observation(self, transcript: Transcript, observation: str) -> None:
         """The prompt is the same for a whole group. So the observation, and all that follows it, joins the response."""
-        text, record = self._disarmed(observation), transcript.record
+        text, record = self._style.quoted(observation), transcript.record
         if not isinstance(record["prompt"], str):
             kept, start = self._shared(record, transcript.prompt)
             transcript.prompt = transcript.prompt[:kept]
-            text = self._render(record, text.replace(SEAM, _HERE))[start:].replace(_HERE, SEAM)
+            text = self._render(record, observation)[start:]
         transcript.add(self._ids(text), [], sampled=False)
         transcript.record = record | {"prompt": observed(record["prompt"], observation)}
 
@@ -177,7 +179,7 @@ class Writer:
         """And can a call be parsed?"""
         with contextlib.suppress(Unusable, UserError):
             result = {"role": "tool", "content": "Done", "name": _HERE}
-            return _HERE in templates.between_turns(self._style, [result], {}) and bool(self.parser)
+            return _HERE in self._style.between_turns([result], {}) and bool(self.parser)
         return False
 
     def _text(self, before: np.ndarray, ids: np.ndarray) -> str:
@@ -215,7 +217,7 @@ class Writer:
         """Than `limit` tokens. It tokenises only the start, since a whole huge text would take all the memory."""
         text = reply if isinstance(reply, str) else "".join(message.get("content") or "" for message in reply)
         size = 16 * (limit + 8)
-        while size < len(text) and len(self._ids(self._disarmed(text[:size]))) <= 2 * (limit + 8):
+        while size < len(text) and len(self._ids(self._style.quoted(text[:size]))) <= 2 * (limit + 8):
             size *= 2
         return size < len(text)
 
@@ -223,14 +225,14 @@ class Writer:
         """The ids that follow the last turn, and the reply as messages."""
         is_raw, closed = isinstance(transcript.record["prompt"], str), transcript.ids[-1] in self.stop_ids
         if isinstance(reply, str) and (is_raw or not (closed or transcript.was_cut)):
-            return self._ids(self._disarmed(reply)), [{"role": "tool", "content": reply, "inline": True}]
+            return self._ids(self._style.quoted(reply)), [{"role": "tool", "content": reply, "inline": True}]
         if is_raw:
             raise UserError("returned messages, but the prompt is raw text; return text, or give the prompt as a chat")
         messages = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
         options = transcript.record.get(TEMPLATE_KWARGS) or {}
         try:
-            shown, after_calls = self._disarmed(self._named(transcript, messages)), transcript.has_calls
-            ids = self._ids(templates.between_turns(self._style, shown, options, after_calls))
+            shown, after_calls = self._style.quoted(self._named(transcript, messages)), transcript.has_calls
+            ids = self._ids(self._style.between_turns(shown, options, after_calls))
         except Unusable as reason:
             raise UserError(f"returned messages that cannot follow a turn: {reason}") from None
         if closed and ids[0] in (transcript.ids[-1], self.stop_ids[0]):  # the model has closed its turn
@@ -239,20 +241,3 @@ class Writer:
             transcript.closer = ids[0]
             return ids[1:], messages
         return ids, messages
-
-    def _disarmed(self, value: Any) -> Any:
-        """With a seam in each added token, special or not, since DeepSeek's roles are not marked special."""
-        if isinstance(value, dict):
-            return {self._disarmed(name): self._disarmed(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return [self._disarmed(each) for each in value]
-        if not isinstance(value, str):
-            return value
-        found = [token for token in self._tokenizer.get_added_vocab() if len(token.strip()) > 1 and token in value]
-        return re.sub(f"(?={'|'.join(map(re.escape, found))}).", rf"\g<0>{SEAM}", value) if found else value
-
-    def _ids(self, text: str) -> list[int]:
-        """After a token, since some tokenizers put a space before a text's start."""
-        pieces = [self._tokenizer.eos_token + piece for piece in text.split(SEAM)]
-        rows = self._tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for row in rows for token in row[1:]]

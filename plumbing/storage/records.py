@@ -15,7 +15,8 @@ FORMAT = 1  # of args.json, metrics.jsonl and samples.jsonl
 def before_the_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
     """What a run did if its args.json lacks one of these flags, where that is not the flag's default."""
     has_frozen = stored.get("lora_rank") or stored.get("train_top_layers")
-    return {"importance_cap": None, "prompt_format": "raw", "train_template_tokens": not has_frozen}
+    tokens = {"train_template_tokens": not has_frozen, "all_template_tokens": not stored.get("chat_template")}
+    return {"importance_cap": None, "prompt_format": "raw"} | tokens
 
 
 def read_settings(out: Path) -> dict[str, Any] | None:

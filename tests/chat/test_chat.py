@@ -8,18 +8,24 @@ from data_fixtures import (
     REASONING,
     STRICT,
     TOOLS,
+    as_scored,
     chat,
     load,
+    load_demonstrations,
+    load_pairs,
+    load_prompts,
+    load_tokenizer,
     make_tokenizer,
     targets,
     whole,
+    write_jsonl,
 )
 from transformers import AutoTokenizer
 
-from plumbing.chat import encode_answers
-from plumbing.chat.templates import load_tokenizer, stop_ids
+from plumbing.chat.encoding import TooLong
+from plumbing.chat.templates import stop_ids
 from plumbing.console import UserError
-from plumbing.data import load_demonstrations, load_pairs, load_prompts
+from plumbing.data import DataArgs
 
 _TEMPLATES = pytest.mark.parametrize(
     ("template", "end"),
@@ -41,7 +47,7 @@ def test_targets_are_the_assistants_text_and_terminator_in_every_turn(tmp_path, 
     [example] = load(load_demonstrations, tmp_path, rows, tokenizer)
     assert targets(tokenizer, example) == [f"yes{end}", f"say {end} é😀{end}", f"no{end}"]
     assert "Rules" in tokenizer.decode(example.prompt)
-    assert "1 hold the tokenizer's control tokens" in capsys.readouterr().out
+    assert "1 spell a control token" in capsys.readouterr().out
     [example] = load(load_demonstrations, tmp_path, rows, tokenizer, last_turn_only=True)
     assert targets(tokenizer, example) == [f"no{end}"]
 
@@ -70,12 +76,12 @@ def test_a_template_that_hides_old_reasoning_is_taught_a_turn_at_a_time(tmp_path
     assert targets(tokenizer, first) == ["<think>a</think>A1<|im_end|>"]
     assert targets(tokenizer, second) == ["<think>b</think>A2<|im_end|>"]
     assert "assistant\nA1<|im_end|>" in tokenizer.decode(second.prompt)
-    assert "1 are taught a turn at a time" in capsys.readouterr().out
+    assert f"{first.num_tokens} tokens are in extra sequences" in capsys.readouterr().out
 
 
 def test_a_template_that_mixes_turns_up_is_refused(tmp_path):
     tokenizer = make_tokenizer("{{ messages[-1].content | length }}" + CHATML)
-    with pytest.raises(UserError, match="chat template rewrites it"):
+    with pytest.raises(UserError, match="leaves out its own generation prompt"):
         load(load_demonstrations, tmp_path, [{"messages": chat("Q", "Yes")}], tokenizer)
 
 
@@ -90,9 +96,11 @@ def test_a_result_that_the_template_writes_into_the_call_is_no_target(tmp_path):
 
 
 def test_a_row_that_the_template_rejects_is_counted_with_its_words(tmp_path, capsys):
-    rows = [{"messages": chat("Q", "A")}, {"messages": chat("Q") + chat("Q", "A")}]
-    assert len(load(load_demonstrations, tmp_path, rows, make_tokenizer(STRICT))) == 1
+    rows = [{"messages": chat("Q", "A")}] * 9 + [{"messages": chat("Q") + chat("Q", "A")}]
+    assert len(load(load_demonstrations, tmp_path, rows, make_tokenizer(STRICT))) == 9
     assert "1 dropped: the chat template refuses it (take turns)" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"over a tenth of it is unusable: 1 dropped.*take turns.*line 9.*--map"):
+        load(load_demonstrations, tmp_path, rows[1:], make_tokenizer(STRICT))
 
 
 def test_tool_calls_are_targets_and_their_results_are_not(tmp_path):
@@ -144,73 +152,16 @@ def test_a_document_is_scored_from_its_second_token(tmp_path, bos, prompt, targe
     assert (tokenizer.decode(example.prompt), targets(tokenizer, example)) == (prompt, [target])
 
 
-def test_texts_that_differ_from_the_first_character_are_scored_whole(tmp_path, capsys):
+def test_texts_that_differ_from_the_first_character_are_scored_whole(tmp_path):
     tokenizer = make_tokenizer()
     [pair] = load(load_pairs, tmp_path, [{"chosen": "yes", "rejected": "no"}], tokenizer)
     assert len(pair.prompt) == 1 and [targets(tokenizer, pair, side) for side in (0, 1)] == [["yes</s>"], ["no</s>"]]
-    assert "1 have no prompt" in capsys.readouterr().out
 
 
 def test_chats_that_part_early_do_not_score_the_user(tmp_path):
     tokenizer = make_tokenizer()
     [pair] = load(load_pairs, tmp_path, [{"chosen": chat("Q", "A", "Q2", "B"), "rejected": chat("Q", "C")}], tokenizer)
     assert targets(tokenizer, pair) == ["A<|im_end|>", "B<|im_end|>"]
-
-
-def test_a_pair_whose_prompt_the_template_writes_two_ways_is_refused(tmp_path):
-    template = CHATML.replace("m.content", "m.content | upper if loop.first and loop.length > 2 else m.content")
-    row = {"chosen": chat("q", "A", "Q2", "B"), "rejected": chat("q", "C")}
-    with pytest.raises(UserError, match="different prompt for each side"):
-        load(load_pairs, tmp_path, [row], make_tokenizer(template))
-
-
-def test_cutting_keeps_a_difference_and_adds_no_terminator(tmp_path, capsys):
-    tokenizer = make_tokenizer(bos=True)
-    rows = [
-        {"prompt": " one" * 19 + " two", "chosen": " yes", "rejected": " no"},
-        {"prompt": " one", "chosen": " two" * 20 + " yes", "rejected": " two" * 20 + " no"},
-        {"prompt": " one", "chosen": " two" * 20, "rejected": " no"},
-    ]
-    long_prompt, long_answer = load(load_pairs, tmp_path, rows, tokenizer, max_length=16)
-    assert tokenizer.decode(whole(long_prompt)) == "<s>" + " one" * 12 + " two yes</s>"
-    assert [targets(tokenizer, long_answer, side) for side in (0, 1)] == [[" two" * 14], [" no</s>"]]
-    said = capsys.readouterr().out
-    assert "1 cut: lost the start" in said and "1 cut: lost the end" in said and "1 dropped: the two answers" in said
-    with pytest.raises(UserError, match="no rows are left.*limit of 16"):
-        load(load_pairs, tmp_path, rows[1:2], tokenizer, max_length=16)
-
-
-def test_a_long_chat_loses_as_few_middle_turns_as_will_fit(tmp_path):
-    tokenizer, texts = make_tokenizer(), [f"turn {index}" for index in range(12)]
-    for start in range(2, 12, 2):
-        expected = tokenizer.apply_chat_template(
-            chat(*texts[:2], *texts[start:], system="S"), tokenize=False
-        ).removesuffix("\n")
-        limit = len(tokenizer(expected)["input_ids"])
-        [example] = load(load_demonstrations, tmp_path, [{"messages": chat(*texts, system="S")}], tokenizer, limit)
-        assert tokenizer.decode(whole(example)) == expected
-
-
-def test_random_chats_fit_any_limit_and_never_target_the_user(tmp_path):
-    tokenizer = make_tokenizer(REASONING)
-    for seed in range(20):
-        rng = random.Random(seed)
-        lengths = [[rng.randint(1, 20) for _ in range(2 * rng.randint(1, 4))] for _ in range(10)]
-        rows = [{"messages": chat(*("UA"[turn % 2] * size for turn, size in enumerate(row)))} for row in lengths]
-        limit = rng.randint(2, 120)
-        for example in load(load_demonstrations, tmp_path, rows, tokenizer, limit):
-            assert len(example.prompt) >= 1 and len(whole(example)) <= limit
-            assert set("".join(targets(tokenizer, example)).replace("<|im_end|>", "")) == {"A"}
-
-
-@pytest.mark.parametrize("prompt", ["The price is ", chat("one two three", "four", "five", system="S")])
-@pytest.mark.parametrize("limit", [12, 45, 500])
-def test_sampled_answers_are_encoded_as_the_reward_model_saw_pairs(tmp_path, prompt, limit):
-    tokenizer = make_tokenizer(bos=True)
-    [pair] = load(load_pairs, tmp_path, [{"prompt": prompt, "chosen": "$5", "rejected": "$7"}], tokenizer, limit)
-    ids = encode_answers(tokenizer, [prompt] * 3, ["$5", "$7", ""], limit)
-    assert ids[:2] == [whole(pair, 0), whole(pair, 1)]
-    assert ids[2][-1] == ids[0][-1] and len(ids[2]) <= limit
 
 
 @pytest.mark.parametrize("bos", [False, True])
@@ -261,3 +212,62 @@ def test_a_bad_template_is_refused(tmp_path, text, message):
         (tmp_path / "mine.jinja").write_text(text)
     with pytest.raises(UserError, match=message):
         load_tokenizer(str(tmp_path), str(tmp_path / "mine.jinja"))
+
+
+def test_a_prompt_keeps_its_own_tokens_where_the_answer_would_merge_with_it(tmp_path):
+    tokenizer = make_tokenizer(CHATML.replace("}}\n", "}} ").replace("assistant\n", "assistant "))
+    messages = chat("Q", "one", "R", "two")
+    examples = load(load_demonstrations, tmp_path, [{"messages": messages}], tokenizer)
+    prompts = load(load_prompts, tmp_path, [{"prompt": messages[:1]}, {"prompt": messages[:3]}], tokenizer)
+    assert [example.prompt.tolist() for example in examples] == [example.prompt.tolist() for example in prompts]
+    assert [targets(tokenizer, example) for example in examples] == [["one<|im_end|>"], ["two<|im_end|>"]]
+
+
+def test_the_turns_that_fit_are_taught_as_they_happened_and_the_rest_are_counted(tmp_path, capsys):
+    tokenizer, messages = make_tokenizer(), chat(*(f"turn {index}" for index in range(12)), system="S")
+    for kept in range(1, 7):
+        expected = tokenizer.apply_chat_template(messages[: 1 + 2 * kept], tokenize=False).removesuffix("\n")
+        limit = len(tokenizer(expected)["input_ids"])
+        [example] = load(load_demonstrations, tmp_path, [{"messages": messages}], tokenizer, limit + 9)
+        assert tokenizer.decode(whole(example)) == expected
+        assert (f"{6 - kept} turns dropped" in capsys.readouterr().out) == (kept < 6)
+
+
+def test_random_chats_under_any_limit_teach_only_whole_turns_after_whole_prompts(tmp_path):
+    tokenizer = make_tokenizer(REASONING)
+    for seed in range(20):
+        rng = random.Random(seed)
+        lengths = [[rng.randint(1, 20) for _ in range(2 * rng.randint(1, 4))] for _ in range(10)] + [[1, 1]]
+        chats = [chat(*("UA"[turn % 2] * size for turn, size in enumerate(row))) for row in lengths]
+        texts, limit = [tokenizer.apply_chat_template(each, tokenize=False) for each in chats], rng.randint(30, 120)
+        for example in load(load_demonstrations, tmp_path, [{"messages": each} for each in chats], tokenizer, limit):
+            assert len(whole(example)) <= limit and any(x.startswith(tokenizer.decode(whole(example))) for x in texts)
+            assert all(target.lstrip("A") == "<|im_end|>" for target in targets(tokenizer, example))
+
+
+@pytest.mark.parametrize("loader", [load_prompts, load_demonstrations, load_pairs])
+@pytest.mark.parametrize("ask", [str, chat])
+def test_a_row_that_does_not_fit_is_left_out_whole_but_never_most_rows_unasked(tmp_path, capsys, loader, ask):
+    rows = [{"prompt": ask(" one" * size), "chosen": " yes", "rejected": " no"} for size in (1, 99, 99)]
+    assert len(load(loader, tmp_path, rows, make_tokenizer(), max_length=40)) == 1
+    assert "2 left out: it does not fit in 40 tokens" in capsys.readouterr().out
+    with pytest.raises(UserError, match="over a tenth.*does not fit in 40 tokens; set --max-length"):
+        loader(DataArgs((write_jsonl(tmp_path / "a.jsonl", rows),)), make_tokenizer(), 40, 0)
+
+
+def test_only_a_document_loses_its_end(tmp_path, capsys):
+    tokenizer = make_tokenizer()
+    [example] = load(load_demonstrations, tmp_path, [{"text": " one" * 20}], tokenizer, max_length=9)
+    assert tokenizer.decode(whole(example)) == " one" * 9 and "1 documents cut" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no rows are left"):
+        load(load_demonstrations, tmp_path, [{"prompt": "a", "completion": " one" * 20}], tokenizer, max_length=9)
+
+
+@pytest.mark.parametrize("prompt", ["The price is ", chat("one two three", "four", "five", system="S")])
+def test_sampled_answers_are_encoded_as_the_reward_model_saw_pairs(tmp_path, prompt):
+    tokenizer = make_tokenizer(bos=True)
+    [pair] = load(load_pairs, tmp_path, [{"prompt": prompt, "chosen": "$5", "rejected": "$7"}], tokenizer)
+    assert [as_scored(tokenizer, prompt, answer) for answer in ("$5", "$7")] == [whole(pair, 0), whole(pair, 1)]
+    assert as_scored(tokenizer, prompt, "")[-1] == whole(pair)[-1]
+    with pytest.raises(TooLong):
+        as_scored(tokenizer, prompt, "$5", len(whole(pair)) - 1)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import signal
 import weakref
 
@@ -252,7 +253,7 @@ def test_models_whose_templates_drop_different_rows_are_not_compared(tmp_path):
         (tmp_path / word / "chat_template.jinja").write_text(
             f"{{% for m in messages %}}{refusal}{{{{ m.content + eos_token }}}}{{% endfor %}}"
         )
-    rows = write_rows(tmp_path / "d.jsonl", [{"question": word} for word in ("cat", "dog", "cow")])
+    rows = write_rows(tmp_path / "d.jsonl", [{"question": word} for word in ("cat", "dog", *["cow"] * 8)])
     with pytest.raises(UserError, match="not all the same"):
         run("sample", model=folders, data=rows, out=tmp_path / "out")
 
@@ -304,7 +305,7 @@ def test_its_pairs_feed_the_next_round(script, chat, compare, llama, tmp_path, c
         assert [pair["prompt"] for pair in pairs] == [row["prompt"] for row in rows]
         flags = dict(model=model, data=out / "pairs.jsonl", eval_fraction=0, lr=1e-2, out=tmp_path / f"train-{number}")
         model = run(script, **flags) / "model"
-        assert "5 to train on and 0 held out" in capsys.readouterr().out
+        assert re.search("pairs.jsonl.*5 rows read, 5 \\w+ kept", capsys.readouterr().out)
     assert script == "reward" or next(iter(summary(out).values()))["kl"] > 0.1
 
 

@@ -3,11 +3,11 @@ import random
 
 import numpy as np
 import pytest
-from data_fixtures import chat, load, make_tokenizer, write_jsonl
+from data_fixtures import chat, load, load_demonstrations, load_pairs, load_prompts, make_tokenizer, write_jsonl
 from helpers import make_pairs, metrics, run, write_rows
 
 from plumbing.console import UserError
-from plumbing.data import DataArgs, load_demonstrations, load_pairs, load_prompts
+from plumbing.data import DataArgs
 
 _TOKENIZER = make_tokenizer()
 
@@ -27,9 +27,8 @@ def test_held_out_rows_never_share_a_prompt_with_training(tmp_path, loader):
         prompts = [chat(f"Q{rng.randrange(30)}", "A", f"R{rng.randrange(30)}") for _ in range(50)]
         rows = [{"prompt": prompt, "chosen": f"a{n}", "rejected": "b"} for n, prompt in enumerate(prompts)]
         args = DataArgs((write_jsonl(tmp_path / "a.jsonl", rows),), eval_fraction=0.3)
-        train, held = loader(args, _TOKENIZER, 500 if seed % 2 else 35, seed)  # 35 cuts the opening question off
-        assert len(train) + len(held) == 50 and len(held) <= 15
-        assert len(held) >= 13 or seed % 2 == 0
+        train, held = loader(args, _TOKENIZER, 500, seed)
+        assert len(train) + len(held) == 50 and 13 <= len(held) <= 15
         assert not set(_prompts(train)) & set(_prompts(held))
 
 
@@ -114,13 +113,6 @@ def test_a_record_carries_the_source_row_to_reward_functions(tmp_path):
     assert prompts[0].continuations == () and prompts[0].targets is None
 
 
-def test_a_record_holds_the_prompt_after_cutting(tmp_path, capsys):
-    rows = [{"prompt": " one" * 30 + " two"}, {"prompt": chat("Q" * 30, "A", "R")}, {"prompt": chat("Q" * 30)}]
-    prompts = load(load_prompts, tmp_path, rows, make_tokenizer(bos=True), max_length=25)
-    assert [prompts.record(index)["prompt"] for index in range(len(prompts))] == [" one" * 23 + " two", chat("R")]
-    assert "1 dropped: the last question alone is over the limit" in capsys.readouterr().out
-
-
 def test_a_broken_row_names_file_line_and_field(tmp_path):
     with pytest.raises(UserError, match="rows.jsonl, line 2: field 'completion' is missing"):
         load(load_demonstrations, tmp_path, [{"prompt": "a", "completion": "b"}, {"prompt": "a"}], _TOKENIZER)
@@ -132,7 +124,7 @@ def test_a_dry_run_marks_targets_escapes_controls_and_exits(tmp_path, capsys):
         load_demonstrations(DataArgs((path,), dry_run=True), _TOKENIZER, 500, 0)
     said = capsys.readouterr().out
     assert stop.value.code == 0 and "\x1b" not in said and "\\x1b[2J" in said
-    assert "conversation (messages; other columns: id): 1 rows read, 1 demonstrations kept" in said
+    assert "conversation (messages): 1 rows read, 1 demonstrations kept; not read: id\n" in said
     assert "⟦A<|im_end|>⟧\n<|im_start|>user\nR<|im_end|>\n<|im_start|>assistant\n⟦B<|im_end|>⟧" in said
     assert "4 of them ⟦targets⟧" in said
 

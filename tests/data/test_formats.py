@@ -10,8 +10,8 @@ import pytest
 from helpers import PYTHON, ROOT
 
 from plumbing.console import UserError
+from plumbing.data.columns import Columns
 from plumbing.data.formats import open_rows, plain_name
-from plumbing.data.layouts import column_names
 
 _ROWS = [{"prompt": "Café, “quoted”?", "completion": 'two\nlines; "x"'}, {"prompt": "007", "completion": "N/A"}]
 _PIECES = [*"ab ,;|\t\n\"'\\{}[]é😀\u2028\x85\x0c", "null", "N/A", "007", "prompt", "| Input | Output | Text |\n"]
@@ -20,7 +20,7 @@ _PIECES = [*"ab ,;|\t\n\"'\\{}[]é😀\u2028\x85\x0c", "null", "N/A", "007", "pr
 def _read(path, data=None) -> list[dict]:
     if data is not None:
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-    rows = open_rows(str(path), column_names(()), "train")[0]()
+    rows = open_rows(str(path), Columns().known, "train")[0]()
     return [{plain_name(key): value for key, value in row.items()} for _, row in rows]
 
 
@@ -58,9 +58,11 @@ def test_any_json_reads_back_as_written(tmp_path):
         rng = random.Random(seed)
         rows, options = _random_rows(rng), {"indent": rng.choice([None, 2]), "ensure_ascii": rng.random() < 0.5}
         lines = rng.choice(["\n", "\n\n", ""]).join(json.dumps(row, **options) for row in rows)
-        text = rng.choice([lines, json.dumps(rows, **options), json.dumps({"version": 1, "data": rows}, **options)])
+        wrapped = json.dumps({"version": 1, "data": rows}, **options)
+        text, names = rng.choice([lines, json.dumps(rows, **options), wrapped]), ["a.json", "a.csv", "a.txt"]
+        names += ["a.jsonl"] * (text != wrapped)
         text = text.replace("\n", rng.choice(["\n", "\r\n"]))
-        assert _read(tmp_path / rng.choice(["a.json", "a.jsonl", "a.csv", "a.txt"]), _saved(rng, text)) == rows, seed
+        assert _read(tmp_path / rng.choice(names), _saved(rng, text)) == rows, seed
 
 
 def test_damaged_files_give_rows_or_a_message_but_never_a_crash(tmp_path):
@@ -88,9 +90,32 @@ def test_cells_that_look_like_other_things_stay_text(tmp_path):
     assert _read(tmp_path / "a.csv", _table(rows)) == rows
 
 
-def test_windows_1252_is_read_with_a_warning(tmp_path, capsys):
-    assert _read(tmp_path / "a.csv", _table(_ROWS).encode("cp1252")) == _ROWS
-    assert "Windows-1252" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", "Is ¬(q∨p)→(¬q∨¬r) valid?"),
+        ("utf-16-le", "Is it so?"),
+        ("cp1252", "Un café très chaud, s’il vous plaît"),
+        ("cp1251", "Сколько будет дважды два?"),
+        ("gb18030", "今天天气怎么样"),
+    ],
+)
+def test_text_is_read_in_its_encoding_and_json_only_in_unicode(tmp_path, capsys, encoding, text):
+    rows = [{"prompt": text, "completion": "Yes"}] * 20
+    as_json = json.dumps(rows, ensure_ascii=False).encode(encoding)
+    assert _read(tmp_path / "a.csv", _table(rows).encode(encoding)) == rows
+    if encoding.startswith("utf"):
+        assert _read(tmp_path / "a.json", as_json) == rows and not capsys.readouterr().out
+    else:
+        assert f"is read as {encoding}" in capsys.readouterr().out
+        with pytest.raises(UserError, match="must be Unicode"):
+            _read(tmp_path / "a.json", as_json)
+
+
+@pytest.mark.parametrize(("name", "count"), [("a.jsonl", 1), ("a.json", 3)])
+def test_a_row_that_holds_a_list_of_objects_is_still_the_row(tmp_path, name, count):
+    rows = [{"query": "Q", "candidates": [{"text": "A"}, {"text": "B"}]}] * count
+    assert _read(tmp_path / name, "\n".join(map(json.dumps, rows))) == rows
 
 
 def test_a_table_inside_a_cell_is_not_the_header(tmp_path):
@@ -122,7 +147,7 @@ def test_prose_is_never_a_table(tmp_path, text):
         ("a.txt", 'Prompt\nHi, you\n"a ""b"""\n', [{"prompt": "Hi, you"}, {"prompt": 'a "b"'}]),
         ("a.txt", "No.\tQuestion\tIs it good?\n1\tHi\n", [{"no": "1", "question": "Hi", "isitgood": None}]),
         ("a.csv", ",q,kind\n0,Hi,text\n", [{"q": "Hi", "kind": "text"}]),
-        ("a.csv", "Quiz,2024\nquestion,answer\nQ,A\n", [{"question": "Q", "answer": "A"}]),
+        ("a.csv", "Quiz,2024\n\nquestion,answer\nQ,A\n", [{"question": "Q", "answer": "A"}]),
         ("a.csv", "prompt,a,b\nx,question,text\n", [{"prompt": "x", "a": "question", "b": "text"}]),
         ("a.csv", "q,a,b\nx,question,text\ny,z,z\n", [dict(q="x", a="question", b="text"), dict(q="y", a="z", b="z")]),
     ],
@@ -161,7 +186,6 @@ def test_a_text_file_is_one_prompt_a_line(tmp_path):
         ("a.csv", 'Title\nprompt,completion\n"a\nb",c\nd,e,f\n', "line 5: 3 cells under 2 names"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: broken quoting"),
         ("a.csv", "prompt,prompt\na,b\n", "'prompt' twice"),
-        ("a.csv", "prompt\nHi\n".encode("utf-16-le"), "UTF-16 with no mark"),
         ("a.tsv", 'prompt\tcompletion\n"a\tb\nc\td\n12"\te\n', "line 2: a quote here joins 3 lines"),
         ("a.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", b"PAR1 and no more", "not readable Parquet"),
@@ -187,7 +211,8 @@ def test_huge_deep_and_explosive_files_are_refused_under_a_memory_cap(tmp_path):
         (tmp_path / name).write_bytes(data)
     script = """
 import resource, sys
-from plumbing.data.formats import UserError, open_rows
+from plumbing.data.formats import open_rows
+from plumbing.console import UserError
 limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 250_000_000
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 for path in sys.argv[1:]:
@@ -225,9 +250,10 @@ def test_hub_sources_name_their_config_and_split(monkeypatch):
     def load_dataset(name, config, split):
         if name != "org/set":
             raise FileNotFoundError("not on\nthe hub")
-        return [{"config": config, "split": split}]
+        return datasets.Dataset.from_list([{"config": config, "split": split}])
 
-    monkeypatch.setattr(pytest.importorskip("datasets"), "load_dataset", load_dataset)
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert _read("org/set") == [{"config": None, "split": "train"}]
     assert _read("org/set:main:test[:5]") == [{"config": "main", "split": "test[:5]"}]
     with pytest.raises(UserError, match="org/typo: not a file.*not on the hub"):

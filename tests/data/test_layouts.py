@@ -6,8 +6,10 @@ import random
 import pytest
 from data_fixtures import chat
 
+from plumbing.chat.encoding import Content
+from plumbing.chat.messages import Unusable
 from plumbing.console import UserError
-from plumbing.data.layouts import Content, Unusable, column_names, find_layout, narrow
+from plumbing.data.columns import Columns, Layout, narrow
 
 _GOOD, _BAD = chat("Q", "good")[1:], chat("Q", "bad")[1:]
 _PAIRS = [
@@ -54,8 +56,7 @@ _DEMONSTRATIONS = [
 
 
 def _contents(row, answers, columns=(), first=None) -> list[Content]:
-    _, read = find_layout("here", first or row, column_names(columns), answers)
-    return [narrow(content, answers) for content in read(row)]
+    return [narrow(content, answers) for content in Layout(first or row, Columns(columns), answers).contents(row)]
 
 
 def _node(role, text, *replies, **fields):
@@ -140,7 +141,7 @@ def test_a_mapped_column_wins_over_one_with_our_name():
     row = {"prompt": "Q", "answer": "bad", "Best Reply": "good"}
     assert _contents(row, 1, ("question=prompt", "answer=best_reply")) == [Content(chat("Q"), (_GOOD,))]
     with pytest.raises(UserError, match="NAME=YOUR_COLUMN"):
-        column_names(("reply=answer",))
+        Columns(("reply=answer",))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +166,7 @@ def test_a_broken_row_names_its_field(row, answers, message):
 
 
 def test_a_first_row_without_its_prompt_does_not_hide_the_others():
-    with pytest.raises(UserError, match="'question' is here, but is missing from the first row"):
+    with pytest.raises(UserError, match="'question' would not reach the model"):
         _contents({"question": "Q", "chosen": "a", "rejected": "b"}, 2, first={"chosen": "a", "rejected": "b"})
 
 
@@ -173,7 +174,6 @@ def test_a_first_row_without_its_prompt_does_not_hide_the_others():
     ("row", "answers", "reason"),
     [
         (_PAIRS[-1] | {"score_0": 0, "score_1": 0}, 2, "neither answer is preferred"),
-        ({"chosen": chat("Q", "A"), "rejected": chat("Q", "A")}, 2, "the same"),
         ({"chosen": chat("Q", "A"), "rejected": chat("Other", "B")}, 2, "different prompts"),
         ({"messages": chat("Q")}, 1, "no answer"),
         ({"question": "Q", "answer": " "}, 1, "answer is empty"),

@@ -93,7 +93,7 @@ def test_bf16_says_what_it_rounds_away_and_files_have_the_usual_permissions(old_
 
 def test_the_card_has_the_run_and_no_markup_secret_or_path_of_the_users(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "s3cr3t-value")
-    data = write_rows(tmp_path / "<img src=x>.jsonl", [{"question": "Q"} | row for row in make_pairs(4)])
+    data = write_rows(tmp_path / "<img src=x>.jsonl", make_pairs(4))
     prompt = "Use s3cr3t-value\n```\n# Big\n<script>"
     out = run(
         "dpo",

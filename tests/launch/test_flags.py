@@ -10,7 +10,7 @@ from helpers import ROOT, SCRIPTS, argv, run
 import dpo
 from plumbing import launch
 from plumbing.console import UserError
-from plumbing.data import reading
+from plumbing.data import sources
 from plumbing.flags import dashed, declared
 
 
@@ -43,7 +43,7 @@ def test_help_is_grouped_and_has_every_flag_that_the_option_table_names(capsys):
 
 @pytest.mark.parametrize("script", ["sft", "reward", "dpo", "ppo", "grpo", "sample"])
 def test_mistakes_are_refused_before_the_data_is_tokenised(script, flags, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "load", None)
+    monkeypatch.setattr(sources.Source, "load", None)
     (tmp_path / "file").write_text("x")
     torn = shutil.copytree(llama, tmp_path / "torn")
     (torn / "model.safetensors").write_bytes((torn / "model.safetensors").read_bytes()[:-9])

@@ -44,7 +44,7 @@ def test_plumbing_has_few_entries_and_its_docstring_and_the_map_list_them_in_ord
 
 def test_each_part_imports_only_those_before_it_and_nothing_imports_a_script():
     graph = {name: imports(path) for name, path in MODULES.items()}
-    assert "plumbing.chat.content" in graph["plumbing.data.layouts"] and "plumbing.runs" in graph["sft"]
+    assert "plumbing.chat.encoding" in graph["plumbing.data.layouts"] and "plumbing.runs" in graph["sft"]
     for name, imported in graph.items():
         assert imported <= MODULES.keys() - SCRIPTS, f"{name} imports a script"
         assert [other for other in imported if level(other) > level(name)] == [], name

@@ -1,17 +1,17 @@
 """One episode is read alike in training, in scoring, in the pairs that it makes, and in the library that loads it."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
-from data_fixtures import TOOLS, chat, load, targets
+from data_fixtures import CHATML, REASONING, TOOLS, chat, load, load_demonstrations, load_pairs, load_tokenizer, targets
 from data_fixtures import make_tokenizer as chat_tokenizer
 from helpers import EOS, load_classifier, load_lm, make_model, make_tokenizer, metrics, read_rows, run, write_rows
 from own_code import STOP, write
 
-from plumbing import data, models, rewards
-from plumbing.chat import templates
+from plumbing import models, rewards
 from plumbing.console import UserError
 
 SCHEMA = {"name": "stock", "parameters": {"type": "object", "properties": {}}}
@@ -130,11 +130,11 @@ def test_a_tokenizer_that_loses_text_is_refused(tmp_path):
     tokenizer.backend_tokenizer.decoder = None  # as when a class's own pipeline replaces that of tokenizer.json
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="its tokenizer turns .* into .*tokenizer_class"):
-        templates.load_tokenizer(str(tmp_path))
+        load_tokenizer(str(tmp_path))
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
-@pytest.mark.parametrize("loader", [data.load_pairs, data.load_demonstrations])
+@pytest.mark.parametrize("loader", [load_pairs, load_demonstrations])
 def test_a_tools_text_in_sampled_pairs_is_no_target(loader, is_chat, llama, tmp_path):
     code = "def tool(): return '[tool]'\ndef score(completion_ids): return list(map(sum, completion_ids))"
     file, rows = write(tmp_path, code), [{"question" if is_chat else "prompt": f"Q{i}"} for i in range(4)]
@@ -154,14 +154,14 @@ def test_a_tools_text_in_sampled_pairs_is_no_target(loader, is_chat, llama, tmp_
 def test_a_gap_stays_with_its_message_when_the_sides_share_that(tmp_path):
     tokenizer, sides = chat_tokenizer(), {side: chat("Q", "2=4.", "And?", side)[1:] for side in ("chosen", "rejected")}
     row = {"prompt": chat("Q"), "chosen_gaps": [[0, 2, 3], [2, 1, 2]]} | sides
-    example = load(data.load_demonstrations, tmp_path, [row], tokenizer)[0]
+    example = load(load_demonstrations, tmp_path, [row], tokenizer)[0]
     assert targets(tokenizer, example) == ["2=", ".<|im_end|>", "c", "osen<|im_end|>"]
 
 
 @pytest.mark.parametrize("gap", [[3, 0, 1], [0, 0, 99], [0, 0, float("inf")], [0, 1], None])
 def test_gaps_that_do_not_fit_their_answer_are_refused(gap, tmp_path):
     with pytest.raises(UserError, match="chosen_gaps"):
-        load(data.load_pairs, tmp_path, [PAIR | {"chosen_gaps": [[0, 0, 1], gap]}], chat_tokenizer())
+        load(load_pairs, tmp_path, [PAIR | {"chosen_gaps": [[0, 0, 1], gap]}], chat_tokenizer())
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_gaps_that_do_not_fit_their_answer_are_refused(gap, tmp_path):
 def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, tmp_path):
     extra = {"score_mean": 0.0} if is_ours else {}
     model = make_model(tmp_path / "m", "gpt2", classifier=True, num_labels=1, pad_token_id=255, n_positions=32, **extra)
-    templates.load_tokenizer(model).save_pretrained(model)
+    load_tokenizer(model).save_pretrained(model)
     one = write(tmp_path, "def one(completions): return [1] * len(completions)")
     judges = list(rewards.load_beside(None, models.ModelArgs(""), [model, f"{one}:one"], [], [inputs, "auto"]))
 
@@ -180,4 +180,54 @@ def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, 
         return [line["score"] for line in verdict.lines]
 
     assert scores("Q", "x" * 40, "short", "y" * 40) == [None, pytest.approx(scores("Q", "short")[0], abs=1e-5), None]
-    assert scores("Q", "x" * 40) == [None] and None not in scores("Q" * 99, "short")
+    assert scores("Q", "x" * 40) == [None] and (scores("Q" * 99, "short") == [None]) == (inputs != "completion")
+
+
+def test_an_episode_that_its_template_cannot_show_whole_has_no_score(tmp_path, capsys):
+    model = make_model(tmp_path / "m", classifier=True, num_labels=1, pad_token_id=255, score_mean=0.0)
+    (tmp_path / "m/chat_template.jinja").write_text(CHATML.replace("m.content", "m.content.split('|')[0]"))
+    judges = list(rewards.load_beside(None, models.ModelArgs(""), [model], [], []))
+    verdict = rewards.judge(judges, [{"prompt": chat("Q")}] * 2, ["kept", "kept|lost"], [torch.zeros(1)] * 2, None)
+    assert verdict.scored.tolist() == [True, False] and "leaves out an assistant's text" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("by_trl", "inputs"), [(True, "auto"), (True, "joined"), (False, "auto"), (False, "joined-eos")]
+)
+def test_raw_text_ends_in_eos_for_a_model_that_was_trained_so(by_trl, inputs, judge, tmp_path):
+    model = shutil.copytree(judge, tmp_path / "model")
+    if by_trl:  # as RewardTrainer.save_model does
+        torch.save(pytest.importorskip("trl").RewardConfig(tmp_path, bf16=False), model / "training_args.bin")
+    has_eos = (by_trl, inputs) in ((True, "auto"), (False, "joined-eos"))
+    ids = torch.tensor([make_tokenizer().encode("Q" + PAIR["chosen"]) + [EOS] * has_eos])
+    assert score(model, {"prompt": "Q"}, [inputs]) == pytest.approx(load_classifier(judge)(ids).logits.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"], ids=["packed", "padded"])
+def test_a_side_of_several_sequences_sums_them_for_dpo_and_ends_with_its_last_for_a_reward(family, flags, tmp_path):
+    model, template = (
+        make_model(tmp_path / "m", family),
+        REASONING.replace("<|im_start|>", "").replace("<|im_end|>", "<eos>"),
+    )
+    (tmp_path / "m/chat_template.jinja").write_text(template)
+    sides = {
+        "chosen": chat("Q", "<think>a</think>A", "R", "B"),
+        "rejected": chat("Q", "C", "S", "<think>d</think>D", "T", "E"),
+    }
+    given = dict(
+        model=model,
+        data=write_rows(tmp_path / "a.jsonl", [PAIR]),
+        eval_data=write_rows(tmp_path / "b.jsonl", [sides]),
+        max_steps=0,
+    )
+    outs = {script: run(script, **flags(script, tmp_path / script, **given)) for script in ("dpo", "reward")}
+    tokenizer, lm, found = load_tokenizer(model), load_lm(model), metrics(outs["dpo"])[0] | metrics(outs["reward"])[0]
+    for side, messages in sides.items():
+        total = 0
+        for turn in range(1, len(messages), 2):
+            prompt = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)["input_ids"]
+            ids = torch.tensor([[*prompt, *tokenizer.encode(messages[turn]["content"]), EOS]])
+            total += lm(ids).logits[0, :-1].log_softmax(1).gather(1, ids[:, 1:].T)[len(prompt) - 1 :].sum().item()
+        assert found[f"eval/{side}_logprob"] == pytest.approx(total, abs=1e-3)
+        last = load_classifier(outs["reward"] / "model")(ids).logits.item()
+        assert found[f"eval/{side}_score"] == pytest.approx(last, abs=1e-4)

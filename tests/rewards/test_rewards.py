@@ -72,12 +72,14 @@ def test_a_classifier_reads_text_under_its_own_tokenizer_and_limit(family, token
     folder, tokenizer = make_encoder(tmp_path, family, token_types)
     prompts, completions = ["ab", "abcdefg" * 4, "c"], ["cd", "gg", ""]
     judges = list(rewards.load_beside(None, ModelArgs(""), [f"{folder}:good"], [], [input]))
-    scores = rewards.judge(judges, [{"prompt": p} for p in prompts], completions, [], 1).scores
-    tokenizer.truncation_side = "left"
-    for prompt, completion, score in zip(prompts, completions, scores):
+    scores = rewards.judge(judges, [{"prompt": p} for p in prompts], completions, [], 1).lines
+    for prompt, completion, score in zip(prompts, completions, (line["score"] for line in scores)):
         texts = {"auto": [[prompt + completion]], "pair": [[prompt], [completion]], "completion": [[completion]]}[input]
-        inputs = tokenizer(*texts, truncation=True, max_length=14 if family == "roberta" else 16, return_tensors="pt")
-        assert score.item() == pytest.approx(load_classifier(folder)(**inputs).logits.softmax(1)[0, 1].item(), abs=1e-5)
+        inputs = tokenizer(*texts, return_tensors="pt")
+        if inputs["input_ids"].numel() > (14 if family == "roberta" else 16):
+            assert score is None and input != "completion"
+        else:
+            assert score == pytest.approx(load_classifier(folder)(**inputs).logits.softmax(1)[0, 1].item(), abs=1e-5)
 
 
 def test_a_sharded_encoder_reward_with_a_separate_critic_equals_one_process(flags, two_ranks, tmp_path):

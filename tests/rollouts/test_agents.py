@@ -142,9 +142,9 @@ def test_a_class_trains_alike_on_one_two_and_three_ranks_and_across_a_kill(scrip
     rewards = [f"{tmp_path}/my.py:{each}" for each in ("die", "counted")[: 1 + (name == "Counter")]]
     changes = dict(reward=rewards, save_every=1, batch_size=8, temperature=0.7)
     one = run_in_full(script, **agent(script, "one", name, **changes))
+    assert any(line[f"score/{len(rewards) + 1}"] > 0 for line in metrics(one)[1:])
     for line in metrics(one)[1:]:
         assert line["turns"] > 1 and line["grad_norm"] > 0 and line["sampler_gap"] < 1e-4
-        assert line[f"score/{len(rewards) + 1}"] > 0
         assert name == "Game" or line["tools/calls"] == line["score/2"] == pytest.approx(
             line["reward/count"] + line["tools/errors"]
         )

@@ -3,8 +3,9 @@
 import re
 
 import pytest
+from data_fixtures import make_tokenizer as chat_tokenizer
 from faults import finish, saved, torchrun
-from helpers import ROOT, argv, make_tokenizer, metrics, read_rows, run
+from helpers import ROOT, argv, metrics, read_rows, run
 from own_code import STOP, write
 
 from fastpath import decoding
@@ -102,8 +103,7 @@ def test_a_huge_reply_ends_its_episode_and_only_its_start_is_tokenised(reply, fl
 
 
 def test_a_long_reply_of_few_tokens_is_not_taken_for_a_huge_one():
-    tokenizer = make_tokenizer()
-    writer = turns.Writer(tokenizer, [], [], True)
+    writer = turns.Writer(chat_tokenizer(), [], [], True)
     writer._ids = lambda text: [0] * (len(text) // 100)
     assert not writer.is_far_longer("x" * 5000, 51) and writer.is_far_longer("x" * 50000, 51)
 

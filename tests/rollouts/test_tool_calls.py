@@ -10,7 +10,7 @@ from data_fixtures import make_tokenizer as chat_tokenizer
 from own_code import write
 
 from benchmarks import templates as sweep
-from plumbing.chat import templates
+from plumbing.chat import templates, tokenizers
 from plumbing.console import UserError
 from plumbing.launch import user_code
 from plumbing.rollouts import environments, tool_calls, turns
@@ -55,7 +55,7 @@ def user(messages):
 
 @functools.cache
 def tokenizer_of(family):
-    tokenizer = sweep.make_tokenizer(templates._PLAIN_TEMPLATE if family == "plain" else TRL[family].read_text())
+    tokenizer = sweep.make_tokenizer(tokenizers._PLAIN_TEMPLATE if family == "plain" else TRL[family].read_text())
     if family.startswith("glm"):  # as its generation_config.json has them
         tokenizer.checkpoint_stops = tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
     return tokenizer
@@ -200,9 +200,9 @@ def test_the_response_template_is_the_flags_then_the_tokenizers_and_else_there_i
     (file := tmp_path / "t.json").write_text(json.dumps(template))
     for text in (CHATML, TOOLS):
         with pytest.raises(UserError, match="--chat-template, or .* --response-template"):
-            tool_calls.find_parser(templates.find_style(tokenizer := chat_tokenizer(text)))
+            tool_calls.find_parser(templates.Style(tokenizer := chat_tokenizer(text)))
     tokenizer.response_template = template
-    assert tool_calls.find_parser(style := templates.find_style(tokenizer)).name.startswith("the tokenizer's")
+    assert tool_calls.find_parser(style := templates.Style(tokenizer)).name.startswith("the tokenizer's")
     message = tool_calls.find_parser(style, str(file))([], tokenizer.encode('Look {"name": "f"}'), [])
     assert message["content"] == "Look" and message["tool_calls"] == [{"function": {"name": "f", "arguments": {}}}]
     file.write_text('{"fields": 1}')

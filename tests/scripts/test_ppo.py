@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from data_fixtures import load_tokenizer
 from helpers import EOS, argv, load_classifier, load_lm, make_model, metrics, own_logprobs, run, watch, write_rows
 from own_code import function
 
 import ppo
 from plumbing import launch
-from plumbing.chat.templates import load_tokenizer
 from plumbing.console import UserError
 from plumbing.rollouts import generating
 from plumbing.rollouts.uniforms import Uniforms
@@ -123,13 +123,15 @@ def test_a_stop_id_in_the_prompt_does_not_finish_a_row(flags, tmp_path):
     assert first["eos_rate"] == 0 and first["length"] == 6 and first["score"] > 1000
 
 
-def test_prompts_are_cut_to_leave_room_for_the_response(flags, rollouts, tmp_path, capsys):
+def test_prompts_leave_room_for_the_response(flags, rollouts, tmp_path, capsys):
     model, data = (
         make_model(tmp_path / "m", "gpt2", n_positions=64),
-        write_rows(tmp_path / "d.jsonl", [{"prompt": "a" * 60}]),
+        write_rows(tmp_path / "d.jsonl", [{"prompt": "a" * 49}, {"prompt": "a" * 48}]),
     )
-    run("ppo", **flags("ppo", tmp_path / "out", model=model, data=data, max_new_tokens=16, max_steps=1))
-    assert len(rollouts[0].examples[0].prompt) == 48 and "48 tokens: 64 in all, less 16" in capsys.readouterr().out
+    run("ppo", **flags("ppo", tmp_path / "out", model=model, data=data, max_new_tokens=16, max_steps=1, max_length=64))
+    assert {len(example.prompt) for example in rollouts[0].examples} == {
+        48
+    } and "48 tokens: 64 in all, less 16" in capsys.readouterr().out
     with pytest.raises(UserError, match="64 leaves no room for a prompt in 64"):
         run("ppo", **flags("ppo", tmp_path / "other", model=model, max_new_tokens=64))
 

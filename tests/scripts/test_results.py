@@ -34,7 +34,12 @@ def test_held_out_files_are_reported_apart_and_pooled(script, flags, tmp_path):
 
 def test_names_of_held_out_files():
     sources = ["a/test.jsonl", "b/test.jsonl.gz@0.5", "openai/gsm8k:main", "my set v1.2.csv"]
-    assert data.names_of(sources) == ["test-1", "test-2", "gsm8k_main", "my_set_v1.2"] and data.names_of(["a"]) == [""]
+    assert data.loading._names_of(sources) == [
+        "test-1",
+        "test-2",
+        "gsm8k_main",
+        "my_set_v1.2",
+    ] and data.loading._names_of(["a"]) == [""]
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])

@@ -8,7 +8,14 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from plumbing import data
+from plumbing.chat import tokenizers
+from plumbing.chat.messages import as_answer
+from plumbing.chat.templates import Style
 from plumbing.data import DataArgs
+from plumbing.rewards import reading
+
+load_prompts, load_demonstrations, load_pairs = (functools.partial(data.load, answers=n) for n in range(3))
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -16,8 +23,8 @@ CHATML = (
 )
 # BOS, headers made of several tokens, trimmed text.
 HEADERS = (
-    "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|body|>\n\n{{ m.content | trim }}<|eot|>{% endfor %}"
-    "{% if add_generation_prompt %}<|head|>assistant<|body|>\n\n{% endif %}"
+    "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|body|>\n{{ m.content | trim }}<|eot|>{% endfor %}"
+    "{% if add_generation_prompt %}<|head|>assistant<|body|>\n{% endif %}"
 )
 # No generation prompt, and a system prompt that silently vanishes.
 BRACKETS = (
@@ -76,8 +83,23 @@ def write_jsonl(path: Path, rows: list) -> str:
 
 def load(loader, folder: Path, rows: list, tokenizer, max_length: int = 500, columns: tuple = (), **options):
     """The rows as one data set, with none held out."""
-    args = DataArgs((write_jsonl(folder / "rows.jsonl", rows),), eval_fraction=0, columns=columns)
+    args = DataArgs(
+        (write_jsonl(folder / "rows.jsonl", rows),), eval_fraction=0, columns=columns, max_length=max_length
+    )
     return loader(args, tokenizer, max_length, 0, **options)[0]
+
+
+def load_tokenizer(folder, chat_template=None, **flags):
+    """A tokenizer's folder needs no model."""
+    tokenizer = tokenizers.load(str(folder))
+    if chat_template:
+        tokenizers.set_template(tokenizer, str(chat_template), lambda name: tokenizers.saved(name, False), **flags)
+    return tokenizer
+
+
+def as_scored(tokenizer, prompt, answer, limit=500):
+    """The ids that a model from reward.py reads."""
+    return reading.ours(Style(tokenizer), "auto", prompt, as_answer(prompt, answer), {}, limit)
 
 
 def whole(example, side: int = 0) -> list[int]:

@@ -253,7 +253,7 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         return replace(named, model=model, tokenizer=tokenizer, mean=0.0)
 
     with (
-        patch.object(models, "load_pretrained", lambda name, classifier, *_, **__: (build(name, classifier), set())),
+        patch.object(models.loading, "load_pretrained", lambda name, scores, *_: (build(name, scores), set())),
         patch.object(model_names, "_on_the_hub", lambda *_: None),  # the models' names are not the hub's
         patch.multiple(models, load_tokenizer=lambda *_: tokenizer, check=lambda *_: None, load_policy=load_policy),
         patch.object(models, "fit_length", lambda *_: length),
@@ -261,7 +261,7 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         patch.object(launch, "device", lambda: device),
         patch.object(probe, "choose_paths", _fast_paths),
         patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
-        patch.object(rewards, "with_model", load_reward),
+        patch.object(rewards.scoring, "with_model", load_reward),
         patch.object(templates, "stop_ids", lambda _: [2]),
         patch.object(templates, "Style", lambda _: None),
         patch.object(rewards.reading, "ours", lambda *_: ids[0].tolist()),

@@ -22,6 +22,7 @@ from benchmarks.driving import drive
 from benchmarks.speed_plain import config_of, make_random_model
 from fastpath import decoding
 from plumbing import launch
+from plumbing.console import UserError
 
 _GROUP = 8
 _WAIT = 4.0  # seconds
@@ -107,7 +108,7 @@ def counts(args: Args) -> dict[str, float]:
 
 def main(args: Args) -> None:
     if launch.start(0).type != "cpu":
-        raise launch.UserError("a CUDA graph's replays cannot be counted here: set CUDA_VISIBLE_DEVICES=''")
+        raise UserError("a CUDA graph's replays cannot be counted here: set CUDA_VISIBLE_DEVICES=''")
     lines = [[work, f"{count:.2f}"] for work, count in counts(args).items()]
     waiting = _step(args, [_TURN] * args.prompts * _GROUP, 6, ["--environment", f"{__file__}:slow_once"])
     work = f"Six turns, in which each episode waits {_WAIT:g} s for a tool once, at a turn of its own"

@@ -48,8 +48,7 @@ Count = Annotated[int, _Range(f"from 0 to {_LARGEST:,}", lambda x: 0 <= x <= _LA
 MayChange = Annotated[_T, "may change"]  # when the run resumes
 PerRank = Annotated[_T, "may change", "per rank"]  # and may also differ from rank to rank
 Fixed = Annotated[_T, "fixed"]  # even in a branch, since it decides what a checkpoint's tensors mean
-Place = Annotated[_T, "place"]  # names files, so another spelling of the same path is no change
-Model = Annotated[_T, "place", "model"]  # names models, whose content is compared too
+Place = Annotated[_T, "place"]  # names models or files, which are compared by what they hold
 
 
 class _Auto(int):
@@ -114,10 +113,6 @@ def declared(args_class: Any, group: str = "") -> Iterator[Flag]:
         else:
             made = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             yield Flag(field.name, kinds[field.name], made, group, args_class)
-
-
-def marked(args: Any, mark: str) -> list[str]:
-    return [flag.name for flag in declared(type(args)) if mark in flag.marks]
 
 
 def dashed(name: str) -> str:

@@ -20,11 +20,10 @@ from plumbing.storage import records
 _Curves = dict[str, dict[int, float]]  # metric -> step -> value
 _USUAL = ("loss", "accuracy", "score", "kl", "grad_norm")
 _AXES = {"step": "step", "tokens": "tokens", "time": "seconds of training", "kl": "KL (nats)"}
-# Runs that differ only in these flags are one group.
-_NO_EFFECT = {"seed", "out", "save_every", "save_minutes", "keep_checkpoints", "eval_every", "keep_best", "track"}
-_NO_EFFECT |= {"profile", "export_dtype", "save_rollouts", "log_kl", "reward_timeout", "trust_remote_code"}
-_NO_EFFECT |= {"micro_batch_tokens", "activation_checkpointing", "cpu_offload", "compile", "cache_gib"}
-_NO_EFFECT |= {"max_environments", "sampler_ranks"}
+# Up to 08c9a8b, a run did not list the flags that leave its result as it is.
+_MAY_CHANGE = {"out", "save_every", "save_minutes", "keep_checkpoints", "eval_every", "keep_best", "track", "profile"}
+_MAY_CHANGE |= {"export_dtype", "save_rollouts", "log_kl", "reward_timeout", "trust_remote_code", "micro_batch_tokens"}
+_MAY_CHANGE |= {"activation_checkpointing", "cpu_offload", "compile", "cache_gib", "max_environments", "sampler_ranks"}
 
 
 def _read(run: Path) -> _Curves:
@@ -83,33 +82,43 @@ def _positions(runs: list[_Curves], metric: str, steps: list[int], x: str) -> li
     return np.interp(steps, [summary.steps[0] - 1, *summary.steps], [0, *summary.mean.cumsum()]).tolist()
 
 
+def _what_counts(run: Path) -> dict[str, Any]:
+    """A run's settings and code, without what leaves its result as it is, and without what its seed decides."""
+    folder = run.parent if run.is_file() else run
+    if (stored := records.read_settings(folder)) is None:
+        raise UserError(f"--group needs each run's flags, and {folder} has no args.json")
+    idle = set(json.loads((folder / "args.json").read_text()).get("may_change", _MAY_CHANGE))
+    idle -= {records.ROWS, "data", "eval_data", "map"}
+    if records.ROWS in stored or not (stored.get("eval_data") or stored.get("split_seed") is not None):
+        idle |= {"training data", "held-out data"}
+    code = (records.read_code(folder) or [{}])[-1]
+    stored |= {"file": code["script"], "code": f"{zlib.crc32(repr(code['files']).encode()):08x}"} if code else {}
+    return {name: value for name, value in stored.items() if name not in idle}
+
+
 def _groups(runs: dict[Path, _Curves]) -> dict[str, list[_Curves]]:
-    """Those that differ only in seed, and ran the same code, each group under the flags that set it apart."""
-    members: dict[str, list[tuple[Path, Any]]] = {}
+    """Those that differ only in seed, each group under the settings that set it apart."""
+    settings, members = {run: _what_counts(run) for run in runs}, dict[Path, list[tuple[Path, Any]]]()
+    blank = dict.fromkeys(name for own in settings.values() for name in own if not name.startswith(records.ID))
+
+    def differing(one: Path, other: Path) -> dict[str, str]:
+        return records.differences(blank | settings[one], blank | settings[other], ["seed"])
+
     for run in runs:
-        folder = run.parent if run.is_file() else run
-        if (settings := records.read_settings(folder)) is None:
-            raise UserError(f"--group needs each run's flags, and {folder} has no args.json")
-        code = (records.read_code(folder) or [{}])[-1]
-        flags = {name: x for name, x in settings.items() if name.isidentifier() and name not in _NO_EFFECT}
-        flags |= {"file": code["script"], "code": f"{zlib.crc32(repr(code['files']).encode()):08x}"} if code else {}
-        flags = {name: x for name, x in sorted(flags.items()) if x is not None}
-        members.setdefault(json.dumps(flags), []).append((run, settings.get("seed")))
-    every = [json.loads(key) for key in members]
-    differing = [
-        name for name in {n: 0 for flags in every for n in flags} if len({str(x.get(name)) for x in every}) > 1
-    ]
+        first = next((first for first in members if not differing(first, run)), run)
+        members.setdefault(first, []).append((run, settings[run].get("seed")))
+    names = sorted({name for first in members for name in differing(next(iter(members)), first)})
     groups: dict[str, list[_Curves]] = {}
-    for flags, own in zip(every, members.values()):
-        shown = redaction.of_settings({name: flags[name] for name in differing if name in flags})
+    for first, own in members.items():
+        shown = redaction.of_settings({x: settings[first][x] for x in names if settings[first].get(x) is not None})
         label = printable(", ".join(f"{name}={x}" for name, x in shown.items())) or "the rest"
-        label = (label if differing else "all runs") + f" ({len(groups) + 1})" * (label in groups)
+        label = (label if names else "all runs") + f" ({len(groups) + 1})" * (label in groups)
         paths, seeds = zip(*own)
-        groups[label], names = [runs[path] for path in paths], ", ".join(map(str, paths))
+        groups[label], listed = [runs[path] for path in paths], ", ".join(map(str, paths))
         if len(set(seeds)) < len(seeds):
-            raise UserError(f"{names} are one group, and some have the same seed: name one run for each seed")
+            raise UserError(f"{listed} are one group, and some have the same seed: name one run for each seed")
         if len({max(map(max, run.values())) for run in groups[label]}) > 1:
-            warn(f"{names} end at different steps, so their group stops at the last that all have")
+            warn(f"{listed} end at different steps, so their group stops at the last that all have")
     return groups
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 _SECRET_WORDS = "(api)?keys?|token|secrets?|passwords?|passwd|auth(orization)?|credentials?"
@@ -33,14 +32,3 @@ def redacted(value: Any, name: str = "") -> Any:
 
 def of_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: redacted(value, name if name.isidentifier() else "") for name, value in settings.items()}
-
-
-def of_command(words: Sequence[str]) -> list[str]:
-    result, flag = [], ""
-    for word in words:
-        if word.startswith("--"):
-            flag, equals, value = word.partition("=")
-            result.append(flag + equals + redacted(value, flag) if equals else flag)
-        else:
-            result.append(redacted(word, flag))
-    return result

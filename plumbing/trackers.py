@@ -1,32 +1,22 @@
-"""Copies of a run's flags, metrics and samples for wandb and MLflow.
-
-Each library runs in a child process. Both can block for minutes, wandb even at exit, and only a process can be
-stopped from outside. Training puts messages on a queue; a thread passes them to the child and reads its replies.
-"""
+"""Copies of a run's flags, metrics and samples for wandb and MLflow. Each has a thread, so no step waits for one."""
 
 import contextlib
 import importlib.util
-import itertools
 import json
 import os
 import queue
 import re
-import signal
-import subprocess
-import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from plumbing import disk, redaction
-from plumbing.console import UserError, printable, warn
+from plumbing.console import UserError, printable, say, warn
 
-_START_SECONDS = 30  # from launch: the end of a very short run waits this long for a library to load
-_CLOSE_SECONDS = 8  # for what is still queued
-_CALL_SECONDS = 300  # long enough for the libraries' own retries to outlast a server's restart
+_CLOSE_SECONDS, _QUIET_SECONDS = 600, 10  # for what is still to be sent at the end; before a line says so
 _DEFAULTS = {  # no telemetry, no probing of the machine, no chatter
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_X_DISABLE_MACHINE_INFO": "true",
@@ -48,93 +38,60 @@ class Trackers:
     """For rank 0. Only `close` waits, and a tracker's failure is one warning."""
 
     def __init__(self, names: Sequence[str], out: Path, settings: dict[str, Any]) -> None:
-        check(names)
-        self._ids_path, self._ids_lock, self._ids = out / "trackers.json", threading.Lock(), {}
+        self._out, self._lock, self._ids = out.resolve(), threading.Lock(), {}
         with contextlib.suppress(OSError, ValueError, TypeError):
-            self._ids = dict(json.loads(self._ids_path.read_text()))
-        self._launched = time.monotonic()
-        opening = [str(out.resolve()), redaction.of_settings(settings), redaction.of_command(sys.argv)]
-        self._links = [_Link(name, [*opening, self._ids.get(name)], self._remember) for name in dict.fromkeys(names)]
+            self._ids = dict(json.loads((out / "trackers.json").read_text()))
+        os.environ |= (_DEFAULTS | dict(os.environ)) if names else {}
+        self._queues = {name: queue.SimpleQueue[tuple]() for name in names}
+        shown = redaction.of_settings(settings)
+        self._threads = {x: threading.Thread(target=self._serve, args=(x, shown), daemon=True) for x in self._queues}
+        for thread in self._threads.values():
+            thread.start()
+
+    def _serve(self, name: str, settings: dict[str, Any]) -> None:
+        try:
+            tracker: Any = {"wandb": _Wandb, "mlflow": _Mlflow}[name](self._out, settings, self._ids.get(name))
+            with self._lock:
+                self._ids[name] = tracker.id
+                disk.replace(self._out / "trackers.json", [json.dumps(self._ids)])
+            method = None
+            while method != "close":
+                method, *arguments = self._queues[name].get()
+                getattr(tracker, method)(*arguments)
+        except Exception as error:
+            reason = " ".join(f"{type(error).__name__}: {redaction.redacted(str(error))}".split())[:300]
+            warn(f"{name} tracking stopped ({reason}); metrics.jsonl still gets every step")
+
+    def _send(self, *call: Any) -> None:
+        for name in (name for name, thread in self._threads.items() if thread.is_alive()):
+            self._queues[name].put(call)
 
     def log(self, step: int, metrics: dict[str, float | None]) -> None:
-        self._send("log", [step, time.time(), dict(metrics)])
+        self._send("log", step, {_safe_name(name): float("nan") if x is None else x for name, x in metrics.items()})
 
     def log_samples(self, step: int, rows: list[dict]) -> None:
-        if rows and self._links:
+        if rows and self._threads:
             columns = list({column: None for row in rows for column in row})
-            data = [[_cell(row.get(column)) for column in columns] for row in rows]
-            self._send("log_samples", [step, {"columns": columns, "data": data}])
+            self._send(
+                "log_samples", step, {"columns": columns, "data": [[_cell(x.get(c)) for c in columns] for x in rows]}
+            )
 
     def close(self, finished: bool) -> None:
         self._send("close", finished)
-        links, self._links = self._links, []
-        try:
-            for link in links:
-                link.started.wait(self._launched + _START_SECONDS - time.monotonic())
-            deadline = time.monotonic() + _CLOSE_SECONDS
-            for link in links:
-                link.thread.join(deadline - time.monotonic())
-        finally:
-            for link in links:
-                link.child.kill()
-                link.thread.join(1)
-
-    def _send(self, method: str, item: Any) -> None:
-        for link in self._links:
-            if link.thread.is_alive():
-                link.messages.put((method, item))
-
-    def _remember(self, name: str, run_id: str) -> None:
-        with self._ids_lock:
-            self._ids[name] = run_id
-            disk.replace(self._ids_path, [json.dumps(self._ids)])
+        threads, self._threads = self._threads, {}
+        for name, thread in threads.items():
+            thread.join(min(_QUIET_SECONDS, _CLOSE_SECONDS))
+            if thread.is_alive():
+                say(f"waiting up to {_CLOSE_SECONDS} s for {name} to send the rest; Ctrl-C leaves")
+                thread.join(_CLOSE_SECONDS)
+            if thread.is_alive():
+                warn(f"{name} tracking stopped (it does not answer); metrics.jsonl has every step")
 
 
 def _cell(value: Any) -> Any:
     """A message list becomes JSON text, since a table's column holds one type."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
     return printable(text) if isinstance(text, str) else text
-
-
-class _Link:
-    """One child, and the thread that talks to it."""
-
-    def __init__(self, name: str, opening: list, remember: Callable[[str, str], None]) -> None:
-        self.messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self.started = threading.Event()
-        self.child: Any = subprocess.Popen(
-            [sys.executable, "-m", "plumbing.trackers", name],
-            env=_DEFAULTS | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # Ctrl-C is for the trainer, which still has a step to log
-        )
-        self.thread = threading.Thread(target=self._feed, args=(name, opening, remember), daemon=True)
-        self.thread.start()
-
-    def _feed(self, name: str, opening: list, remember: Callable[[str, str], None]) -> None:
-        try:
-            with self.child:
-                remember(name, self._ask("open", opening))
-                self.started.set()
-                method = None
-                while method != "close":
-                    # All that is waiting goes together, so a distant server keeps up with fast steps.
-                    waiting = [self.messages.get() for _ in range(min(max(self.messages.qsize(), 1), 1000))]
-                    for method, group in itertools.groupby(waiting, key=lambda message: message[0]):
-                        self._ask(method, [item for _, item in group])
-        except Exception as error:
-            warn(f"{name} tracking stopped ({error}); metrics.jsonl still gets every step")
-        finally:
-            self.started.set()
-
-    def _ask(self, method: str, items: list) -> Any:
-        print(json.dumps([method, items]), file=self.child.stdin, flush=True)
-        error, result = json.loads(self.child.stdout.readline() or '["it does not answer", null]')
-        if error:
-            raise RuntimeError(error)
-        return result
 
 
 def _safe_name(name: str) -> str:
@@ -144,111 +101,70 @@ def _safe_name(name: str) -> str:
 
 
 class _Wandb:
-    def open(self, out: Path, settings: dict[str, Any], run_id: str | None) -> str:
-        local = {"DIR": out, "DATA_DIR": out / "wandb/data", "CACHE_DIR": out / "wandb/cache"}
-        for name, value in (local | {"PROJECT": "plain-rlhf", "NAME": out.name, "PROGRAM": sys.argv[0]}).items():
-            os.environ.setdefault(f"WANDB_{name}", str(value))
+    def __init__(self, out: Path, settings: dict[str, Any], run_id: str | None) -> None:
+        for name in ("DATA", "CACHE"):
+            os.environ.setdefault(f"WANDB_{name}_DIR", str(out / "wandb" / name.lower()))
         import wandb
 
-        self._wandb, self._run = wandb, wandb.init(id=run_id, resume="allow" if run_id else None)
-        config = {name: printable(x) if isinstance(x, str) else x for name, x in settings.items()}
-        self._run.config.update(config, allow_val_change=True)
+        own: dict[str, Any] = {"dir": out, "project": "plain-rlhf", "name": out.name}
+        own = {name: os.environ.get(f"WANDB_{name.upper()}", value) for name, value in own.items()}
+        if os.environ.get("WANDB_MODE", "online") == "online" and not wandb.login(prompt=False):
+            raise UserError("run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
+        # Its metadata would hold the command line, with any secret in that.
+        options = wandb.Settings(console="off", x_disable_meta=True, finish_timeout=_CLOSE_SECONDS)
+        self._wandb, self._run = (
+            wandb,
+            wandb.init(id=run_id, resume="allow" if run_id else None, settings=options, **own),
+        )
+        self._run.config.update({name: printable(x) if isinstance(x, str) else x for name, x in settings.items()}, True)
         # wandb drops rows whose own step goes back, as ours does on resume, so ours is a column and the x axis.
         self._run.define_metric("*", step_metric="step")
-        return self._run.id
+        self.id = self._run.id
 
-    def log(self, lines: list) -> None:
-        for step, _, metrics in lines:
-            self._run.log({_safe_name(name): _number(x) for name, x in metrics.items()} | {"step": step})
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics | {"step": step})
 
-    def log_samples(self, tables: list) -> None:
-        for step, table in tables:
-            self._run.log({"step": step, "samples": self._wandb.Table(**table, allow_mixed_types=True)})
+    def log_samples(self, step: int, table: dict[str, Any]) -> None:
+        self._run.log({"step": step, "samples": self._wandb.Table(**table, allow_mixed_types=True)})
 
-    def close(self, finished: list[bool]) -> None:
-        self._run.finish(exit_code=0 if finished[0] else 1)
+    def close(self, finished: bool) -> None:
+        self._run.finish(exit_code=int(not finished))
         self._wandb.teardown()
 
 
 class _Mlflow:
-    def open(self, out: Path, settings: dict[str, Any], run_id: str | None) -> str:
-        if not os.environ.get("MLFLOW_TRACKING_URI"):
-            sys.argv[0] = os.path.abspath(sys.argv[0])
-            os.chdir(out)  # where MLflow then keeps mlflow.db and mlruns/
+    def __init__(self, out: Path, settings: dict[str, Any], run_id: str | None) -> None:
         import mlflow
 
-        self._mlflow, retries = mlflow, mlflow.environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES
-        usual_retries = retries.get()
-        retries.set(min(usual_retries, 2))  # a wrong address should show in seconds; the usual retries take minutes
-        if run_id and not self._exists(run_id):
-            run_id = None
-        if not (run_id or os.environ.get("MLFLOW_RUN_ID") or os.environ.get("MLFLOW_EXPERIMENT_ID")):
-            mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "plain-rlhf")
-        run = mlflow.start_run(run_id, run_name=None if run_id else out.name)
-        self._id, self._tables = run.info.run_id, json.loads(run.data.tags.get("mlflow.loggedArtifacts", "[]"))
+        server, name = os.environ.get("MLFLOW_TRACKING_URI"), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "plain-rlhf"
+        self._metric, self._client = mlflow.entities.Metric, mlflow.MlflowClient(server or f"sqlite:///{out}/mlflow.db")
+        if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            found, place = self._client.get_experiment_by_name(name), None if server else (out / "mlruns").as_uri()
+            experiment = found.experiment_id if found else self._client.create_experiment(name, place)
+        # A run that is deleted, or that another server had, is not found.
+        wanted = f"attributes.run_id = '{run_id or os.environ.get('MLFLOW_RUN_ID')}'"
+        (run,) = self._client.search_runs([experiment], wanted) or [
+            self._client.create_run(experiment, run_name=out.name)
+        ]
+        self.id, self._tables = run.info.run_id, json.loads(run.data.tags.get("mlflow.loggedArtifacts", "[]"))
+        self._client.update_run(self.id, "RUNNING")
         params, stored = {_safe_name(name): str(_cell(x))[:6000] for name, x in settings.items()}, run.data.params
         # A stored param cannot be changed, so a flag that differs on resume becomes a tag.
-        mlflow.log_params({name: x for name, x in params.items() if name not in stored})
-        mlflow.set_tags({f"resumed.{name}": x for name, x in params.items() if stored.get(name, x) != x})
-        retries.set(usual_retries)
-        return self._id
+        tags = [mlflow.entities.RunTag(f"resumed.{name}", x) for name, x in params.items() if stored.get(name, x) != x]
+        new = [mlflow.entities.Param(name, x) for name, x in params.items() if name not in stored]
+        self._client.log_batch(self.id, params=new, tags=tags)
 
-    def _exists(self, run_id: str) -> bool:
-        """False once the run is deleted, or the server is another one."""
-        try:
-            return self._mlflow.get_run(run_id).info.lifecycle_stage == "active"
-        except self._mlflow.MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return False
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._client.log_batch(
+            self.id, [self._metric(*each, int(time.time() * 1000), step) for each in metrics.items()]
+        )
 
-    def log(self, lines: list) -> None:
-        points = [
-            self._mlflow.entities.Metric(_safe_name(name), _number(value), int(seconds * 1000), step)
-            for step, seconds, metrics in lines
-            for name, value in metrics.items()
-        ]
-        self._mlflow.MlflowClient().log_batch(self._id, points)
-
-    def log_samples(self, tables: list) -> None:
+    def log_samples(self, step: int, table: dict[str, Any]) -> None:
         # The file and tag that log_table writes. That call appends, so a repeated step would hold its rows twice.
-        for step, table in tables:
-            entry = {"path": f"samples/step-{step:06d}.json", "type": "table"}
-            self._mlflow.log_dict(table, entry["path"])
-            self._tables = [*(other for other in self._tables if other != entry), entry][-100:]  # a tag's size limit
-        self._mlflow.set_tag("mlflow.loggedArtifacts", json.dumps(self._tables))
+        entry = {"path": f"samples/step-{step:06d}.json", "type": "table"}
+        self._client.log_dict(self.id, table, entry["path"])
+        self._tables = [*(other for other in self._tables if other != entry), entry][-100:]  # a tag's size limit
+        self._client.set_tag(self.id, "mlflow.loggedArtifacts", json.dumps(self._tables))
 
-    def close(self, finished: list[bool]) -> None:
-        self._mlflow.end_run("FINISHED" if finished[0] else "KILLED")
-
-
-def _number(value: float | None) -> float:
-    return float("nan") if value is None else value
-
-
-def _serve(tracker: Any) -> None:
-    """The child: one reply to each line of input, until `close`, an error, or the trainer's death."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals the whole job, and one more step will come
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what the libraries print is for the user
-    method = None
-    try:
-        while method != "close":
-            method, items = json.loads(sys.stdin.readline() or '["close", [false]]')
-            signal.alarm(_CALL_SECONDS)  # ends this process if the call hangs
-            if method == "open":
-                out, settings, sys.argv, run_id = items  # both libraries record sys.argv as the command
-                result = tracker.open(Path(out), settings, run_id)
-            else:
-                result = getattr(tracker, method)(items)
-            signal.alarm(0)
-            with contextlib.suppress(BrokenPipeError):  # the trainer is dead, as the next read will show
-                print(json.dumps([None, result]), file=replies, flush=True)
-    except Exception as error:
-        print(json.dumps([" ".join(f"{type(error).__name__}: {error}".split())[:300], None]), file=replies, flush=True)
-    finally:
-        os._exit(0)  # the libraries' exit hooks would call a failed server again
-
-
-if __name__ == "__main__":
-    _serve({"wandb": _Wandb, "mlflow": _Mlflow}[sys.argv[1]]())
+    def close(self, finished: bool) -> None:
+        self._client.set_terminated(self.id, "FINISHED" if finished else "KILLED")

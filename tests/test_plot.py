@@ -1,11 +1,13 @@
 """`python -m plumbing.plot`, run as a user runs it."""
 
+import csv
 import json
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import make_model, make_pairs, run, write_rows
 
 
 @pytest.fixture(autouse=True)
@@ -127,14 +129,6 @@ def test_many_runs_look_different(figures):
     assert len({(x.get_color(), x.get_linestyle(), x.get_marker()) for x in figures[0].axes[0].lines}) == 45
 
 
-def test_every_flag_that_may_change_on_resume_leaves_a_group_whole():
-    import grpo
-    from plumbing import flags, plot
-
-    may_change = {flag.name for flag in flags.declared(grpo.Args) if "may change" in flag.marks}
-    assert may_change - plot._NO_EFFECT == {"data", "eval_data", "map"}
-
-
 def test_a_fork_is_a_group_of_its_own_and_an_unset_flag_is_no_difference(figures):
     runs = [_sweep("m", 0, [1]), _sweep("n", 1, [3], newer=None), _sweep("o", 0, [9])]
     for name, script in zip(runs, ("grpo.py", "grpo.py", "mine.py")):
@@ -150,3 +144,19 @@ def test_other_code_is_another_group_and_no_label_has_a_password(figures):
     _plot(*runs, "--group")
     table = Path("curves.csv").read_text()
     assert table.count(",score,1,1.0,,1") == 3 and "judge=http://127.0.0.1/v1" in table and "hunter" not in table
+
+
+def test_runs_whose_data_or_starting_weights_differ_are_no_seeds_of_one_group(flags, figures, tmp_path):
+    model, rows = make_model(tmp_path / "m"), write_rows(tmp_path / "d.jsonl", make_pairs(12))
+
+    def train(seed, **changes):
+        given = flags("sft", f"run-{seed}", model=model, data=rows, eval_data=None, max_steps=1, seed=seed)
+        return run("sft", **given, **changes)
+
+    runs = [train(0), train(1, micro_batch_tokens=50)]
+    write_rows(rows, make_pairs(12, seed=1))
+    runs += [train(2)]
+    make_model(model, seed=1)
+    _plot(*runs, train(3), "--group")
+    table = csv.DictReader(Path("curves.csv").read_text().splitlines())
+    assert [row["seeds"] for row in table if row["metric"] == "loss"] == [*"211"]

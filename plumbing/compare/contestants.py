@@ -19,7 +19,6 @@ from plumbing import data, disk, launch, models
 from plumbing.console import UserError, say
 from plumbing.data.order import in_turn
 from plumbing.models import memory
-from plumbing.storage import model_names
 
 
 @dataclass(frozen=True)
@@ -104,16 +103,6 @@ def prepare(
     return entrants
 
 
-def identity(entrants: Sequence[Contestant], other_models: Sequence[str]) -> dict[str, Any]:
-    """What flags do not pin down."""
-    names = [*(model.weights.model for model in entrants), *other_models]
-    return {
-        "script": "sample",
-        "hash of the prompts": " ".join(model.prompts.fingerprint[:12] for model in entrants),
-        "hash of the models": " ".join(map(model_names.fingerprint, names)),
-    } | model_names.contents(names)
-
-
 class FrozenModels:
     """Puts a frozen model on the device, whole or `sharded`. One that is loaded a second time is not checked again."""
 
@@ -137,13 +126,12 @@ class FrozenModels:
 class Stage:
     """One pass over a model's prompts. What it finds for a prompt is a line of a file, so a kill loses one batch.
 
-    Making one, which every rank must do, puts what an earlier attempt found into `model.samples`, unless that attempt
-    had another `version` of the user's code.
+    Making one, which every rank must do, puts what an earlier attempt found into `model.samples`.
     """
 
-    def __init__(self, out: Path, work: str, model: Contestant, version: str = "") -> None:
+    def __init__(self, out: Path, work: str, model: Contestant) -> None:
         self._path, self._title = out / "progress" / f"{work}-{model.number}.jsonl", f"{work} of {model.weights.model}"
-        self._samples, self._version, self._done = model.samples, version, 0
+        self._samples, self._done = model.samples, 0
         self._merge([line["samples"] for line in launch.on_rank_zero(self._recover)])
         if self._done:
             say(f"resuming: {self._title}, with {self._done:,} of {len(self._samples):,} prompts done")
@@ -154,9 +142,6 @@ class Stage:
         if not self._path.exists():
             return []
         found = list(itertools.takewhile(bool, (line for _, line in disk.read_lines(self._path))))
-        if any(line["version"] != self._version for line in found):
-            say(f"a reward function's file has changed, so the {self._title} are made again")
-            found = []
         disk.replace(self._path, disk.as_lines(found))
         return found
 
@@ -177,7 +162,7 @@ class Stage:
         """New fields for each response of the batch."""
         size = len(self._samples[0])
         groups = [fields[start : start + size] for start in range(0, len(fields), size)]
-        launch.on_rank_zero(disk.append, self._path, [{"version": self._version, "samples": each} for each in groups])
+        launch.on_rank_zero(disk.append, self._path, [{"samples": each} for each in groups])
         self._merge(groups)
 
     def _merge(self, groups: Sequence[Sequence[dict[str, Any]]]) -> None:

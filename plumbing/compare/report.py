@@ -19,7 +19,7 @@ from plumbing.rewards import functions
 from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage import out_folder, records
-from plumbing.storage.settings import Settings, differences
+from plumbing.storage.settings import Settings
 
 Summary = dict[str, dict[str, float | None]]  # by model, then by measure
 _Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejected one
@@ -33,22 +33,14 @@ def code_versions(judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> dic
     return {_REWARD_CODE: rewards.code_version(judges), _ENVIRONMENT_CODE: environment}
 
 
-def check(out: Path, settings: Settings) -> None:
-    """Before the prompts are tokenised: refuse what `claimed` would, as far as the flags can tell."""
-    out_folder.check(out, settings, may_change=())
-
-
 @contextlib.contextmanager
 def claimed(out: Path, settings: Settings) -> Iterator[None]:
     """Hold the folder. One that was used with other settings is refused, and a finished one shows its table again."""
     stored = launch.on_rank_zero(records.read_settings, out) or {}
-    edited = [name for name in ("solved_by", "solved_at") if stored.get(name) != settings.get(name)]
-    edited += [_REWARD_CODE] * (_REWARD_CODE in differences(stored, settings, ignored=()))
     with contextlib.ExitStack() as held:
-        if out_folder.hold(out, settings, [_REWARD_CODE], "summary.json", held):  # scores can be made again
-            if edited:
-                what = dashed(edited[0]) if edited[0].isidentifier() else edited[0]
-                raise UserError(f"{out} was finished before {what} changed: choose another --out, or remove it")
+        if out_folder.hold(out, settings, "summary.json", held):
+            for name in (name for name in ("solved_by", "solved_at") if stored.get(name) != settings.get(name)):
+                raise UserError(f"{out} was finished before {dashed(name)} changed: choose another --out, or remove it")
             summary = json.loads(launch.on_rank_zero((out / "summary.json").read_text))
             say(f"{table(summary)}\nthis run has already finished: see {out}")
             raise SystemExit(0)

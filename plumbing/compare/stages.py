@@ -18,7 +18,7 @@ from plumbing.console import say
 from plumbing.models import memory, sampling
 from plumbing.rollouts import environments, generating, turns
 from plumbing.rollouts.uniforms import Uniforms
-from plumbing.storage import model_names, records
+from plumbing.storage import model_names, out_folder, records
 from plumbing.storage.settings import Settings
 
 _Logprobs = Callable[[common.Policy, Sequence[common.Example], float], list[float]]
@@ -50,10 +50,10 @@ class Comparison(contextlib.ExitStack):
         given = episode.reward, episode.reward_weights, episode.reward_inputs, args.trust_remote_code, args.dry_run
         environments.check(episode, named[0])
         self._judges = judges = environments.with_own_reward(rewards.check(*given), episode)
-        self._settings = Settings.of(args) | {"script": "sample"}
+        self._settings = Settings("sample", args, reads=not args.dry_run)
         if not args.dry_run:
             self._refuse_false_measures(is_new=stored is None)
-            report.check(args.out, self._settings)
+            out_folder.check(args.out, self._settings)
 
         room, inputs = (
             sampling.prompt_room(max_length, args.max_new_tokens),
@@ -63,8 +63,8 @@ class Comparison(contextlib.ExitStack):
         self.entrants = contestants.prepare(named, self._tokenizers, inputs, room, args.seed, args.samples, tools)
         if judges and args.solved_at is None:
             say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
-        others = [name for name in (args.reference, *(judge.source for judge in judges)) if name]
-        self._settings |= contestants.identity(self.entrants, others) | report.code_versions(judges, episode)
+        self._settings["hash of the prompts"] = " ".join(model.prompts.fingerprint[:12] for model in self.entrants)
+        self._settings |= report.code_versions(judges, episode)
         longest = max(model.prompts.longest for model in self.entrants) + args.max_new_tokens
         self._limits = _group(memory.MemoryArgs, args)
         self._load = FrozenModels(longest, self._limits, self._device, sharded=episode.sampler_ranks > 1)
@@ -128,14 +128,14 @@ class Comparison(contextlib.ExitStack):
 
     def add_scores(self) -> None:
         """`score`, each reward's own, and what the functions logged."""
-        args, dtype, version = self._args, self.entrants[0].weights.dtype, rewards.code_version(self._judges)
+        args, dtype = self._args, self.entrants[0].weights.dtype
         gc.collect()  # the last policy
         judges = [rewards.with_model(judge, dtype, args.trust_remote_code, args.quantize) for judge in self._judges]
         for judge in judges:
             if judge.model is not None:
                 memory.place_whole(judge.model, self._limits, dtype, self._device)
         for model in self.entrants if judges else ():
-            stage = Stage(args.out, "scores", model, version)
+            stage = Stage(args.out, "scores", model)
             for rows in stage.batches(args.batch_size):
                 samples = [(row, sample) for row in rows for sample in model.samples[row]]
                 verdict = rewards.judge(

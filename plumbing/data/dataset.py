@@ -46,6 +46,7 @@ class Dataset:
     margins: np.ndarray  # float32 [rows]
     fingerprint: str  # changes with anything that training reads
     starts: tuple[tuple[str, int], ...] = (("", 0),)  # each --eval-data source's name and first row, if several
+    sources: str = ""  # a hash of the rows that all the sources hold, whatever the seed takes of them
     prompting: dict[str, Any] = field(default_factory=dict)  # the prompt_format and template_kwargs, for the export
 
     def __len__(self) -> int:

@@ -144,7 +144,8 @@ def load(
     trained = _not_in_eval_data(examples, held, recipe.observes) if args.eval_data else ~held
     prompt_format = recipe.prompt_format if PLAIN_PROMPTS in store.seen else trained_with.get("prompt_format")
     prompting = {"prompt_format": prompt_format, "template_kwargs": own_kwargs}
-    train = examples.subset(trained, prompting={name: value for name, value in prompting.items() if value})
+    taken = f"{zlib.crc32(repr([source.rows_taken for source in sources]).encode()):08x}"
+    train = examples.subset(trained, sources=taken, prompting={name: x for name, x in prompting.items() if x})
     held_out = examples.subset(held, starts=tuple(zip(_names_of(args.eval_data), np.subtract(starts, starts[0]))))
 
     median, most, longest = np.percentile(examples.lengths, [50, 95, 100]).astype(int)

@@ -54,7 +54,7 @@ def _mapped(path: str, rows: Rows, spec: str) -> tuple[Callable[[], Rows], str]:
     function, spool, digest = user_code.load("--map", spec), tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115
     sizes = []
     for where, row in rows:
-        with user_code.in_the_users_folder(), user_code.blamed(f"--map {spec}", f"on {path}, {where}"):
+        with user_code.blamed(f"--map {spec}", f"on {path}, {where}"):
             result = function(row)
             results = [] if result is None else [result] if isinstance(result, Mapping) else result
             results = list(results) if isinstance(results, list | tuple | Iterator) else [results]
@@ -91,8 +91,9 @@ class Source:
         if map_spec:
             self._rows, digest = _mapped(self._path, self._rows(), map_spec)
             self._hash = lambda: digest
-        self._version, (where, first) = self._hash(), next(self._rows())  # a data set in memory has no version
-        self._key = self._version, "" if os.path.isfile(self._path) else name.partition(":")[2] or split, self._part
+        self.version, (where, first) = self._hash(), next(self._rows())  # a data set in memory has no version
+        self.rows_taken = self.version, fraction
+        self._key = self.version, "" if os.path.isfile(self._path) else name.partition(":")[2] or split, self._part
         with self._blamed(where):
             self._layout = Layout(columns.with_paths(first), columns, recipe.answers, style.arguments, recipe.observes)
         self._title = f"{name}: {self._layout.title}"
@@ -191,15 +192,15 @@ class Source:
 
     def load(self, shared: bool) -> Store:
         """From the cache, or else made and put there. It says what became of the rows."""
-        if shared and len(set(launch.gather((self._version, self._part, repr(self._recipe))))) > 1:
+        if shared and len(set(launch.gather((self.version, self._part, repr(self._recipe))))) > 1:
             raise UserError(f"{self._title}: the ranks have different data, or read it differently: give all the same")
         settings = self._style.stops, self._recipe, self._layout.title, self._key
-        path = store.cache_path(self._style.tokenizer, *settings) if self._version else None
+        path = store.cache_path(self._style.tokenizer, *settings) if self.version else None
         cached = store.load(path) if path else None
         is_cached = all(launch.gather(cached is not None)) if shared else cached is not None
         made = cached if cached is not None and is_cached else self._tokenise(shared)
         # One process on each machine writes, unless the rows changed as they were read.
-        if path and cached is None and os.environ.get("LOCAL_RANK", "0") == "0" and self._hash() == self._version:
+        if path and cached is None and os.environ.get("LOCAL_RANK", "0") == "0" and self._hash() == self.version:
             store.save(path, made)
 
         read, kept = made.counts.pop("read"), made.counts.pop("kept", 0)

@@ -12,12 +12,12 @@ import inspect
 import math
 import os
 import random
-import re
 import signal
 import sys
 import threading
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,18 +27,14 @@ from typing import Any, Literal
 import numpy as np
 
 from plumbing.console import UserError, printable
+from plumbing.launch.ending import stop
 
 _FIRST_REPORT = 60.0  # seconds. Each later one comes after twice as long.
-_GRACE = 10.0  # seconds after SIGTERM. torchrun waits 30, and the save needs some.
 _POLL = 0.001  # seconds for which coroutines run, when no answer is waited for
 _OURS = ("common", "fastpath", "plumbing", "examples")
-_terminations: list[float] = []
-_modules: dict[Path, ModuleType] = {}
-_sources: dict[Path, dict[Path, bytes]] = {}  # each file as it was imported, then the modules beside it that it took
-_beside: dict[str, Path] = {}  # those modules, by name
-_files: dict[str, Path] = {}  # of those that were named as package.module
-_added_paths: list[str] = []  # to `sys.path`
-_users_folder: list[str] = []  # where the user's code has last gone with `os.chdir`
+_SOURCES = (
+    "__plain_rlhf_sources__"  # on a module that a flag names: its file as imported, and those beside that it took
+)
 
 
 class Failure(UserError):
@@ -59,65 +55,50 @@ class Call:
     seed: int | None = None  # for `random` and `numpy.random`, so that the call draws the same on any rank
 
 
+def _loaded() -> dict[str, dict[Path, bytes]]:
+    """The sources of each module that a flag has named."""
+    found = {name: getattr(module, "__dict__", {}).get(_SOURCES) for name, module in list(sys.modules.items())}
+    return {name: sources for name, sources in found.items() if sources}
+
+
 def forget() -> None:
     """A new run imports the files anew."""
-    for name in _beside:
-        sys.modules.pop(name, None)
-    sys.path[:] = [each for each in sys.path if not any(each is added for added in _added_paths)]
-    for each in (_added_paths, _modules, _sources, _files, _beside, _users_folder, _terminations):
-        each.clear()
+    files = {str(file) for own in _loaded().values() for file in own}
+    sys.path[:] = [folder for folder in sys.path if not isinstance(folder, _UsersFolder)]
+    for name, module in list(sys.modules.items()) if files else ():
+        if getattr(module, "__dict__", {}).get("__file__") in files:
+            del sys.modules[name]
 
 
-def note_sigterm() -> None:
-    """torchrun sends it to a reward's pool too. A call that was running may then never return."""
-    _terminations.append(time.monotonic())
+class _UsersFolder(str):
+    """In `sys.path`."""
 
 
-def is_overdue(since: float = -math.inf) -> bool:
-    """Has SIGTERM come after `since`, and so long ago that torchrun will soon kill the process?"""
-    return any(since < moment < time.monotonic() - _GRACE for moment in _terminations)
+def _key(name: str) -> str:
+    """In `sys.modules`. Files of one name in two folders are two modules."""
+    return f"_users_{zlib.crc32(bytes(Path(name).resolve())):08x}" if name.endswith(".py") else name
 
 
-@contextlib.contextmanager
-def in_the_users_folder() -> Iterator[None]:
-    """Their `os.chdir` lasts for their code alone, since our paths may be relative."""
-    ours = os.getcwd()
-    with contextlib.suppress(IndexError, OSError):  # they never left, or left for a folder that is gone
-        os.chdir(_users_folder.pop())
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            _users_folder.extend({os.getcwd()} - {ours})
-        os.chdir(ours)
-
-
-def _import(path: Path) -> None:
-    """Files of one name in two folders are two modules, and so are the modules beside them."""
-    clashes = sum(other.stem == path.stem for other in _modules)
-    module_spec: Any = importlib.util.spec_from_file_location(f"_reward_{path.stem}" + "_" * clashes, path)
-    for name, other in list(_beside.items()):
-        top = path.parent / name.partition(".")[0]
-        if not _is_beside(name, other, path.parent) and (top.is_dir() or top.with_suffix(".py").exists()):
-            sys.modules.pop(name, None)
-    _added_paths.append(str(path.parent))  # after the libraries, and before the user's other folders
-    sys.path.insert(
-        next((i for i, each in enumerate(sys.path) if each in _added_paths), len(sys.path)), _added_paths[-1]
-    )
+def _import(name: str) -> None:
+    """A file, or else a module from what is installed or from the working folder."""
+    folder, known = Path(name).resolve().parent if name.endswith(".py") else Path.cwd(), set(sys.modules)
+    others = {Path(each) for each in sys.path if isinstance(each, _UsersFolder)} - {folder}
+    sys.path.append(_UsersFolder(folder))
     asyncio.set_event_loop(_event_loop(os.getpid()))
-    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    source, known = path.read_bytes(), set(sys.modules)
-    with in_the_users_folder():
-        exec(compile(source, str(path), "exec"), vars(module))  # not from a .pyc, which can miss a quick edit
-    files = {name: getattr(sys.modules[name], "__file__", None) for name in sorted(sys.modules.keys() - known)}
-    own = {name: Path(file) for name, file in files.items() if file and _is_beside(name, Path(file), path.parent)}
-    _beside.update(own)
-    _modules[path], _sources[path] = module, {path: source} | {file: file.read_bytes() for file in own.values()}
-
-
-def _is_beside(name: str, file: Path, folder: Path) -> bool:
-    top = name.partition(".")[0]
-    return top not in _OURS and (file == folder / f"{top}.py" or file.is_relative_to(folder / top))
+    if name.endswith(".py"):
+        module = sys.modules[_key(name)] = ModuleType(_key(name))
+        module.__file__ = str(path := Path(name).resolve())
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # not from a .pyc, which can miss a quick edit
+    else:
+        module = importlib.import_module(name)
+    files = [Path(module.__file__)] if getattr(module, "__file__", None) else []  # type: ignore[arg-type]
+    for helper in sorted(each for each in sys.modules.keys() - known if each.partition(".")[0] not in _OURS):
+        top, file = folder / helper.partition(".")[0], Path(getattr(sys.modules[helper], "__file__", None) or "")
+        files += [file] * (name.endswith(".py") and (file == top.with_suffix(".py") or file.is_relative_to(top)))
+    setattr(module, _SOURCES, {file: file.read_bytes() for file in files})
+    for twin in (other / file.name for file in folder.glob("*.py") for other in others if (other / file.name).exists()):
+        if getattr(sys.modules.get(twin.stem), "__file__", None) in (str(twin), str(folder / twin.name)):
+            raise UserError(f"shares the module name {twin.stem} with {twin}: rename one of the two files")
 
 
 def is_code(name: str) -> bool:
@@ -129,41 +110,15 @@ def is_code(name: str) -> bool:
     return "." in name or Path(f"{name}.py").exists() or importlib.util.find_spec(name) is not None
 
 
-def _import_by_name(name: str) -> None:
-    """From what is installed, or else from the working folder."""
-    _added_paths.append(os.getcwd())
-    sys.path.append(_added_paths[-1])
-    asyncio.set_event_loop(_event_loop(os.getpid()))
-    with in_the_users_folder():
-        module = importlib.import_module(name)
-    path = _files[name] = Path(getattr(module, "__file__", None) or name)
-    _modules.setdefault(path, module)
-    _sources.setdefault(path, {path: path.read_bytes()} if path.is_file() else {})
-
-
-def _file_of(name: str) -> Path:
-    return _files.get(name) or Path(name).resolve()
-
-
 def version(spec: str) -> str:
     """Of the code that FILE.py:FUNCTION runs, once it is loaded."""
-    files = _sources[_file_of(spec.rpartition(":")[0])]
+    files = getattr(sys.modules[_key(spec.rpartition(":")[0])], _SOURCES)
     return "+".join(hashlib.sha256(source).hexdigest()[:12] for source in files.values())
 
 
-def sources() -> dict[Path, bytes]:
-    """All that is loaded, as it was then."""
-    return {file: source for files in _sources.values() for file, source in files.items()}
-
-
-def named_files() -> list[Path]:
-    """Those that flags name, without the modules that they import."""
-    return list(_sources)
-
-
-def mentions(word: str) -> bool:
-    """Does any of the code that is loaded?"""
-    return any(re.search(rb"(?<!\w)%s(?!\w)" % re.escape(word.encode()), each) for each in sources().values())
+def sources() -> list[dict[Path, bytes]]:
+    """As they were imported: each file that a flag names, and then the modules beside it that it took."""
+    return list(_loaded().values())
 
 
 def load(flag: str, spec: str) -> Callable[..., Any]:
@@ -171,14 +126,12 @@ def load(flag: str, spec: str) -> Callable[..., Any]:
     file, _, name = spec.rpartition(":")
     if not (file.endswith(".py") or all(map(str.isidentifier, file.split(".")))):
         raise UserError(f"{flag} {spec}: name a file and its function, as FILE.py:FUNCTION or package.module:FUNCTION")
-    if _file_of(file) not in _modules:
+    if not hasattr(sys.modules.get(_key(file)), _SOURCES):
         if file.endswith(".py") and not Path(file).is_file():
             raise UserError(f"{flag} {spec}: there is no file {file}")
-        try:
-            _import(_file_of(file)) if file.endswith(".py") else _import_by_name(file)
-        except (Exception, SystemExit) as error:
-            raise UserError(f"{flag} {spec}: importing {file} raised {error!r}") from None
-    if not callable(function := getattr(_modules[_file_of(file)], name, None)):
+        with blamed(f"{flag} {spec}: importing {file}", "at start-up"):
+            _import(file)
+    if not callable(function := getattr(sys.modules[_key(file)], name, None)):
         raise UserError(f"{flag} {spec}: {file} has no function called {name}")
     return function
 
@@ -190,15 +143,19 @@ def _event_loop(process: int) -> asyncio.AbstractEventLoop:
 
 def _place(frames: Sequence[tuple[FrameType, int]]) -> str:
     """The innermost line of a file that the user named. `frames` go inwards."""
-    named = [(frame, line) for frame, line in frames if Path(frame.f_code.co_filename) in _modules]
+    named = [(frame, line) for frame, line in frames if _SOURCES in frame.f_globals]
     return "".join(f" at {frame.f_code.co_filename}:{line}" for frame, line in named[-1:])
 
 
 @contextlib.contextmanager
 def blamed(title: str, subject: str) -> Iterator[None]:
     """Whatever the user's code raises, `sys.exit` too, becomes one line that names its place."""
+    folder = os.getcwd()
     try:
-        yield
+        with contextlib.chdir(folder):  # our paths may be relative, and other episodes share the process
+            yield
+            if not os.path.samefile(".", folder):
+                raise UserError("changed the working folder; use absolute paths, or a subprocess's `cwd`")
     except UserError as error:
         raise UserError(f"{title} {error}, {subject}") from None
     except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -219,8 +176,8 @@ def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | 
         waited = 0 if done.is_set() else time.monotonic() - started
         if waited >= limit:
             raise _Late(describe(frame, f"gave no answer within --reward-timeout {limit:g}"))
-        if waited and is_overdue(since):
-            raise _Late(describe(frame, "gave no answer after SIGTERM, which may have ended its workers"))
+        if waited and stop.is_overdue(since):
+            raise _Late(describe(frame, "gave no answer after a signal, which may have ended its workers"))
         if waited >= report_at:
             line = describe(frame, f"has kept rank {os.environ.get('RANK', 0)} waiting for {waited:.0f} s")
             os.write(2, printable(f"\nwarning: {line}. --reward-timeout sets a limit.\n").encode())
@@ -228,7 +185,7 @@ def _watched(describe: Callable[[FrameType | None, str], str], timeout: float | 
 
     def wake(thread: int) -> None:
         while not done.wait(0.2):
-            if time.monotonic() - started >= min(limit, report_at) or is_overdue(since):
+            if time.monotonic() - started >= min(limit, report_at) or stop.is_overdue(since):
                 signal.pthread_kill(thread, signal.SIGVTALRM)
 
     # The thread wakes a call that sleeps. The timer counts CPU time, for one that holds the GIL, as a regex does.
@@ -290,7 +247,7 @@ class Calls(contextlib.AbstractContextManager["Calls"]):
         if not self._open:
             return {}
         results, self._current = {}, next(iter(self._open))
-        with in_the_users_folder(), _watched(self._describe, self._timeout, since=self._open[self._current][1]):
+        with _watched(self._describe, self._timeout, since=self._open[self._current][1]):
             for key in [key for key in self._open if key not in self._begun]:
                 self._current, (call, _) = key, self._open[key]
                 with blamed(call.title, call.subject):

@@ -45,12 +45,12 @@ def _targets(lm: Any) -> dict[str, nn.Module]:
     return {n: x for n, x in inside if isinstance(x, nn.Linear | transformers.Conv1D) and not n.endswith(skipped)}
 
 
-def config(lm: Any, rank: int, alpha: float, task_type: str | None) -> Any:
+def config(lm: Any, rank: int, alpha: float | None, task_type: str | None = None) -> Any:
     own, linear = blocks(lm), _targets(lm)
     path = next(name for name, module in lm.named_modules() if module is own)  # a vision tower has layers too
     return import_peft().LoraConfig(
         r=rank,
-        lora_alpha=alpha,
+        lora_alpha=alpha or 2 * rank,
         target_modules=rf"(.*\.)?{re.escape(path)}\.\d+\.({'|'.join(map(re.escape, sorted(linear)))})",
         fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear.values()),
         task_type=task_type,

@@ -1,7 +1,6 @@
 """Put a model on its device a block at a time, with the options that trade time for memory."""
 
 import functools
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +32,6 @@ class MemoryArgs:
     """Keep weights, gradients and Adam's state on the host, and bring each block over when it runs."""
     compile: MayChange[bool] = False
     """torch.compile the blocks, the LM head, and the sampler's decode step."""
-
-
-placed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # for vLLM's budget, and for saving after running out
 
 
 def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -125,7 +121,6 @@ def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: tor
 
 
 def _settle(model: Any, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> None:
-    placed.add(model)
     model.device, model.micro_batch_tokens = device, args.micro_batch_tokens
     if not args.compile:
         products.use_in(model)

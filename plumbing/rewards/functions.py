@@ -39,12 +39,14 @@ def tail(prompt: Any) -> str:
 
 
 def reads_environments(function: Callable[..., Any] | None) -> bool:
-    """It names that argument, or takes **kwargs in a file that spells it."""
-    if function is None:
-        return False
-    is_passed = bool(user_code.wanted(function, {"environments": None}))
-    names_it = "environments" in inspect.signature(function).parameters
-    return names_it or (is_passed and any(user_code.mentions(f"{quote}environments{quote}") for quote in "'\""))
+    return function is not None and "environments" in inspect.signature(function).parameters
+
+
+class _Closed:
+    """What **kwargs has for the environments, which are closed by the time that a whole batch is scored."""
+
+    def __getitem__(self, _: Any) -> None:
+        raise UserError("reads `environments` from its **kwargs; name that argument in its signature")
 
 
 def _for_each_completion(compute_score: Callable[..., Any], **columns: Any) -> Any:
@@ -91,6 +93,8 @@ def call(name: str, function: Any, inputs: Inputs, step: int | None, logs: Logs,
     arguments["log_metric"], arguments["log_extra"] = logs.recorders(numbers)
     if inputs.environments is not None:
         arguments["environments"] = list(inputs.environments)
+    elif not reads_environments(function):
+        arguments.setdefault("environments", _Closed())
     if "solution_str" in inspect.signature(function).parameters and "solution_str" not in columns:
         function = functools.partial(_for_each_completion, function)
     subject = f"on {len(numbers)} completions, the first for the prompt {tail(columns['prompts'][0])}"

@@ -11,7 +11,7 @@ from fastpath.paths import plain_path
 from plumbing import launch, models
 from plumbing.console import say
 from plumbing.models import adapters, quantize
-from plumbing.storage import model_names
+from plumbing.storage import identity, model_names
 
 
 class Guest:
@@ -34,7 +34,7 @@ class Guest:
 
 
 def _same(one: str | None, other: str | None) -> bool:
-    return bool(one and other and model_names.is_same(one, other))
+    return bool(one and other and len({each.partition("+")[0] for each in identity.of_all([one, other])}) == 1)
 
 
 def guest(name: str, tokenizer: Any, host: common.Policy, weights: models.ModelArgs) -> Guest | None:

@@ -15,7 +15,7 @@ from plumbing import models, rewards
 from plumbing.chat import messages
 from plumbing.chat.messages import Chat
 from plumbing.console import UserError
-from plumbing.flags import MayChange, Model, PerRank, Place, Positive, Size
+from plumbing.flags import MayChange, PerRank, Place, Positive, Size
 from plumbing.launch import user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import vllm_sampler
@@ -28,7 +28,7 @@ _NOT_TOOLS = ("reset", "get_reward", "close")
 class EpisodeArgs:
     """Rewards, tools, several turns, and what samples."""
 
-    reward: Model[tuple[str, ...]] = ()
+    reward: Place[tuple[str, ...]] = ()
     """Any of: reward.py's model, a classifier as MODEL[:LABEL], FILE.py:FUNCTION. An environment may bring its own."""
     reward_weights: tuple[float, ...] = ()
     """One for each reward. The score is their weighted sum; by default the plain sum."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from plumbing.console import UserError, warn_from_any_rank
-from plumbing.launch import abort, user_code
+from plumbing.launch import ending, user_code
 from plumbing.models import sampling
 from plumbing.rollouts import vllm_sampler
 from plumbing.rollouts.episode import Episode, Setting, Steps
@@ -39,7 +39,7 @@ def run_alone(steps: Steps, timeout: float | None) -> None:
 @contextlib.contextmanager
 def closing(episodes: Sequence[Episode], setting: Setting) -> Iterator[None]:
     """However the block ends, no instance of the environment stays open."""
-    with abort.unwinding() if setting.environment.factory else contextlib.nullcontext():
+    with ending.signals_deferred(saves=False) if setting.environment.factory else contextlib.nullcontext():
         try:
             yield
         finally:
@@ -84,7 +84,7 @@ def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Ep
     bar = tqdm(desc="rollout", total=len(episodes), unit="episode", delay=_BAR_AFTER, leave=False, disable=quiet)
     with closing(episodes, setting), bar, user_code.Calls(setting.args.reward_timeout) as calls:
         while waiting or live:
-            if has_instances and abort.is_asked():
+            if has_instances and ending.stop.is_overdue():
                 raise UserError("the run was told to stop, so it has left the rollout and closed its environments")
             while waiting and len(live) < most:
                 number = waiting.pop()

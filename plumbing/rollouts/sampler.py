@@ -20,7 +20,6 @@ from plumbing.rollouts import environments, generating, token_page
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.rollout import Rollout
 from plumbing.rollouts.uniforms import Uniforms
-from plumbing.storage import model_names
 
 _ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
 _FAR_GAP = 0.5
@@ -90,8 +89,7 @@ class Sampler:
     @property
     def rewards_have_changed(self) -> bool:
         """In a branch, from the run that it starts from."""
-        names = {"reward", "reward_weights", "reward_inputs", model_names.HASHES, model_names.WEIGHTS}
-        return not names.isdisjoint(self._run.changed)
+        return not {"reward", "reward_weights", "reward_inputs"}.isdisjoint(self._run.changed)
 
     def _generate(self, policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, uniforms: Uniforms) -> Rollout:
         if len(self.rewards) < len(self._own.reward):

@@ -25,7 +25,7 @@ import common
 from fastpath.decoding import Draws
 from plumbing import launch, models
 from plumbing.console import UserError, say
-from plumbing.launch import abort
+from plumbing.launch import ending
 from plumbing.models import adapters, memory, sampling, token_rows
 
 _STEPS = 8  # of decoding, between two looks for stop strings and for new turns
@@ -33,6 +33,7 @@ _TRIAL_PROMPT, _TRIAL_TOKENS = 144, 32  # the prompt fills a block of the prefix
 _TRIAL_GAP = {torch.float32: 0.01, torch.bfloat16: 0.5}  # nats a token, at a temperature of 1
 _VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_LOGGING_LEVEL": "CRITICAL"}
 _VARIABLES |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_WAIT_FOR_OTHERS = 60.0  # seconds
 _engines: weakref.WeakKeyDictionary[common.Policy, "_Engine"] = weakref.WeakKeyDictionary()
 
 
@@ -51,6 +52,10 @@ def _describe(error: BaseException, what: str) -> str:
     return f"vLLM failed {what} on rank {dist.get_rank()} ({reason}). {advice}"
 
 
+def _unless_soon_over(message: str) -> Any:
+    return ending.exit_after(_WAIT_FOR_OTHERS, f"error: {message}. Other ranks are stuck, so nothing more is saved")
+
+
 @contextlib.contextmanager
 def _on_all_ranks(what: str) -> Iterator[None]:
     """If vLLM fails on any rank, all raise. One that is stuck in vLLM's own collective cannot, so then all exit."""
@@ -59,7 +64,7 @@ def _on_all_ranks(what: str) -> Iterator[None]:
             yield
         except Exception as error:
             message = str(error) if isinstance(error, UserError) else _describe(error, what)
-            waiting.enter_context(abort.unless_soon_over(message))
+            waiting.callback(_unless_soon_over(message).cancel)
             raise UserError(message) from None
 
 
@@ -94,14 +99,13 @@ def _forget_expert_kernels(model: torch.nn.Module) -> None:
 def _cache_bytes(policy: common.Policy, dtype: torch.dtype, ranks: int, cache_gib: float | None) -> int:
     """vLLM sizes its cache once. So what is free must leave out its own weights, and Adam's state, which may follow."""
     own = sum(weight.numel() for weight in policy.lm.parameters()) * dtype.itemsize // ranks
-    trained = [weight for model in memory.placed for weight in model.parameters() if weight.requires_grad]
-    adam = 8 * sum(weight.numel() for weight in trained if weight.is_cuda) // dist.get_world_size()
+    adam = 8 * getattr(policy, "optimised_on_the_gpu", 0) // dist.get_world_size()
     return min(launch.gather(sampling.budget(cache_gib, launch.device(), reserved=own + adam)))
 
 
 class _Engine:
     def __init__(self, policy: common.Policy, ranks: int, cache_gib: float | None) -> None:
-        args, self.max_length = models.loaded_with[policy]
+        args, self.max_length = vars(policy)["loaded_with"]
         check(ranks, args)
         is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == dist.get_world_size()
         for name, value in (_VARIABLES | ({"VLLM_HOST_IP": "127.0.0.1"} if is_one_machine else {})).items():
@@ -150,7 +154,7 @@ class _Engine:
             )
         gc.unfreeze()  # vLLM has frozen every object, and a policy that is done with must still be freed
         # Its own shutdown, which also runs if it is collected, destroys our process group. So only its memory goes now.
-        launch.at_the_end.append(self.llm.llm_engine.engine_core.shutdown)
+        ending.at_the_end.append(self.llm.llm_engine.engine_core.shutdown)
         weakref.finalize(policy, self.llm.collective_rpc, "shutdown").atexit = False
 
     def load(self, policy: common.Policy, scale: float = 1.0) -> None:
@@ -295,7 +299,8 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
                     break
         except Exception as error:
             self._fault = _describe(error, "while sampling")
-            with abort.unless_soon_over(self._fault):
+            with contextlib.ExitStack() as waiting:
+                waiting.callback(_unless_soon_over(self._fault).cancel)
                 self._swap()
         finished = [self._open.pop(name) for name in ended]
         own = [(number, ids, np.array(logprobs)) for rank, number, _, ids, logprobs in finished if rank == self._rank]

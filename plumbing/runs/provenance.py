@@ -52,19 +52,13 @@ def files_of(script_module: ModuleType) -> list[Path]:
     return [script, *sorted({_ROOT / "common.py", *(x for x in imported if x.parent == script.parent)} - {script})]
 
 
-def _sources(script: list[Path]) -> dict[str, tuple[Path, bytes]]:
-    """By name. Files of one name are told apart by a number."""
-    own = {path: path.read_bytes() for path in script if path.is_file()}
-    sources: dict[str, tuple[Path, bytes]] = {}
-    for path, source in (own | user_code.sources()).items():
-        sources[f"{len(sources)}-{path.name}" if path.name in sources else path.name] = path, source
-    return sources
-
-
 def record(out: Path, files: list[Path], settings: Settings, done: int) -> None:
     """For rank 0, as the run starts or resumes after step `done`. Code that has changed gets an entry of its own."""
-    script = files[0]
-    sources, earlier = _sources(files), [each for each in records.read_code(out) if each["after_step"] <= done]
+    script, users, sources = files[0], user_code.sources(), dict[str, tuple[Path, bytes]]()
+    earlier = [each for each in records.read_code(out) if each["after_step"] <= done]
+    for group in ({path: path.read_bytes() for path in files if path.is_file()}, *users):
+        for path, source in (each for each in group.items() if each not in sources.values()):
+            sources[f"{len(sources)}-{path.name}" if path.name in sources else path.name] = path, source
     now: dict[str, Any] = {"files": {name: _hash(source) for name, (_, source) in sources.items()}} | _installed()
     for last in earlier[-1:] if done else ():
         changed = [
@@ -74,11 +68,11 @@ def record(out: Path, files: list[Path], settings: Settings, done: int) -> None:
             return
         listed = ", ".join(changed[:6]) + f" and {len(changed) - 6} more" * (len(changed) > 6)
         warn(f"the run resumes after step {done} with other code: {listed} changed. {out / 'code'} keeps the copies")
-    folder, defaults = out / "code" / f"after-step-{done}", settings.rules.defaults
+    folder, defaults = out / "code" / f"after-step-{done}", settings.defaults
     disk.remove(folder)
     folder.mkdir(parents=True)
     for name, (path, source) in sources.items():  # of what these import, which may hold keys, only the hash is kept
-        if path in (script, _ROOT / "common.py", *user_code.named_files()):
+        if path in (script, _ROOT / "common.py", *(next(iter(group)) for group in users)):
             (folder / name).touch(path.stat().st_mode & 0o666 | 0o600 if path.exists() else 0o600)
             (folder / name).write_bytes(source)
     flags = {name: x for name, x in settings.items() if name.isidentifier() and defaults.get(name, ...) != x}

@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import math
-import os
 import resource
-import signal
 import sys
 import time
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,17 +25,16 @@ import common
 from plumbing import data, disk, flags, launch, trackers
 from plumbing.console import UserError, say
 from plumbing.data.order import Order
-from plumbing.flags import MayChange, NonNegative, PerRank, Place, Positive
-from plumbing.launch import signals, user_code
-from plumbing.models import headroom, memory
-from plumbing.runs import identity, keep_best, provenance, start_from
+from plumbing.flags import MayChange, NonNegative, PerRank, Positive
+from plumbing.launch import ending, user_code
+from plumbing.models import headroom
+from plumbing.runs import keep_best, provenance, start_from
 from plumbing.runs.metrics import Metrics, phase, weighted_means
 from plumbing.storage import checkpoints, model_names, out_folder, records
 from plumbing.storage.model_names import PROMPTING
 from plumbing.storage.settings import Settings
 
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
-_MAY_CHANGE = (_STARTED_FROM, model_names.TEMPLATE_HASH, PROMPTING)  # of the settings that are no flags
 _ON_THE_BAR = ("loss", "accuracy", "score", "kl", "length", "eos_rate")
 
 
@@ -57,30 +56,33 @@ class RunArgs:
     """Write profile.json, a trace of the second to fourth steps for ui.perfetto.dev."""
     keep_best: MayChange[str | None] = None
     """Also keep the checkpoint with the best value of this eval/ metric, as OUT/best. Add :min or :max to say which."""
-    start_from: Place[Path | None] = None
+    start_from: Path | None = None
     """A run or its checkpoint. Go on from its weights, optimizer and step in a new --out, with the same --model."""
     save_minutes: MayChange[NonNegative[float]] = 30
-    """Also save when this long has passed with no checkpoint. Such a one lasts until the next. 0 turns it off."""
+    """Also save when this long has passed with no checkpoint. 0 turns it off."""
     export_dtype: MayChange[Literal["fp32", "bf16"]] = "fp32"
     """Of the weights in OUT/model. bf16 is half the size, and rounds away part of a small update."""
 
 
+def _is_new(out: Path) -> bool:
+    return not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
+
+
 def _stored_settings(args: RunArgs) -> dict[str, Any]:
     """Of the run that this one starts from, or resumes."""
-    if args.start_from is None or not identity.is_new(args.out):
+    if args.start_from is None or not _is_new(args.out):
         return records.read_settings(args.out) or {}
     found = model_names.checkpoint(args.start_from)
     return found.settings if found else records.read_settings(args.start_from) or {}
 
 
-def _check_start(args: RunArgs, settings: Settings) -> None:
-    if args.start_from is not None:
-        start_from.check(args.start_from, args.out, settings)
-    elif (start := model_names.checkpoint(str(settings.get("model")))) and not (start.run / "model").exists():
-        raise UserError(
-            f"a run needs its --model to the end, and {start.run} has not finished, so it may yet remove that "
-            f"checkpoint. Start from a copy: python -m plumbing.export {settings['model']} --out FOLDER"
-        )
+def _refuse_fleeting_models(settings: Settings) -> None:
+    for spec in (spec for flag in settings.marked("place") for spec in records.listed(settings[flag])):
+        if (found := model_names.checkpoint(model_names.split_label(spec)[0])) and not (found.run / "model").exists():
+            raise UserError(
+                f"a run needs its models to the end, and {found.run} has not finished, so it may yet remove {spec}. "
+                f"Use a copy: python -m plumbing.export {found.path} --out FOLDER"
+            )
 
 
 def _copy(value: Any) -> Any:
@@ -106,13 +108,12 @@ class Run(contextlib.ExitStack):
     """
 
     def __init__(self, script: str, args: Any) -> None:
-        """`args` are the script's flags, with a `run` and a `seed`."""
+        """`args` are the script's flags, with a `run`, `inputs` and a `seed`."""
         super().__init__()
         self.device = launch.start(args.seed)
         self._script, self._flags = script, args
         self._args: RunArgs = args.run
         self.out, self._writes = self._args.out, dist.get_rank() == 0
-        self._best = None if self._args.keep_best is None else keep_best.Best(self._args.keep_best, self.out)
         self._source: model_names.Checkpoint | None = None
         self._state: checkpoints.State
         self._profiler: torch.profiler.profile | None = None
@@ -122,7 +123,7 @@ class Run(contextlib.ExitStack):
         self._samples: list[dict[str, Any]] = []
         self._file = ""  # the name of the held-out source that is being evaluated
         self._is_in_step = self._owes_evaluation = self._is_overdue = False
-        self._signal = self._agreed_signal = 0
+        self._agreed_signal = 0
         self._saved_at = self._started = time.monotonic()
         self._before_step: tuple[int, dict[str, Any]] = (0, {})  # `updates`, and the state's `extra`
 
@@ -140,42 +141,55 @@ class Run(contextlib.ExitStack):
 
     def check(self) -> None:
         """As soon as every flag has its value: refuse what the flags alone show to be wrong. Nothing is written."""
-        self._settings = Settings.of(self._flags) | {"script": self._script}
-        identity.refuse_unless_ranks_agree(self._settings)
-        if is_new := launch.on_rank_zero(identity.is_new, self.out):  # one that has begun with an idle flag goes on
+        is_dry, self.is_new = self._flags.inputs.dry_run, launch.on_rank_zero(_is_new, self.out)
+        self._settings = Settings(self._script, self._flags, reads=not is_dry)
+        if self.is_new:  # one that has begun with an idle flag goes on
             flags.refuse_idle(self._flags)
-        if self._settings.get("dry_run"):
-            return
-        launch.on_rank_zero(trackers.check, self._args.track)
-        out_folder.check(self.out, self._settings, _MAY_CHANGE, identity.advice(self.out))
-        if is_new:
-            launch.on_rank_zero(_check_start, self._args, self._settings)
+        if not is_dry:
+            launch.on_rank_zero(trackers.check, self._args.track)
+            out_folder.check(self.out, self._settings)
+            launch.on_rank_zero(self._find_source, math.inf)
+
+    def _find_source(self, steps: float) -> model_names.Checkpoint | None:
+        if not self.is_new:
+            return None
+        _refuse_fleeting_models(self._settings)
+        source = self._args.start_from
+        return None if source is None else start_from.find(source, self.out, self._settings, steps)
 
     def open(self, steps: int, train: data.Dataset, held_out: data.Dataset, **other_data: data.Dataset) -> "Run":
         """For `with`, which holds the folder. A run resumes only with the same data and starting models."""
         self.last_step, self._held_out = steps, held_out
         for name in self._unsettled():
             raise UserError(f"this script leaves {flags.dashed(name)} at auto: give it a value with `flags.default`")
-        self._settings = Settings.of(self._flags) | {"script": self._script}
-        self._settings |= identity.of_files(self._settings, train, held_out)
+        if not hasattr(self, "_settings"):
+            self.check()
+        if self._args.keep_best and not len(held_out):
+            raise UserError("--keep-best needs held-out rows: give --eval-data, or --eval-fraction above 0")
+        for name, each in {"training data": train, "held-out data": held_out}.items():
+            self._settings[name] = f"{len(each)} rows with hash {each.fingerprint[:12]}"
         self._settings |= {f"{name} data": each.fingerprint[:12] for name, each in other_data.items()}
-        if self._best and not len(held_out):
-            raise UserError(self._best.refusal([]))
+        code = zlib.crc32(b"".join(source for group in user_code.sources() for source in group.values()))
+        self._settings.note(
+            {PROMPTING: json.dumps(train.prompting), records.ROWS: train.sources, "the user's code": code}
+        )
         return self
 
     def __enter__(self) -> "Run":
-        out = self._args.out
-        identity.refuse_unless_ranks_agree(self._settings)
+        out = self.out
         with contextlib.ExitStack() as held:
-            self.is_new, self._source, added = launch.on_rank_zero(self._find_start)
-            self._settings |= added
-            if out_folder.hold(out, self._settings, _MAY_CHANGE, "model", held, identity.advice(out)):
-                say(f"this run has already finished: its model is {out / 'model'}. {identity.how_to_go_on(out)}")
+            self._source = launch.on_rank_zero(self._find_source, self.last_step)
+            stored = {} if self.is_new else launch.on_rank_zero(_stored_settings, self._args)
+            if started_from := self._source.path if self._source else stored.get(_STARTED_FROM):
+                self._settings.note({_STARTED_FROM: str(started_from)})
+            if out_folder.hold(out, self._settings, "model", held):
+                say(f"this run has already finished: its model is {out / 'model'}. {out_folder.how_to_go_on(out)}")
                 raise SystemExit(0)
             if not all(launch.gather((out / "args.json").exists())):
                 raise UserError(f"not every machine sees {out}: --out must be on a shared file system")
             if self._source:
-                changes = self._settings.changes_from(self._source.settings, {*_MAY_CHANGE, "start_from"})
+                changes = self._settings.changes_from(self._source.settings)
+                changes.pop("start_from", None)
                 self.steps_before, self.changed = self._source.step, changes.keys()
                 say(f"starting from {self._source.path}" + "".join(f"; {change}" for change in changes.values()))
             with launch.together():
@@ -189,11 +203,11 @@ class Run(contextlib.ExitStack):
             is_out_of_memory = isinstance(error, torch.OutOfMemoryError) and dist.get_world_size() == 1
             if is_out_of_memory:
                 clear_frames(traceback)
-                headroom.recover(list(memory.placed))
+                headroom.recover(list(self._state.models.values()) if hasattr(self, "_state") else [])
             if (is_out_of_memory or isinstance(error, user_code.Failure)) and (step := self._save_what_is_done()):
                 what = f"Step {step} is saved" + ", without its evaluation" * (step == self.step)
                 if is_out_of_memory:
-                    raise UserError(f"{launch.OUT_OF_MEMORY} {what}.")
+                    raise UserError(f"{ending.OUT_OF_MEMORY} {what}.")
                 raise user_code.Failure(f"{error}. {what}: the same command resumes from it.")
         finally:
             super().__exit__(kind, error, traceback)
@@ -208,21 +222,8 @@ class Run(contextlib.ExitStack):
         else:
             self._state = dataclasses.replace(self._state, extra=extra)
         if not launch.on_rank_zero((self._args.out / "checkpoints" / f"step-{step}").exists):
-            self._save(step, is_best=False)
+            self._save(step)
         return step
-
-    def _find_start(self) -> tuple[bool, model_names.Checkpoint | None, dict[str, Any]]:
-        """Whether the run is new, the checkpoint that --start-from leads to if so, and more settings to store."""
-        out, is_new, source = self._args.out, identity.is_new(self._args.out), None
-        template = self._settings.get("chat_template")
-        added = {model_names.TEMPLATE_HASH: model_names.file_hash(template)}
-        added |= model_names.commits([template] if template else [])
-        if is_new and self._args.start_from is not None:
-            source = start_from.find(self._args.start_from, out, self._settings, self.last_step)
-            added[_STARTED_FROM] = str(source.path)
-        elif not is_new and (earlier := (records.read_settings(out) or {}).get(_STARTED_FROM)):
-            added[_STARTED_FROM] = earlier
-        return is_new, source, added
 
     def batches_ahead(self, order: Order) -> list[np.ndarray]:
         """Global batches that between them hold each row that a new run will train on, once."""
@@ -246,19 +247,19 @@ class Run(contextlib.ExitStack):
         else:
             checkpoints.restore(self._source.path, state, carried or ())
             done = self._source.step
-        self._best, self._was_broken = launch.on_rank_zero(self._rewind_logs, done)
+        last = launch.on_rank_zero(self._rewind_logs, done)
+        self._was_broken = any(map(_is_broken, last))
         files = provenance.files_of(sys.modules[type(self._flags).__module__])
         launch.on_rank_zero(provenance.record, out, files, self._settings, 0 if self.is_new else done)
         self._follow(state)
-        last = launch.on_rank_zero(lambda: records.logged(out / "metrics.jsonl")[-1:])
         lacks_evaluation = last and len(self._held_out) and not any(name.startswith("eval/") for name in last[0])
         self._owes_evaluation = bool(done and lacks_evaluation and self._is_due(done, self._args.eval_every))
         self._first_step = done + 1
         self._begin_step(done)
         self._is_in_step = done == 0 or self._owes_evaluation
 
-    def _rewind_logs(self, done: int) -> tuple[keep_best.Best | None, bool]:
-        """Cut them back to the checkpoint. Returns the best so far, and whether the last step was not finite."""
+    def _rewind_logs(self, done: int) -> list[dict[str, Any]]:
+        """Cut them back to the checkpoint. Returns the last line, if there is one."""
         out = self._args.out
         for path in (out / "metrics.jsonl", out / "samples.jsonl"):
             if path.exists():
@@ -266,14 +267,8 @@ class Run(contextlib.ExitStack):
         for path in out.glob("rollouts/step-*.jsonl"):
             if self.is_new or checkpoints.step_of(path.with_suffix("")) > done:
                 path.unlink()
-        lines = records.logged(out / "metrics.jsonl")
-        if self._best:
-            self._best.recall(lines)
-            if self._source:
-                for line in records.logged(self._source.run / "metrics.jsonl", done)[-1:]:
-                    self._best.offer(0, line)  # the value to beat
-            self._best.mark()
-        return self._best, any(map(_is_broken, lines[-1:]))
+        keep_best.mark(self._args.keep_best, out)
+        return records.logged(out / "metrics.jsonl")[-1:]
 
     def _follow(self, state: checkpoints.State) -> None:
         """Checkpoints are saved from it, and `updates` counts its optimizers' steps."""
@@ -295,7 +290,7 @@ class Run(contextlib.ExitStack):
         self.end_step()
         with contextlib.ExitStack() as stack:
             self.callback(stack.close)
-            stack.enter_context(signals.caught(self._on_signal))
+            stack.enter_context(ending.signals_deferred(saves=True))
             bar = tqdm(total=self.last_step, initial=self._first_step - 1, unit="step", disable=not self._writes)
             self._bar = stack.enter_context(bar)
             for step in range(self._first_step, self.last_step + 1):
@@ -311,18 +306,11 @@ class Run(contextlib.ExitStack):
                     self._profiler.stop()
                     self._profiler.export_chrome_trace(str(self._args.out / "profile.json"))
                     self._profiler = None
-        if self._best:
-            self._best.report()
-
-    def _on_signal(self, number: int, _: Any) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._signal = number
-        if number == signal.SIGTERM:
-            user_code.note_sigterm()
-        if self._writes:
-            with contextlib.suppress(OSError):  # Ctrl-C may have ended what reads our output
-                os.write(2, b"\nsaving after this step; Ctrl-C twice leaves at once\n")
+        if self._args.keep_best and self._writes:
+            before = records.logged(
+                (self._source.run if self._source else self.out) / "metrics.jsonl", self.steps_before
+            )
+            keep_best.report(self._args.keep_best, self.out, before[-1:])
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self.last_step or (every > 0 and step % every == 0)
@@ -364,7 +352,7 @@ class Run(contextlib.ExitStack):
         is_training = self._logged and "time/step" not in self._line and self.step >= self._first_step
         self._logged, self._evaluated = [], []
         # Riding along: the highest peak of any rank, whether any was told to stop, and the time since a save.
-        own = (_peak_gib(self.device), self._signal, (time.monotonic() - self._saved_at) / 60)
+        own = (_peak_gib(self.device), ending.stop.number, (time.monotonic() - self._saved_at) / 60)
         status = common.to_device(np.array(own, np.float32), self.device)
         dist.all_reduce(status, dist.ReduceOp.MAX)
         tensors = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
@@ -388,17 +376,11 @@ class Run(contextlib.ExitStack):
         if self._writes:
             disk.append(self._args.out / name, rows)
 
-    def _save(self, step: int, is_best: bool, interim: bool = False) -> None:
-        out, keep = self._args.out, self._args.keep_checkpoints
-        checkpoints.save(out / "checkpoints", step, self._state, keep, keep_best.kept(out), interim)
+    def _save(self, step: int) -> None:
+        checkpoints.save(self.out / "checkpoints", step, self._state)
+        launch.on_rank_zero(keep_best.mark, self._args.keep_best, self.out)
+        launch.on_rank_zero(checkpoints.prune, self.out / "checkpoints", self._args.keep_checkpoints, self.out / "best")
         self._saved_at = time.monotonic()
-
-        def mark_best() -> None:
-            if self._best and is_best:  # rank 0 decides, since a fork's metric may differ from rank to rank
-                self._best.mark()
-                checkpoints.prune(out / "checkpoints", keep, keep_best.kept(out))
-
-        launch.on_rank_zero(mark_best)
 
     def _write_line(self, step: int) -> dict[str, float | None]:
         line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
@@ -418,10 +400,6 @@ class Run(contextlib.ExitStack):
         self._logged += [] if self._line else [{}]  # even a step that logs nothing must hear of a signal
         self._fetch()
         step, self._is_in_step = self.step, False
-        evaluated = [name for name in self._line if name.startswith("eval/")]
-        refusal = self._best and (evaluated or step == 0) and self._best.refusal(evaluated)
-        if refusal and step == 0:
-            raise UserError(refusal)
         if self._samples:
             self._append("samples.jsonl", self._samples)
             self._trackers.log_samples(step, self._samples)
@@ -429,9 +407,11 @@ class Run(contextlib.ExitStack):
         if self._owes_evaluation:
             say(f"step {step} was saved without its evaluation, which is now done")
             self._owes_evaluation = False
-            self._best, self._was_broken = launch.on_rank_zero(self._rewind_logs, step)
-            return
-        is_best = self._best is not None and self._best.offer(step, line)
+            return launch.on_rank_zero(keep_best.mark, self._args.keep_best, self.out)
+        follows = self._args.keep_best if any(name.startswith("eval/") for name in line) else None
+        refusal = follows and launch.on_rank_zero(keep_best.refusal, follows, self.out)
+        if refusal and step == 0:
+            raise UserError(refusal)
         if shown := [f"{name} {x:.4g}" for name, x in line.items() if name.startswith("eval/") and x is not None]:
             say(f"step {step}: {', '.join(shown)}")
         if step == 0:
@@ -444,10 +424,10 @@ class Run(contextlib.ExitStack):
                 f"step {step}: the loss or gradient is not finite, {when}"
                 ", so the run has diverged. Start again with a lower --lr, or --start-from an earlier checkpoint."
             )
-        if broken or refusal or is_best or self._agreed_signal or self._is_due(step, self._args.save_every):
-            self._save(step, is_best)
-        elif self._is_overdue:
-            self._save(step, is_best, interim=True)
+        is_best = follows and (launch.on_rank_zero(keep_best.best, follows, self.out, step) or {}).get("step") == step
+        is_due = self._is_overdue or self._is_due(step, self._args.save_every)
+        if broken or refusal or is_best or is_due or self._agreed_signal:
+            self._save(step)
         if broken:
             raise UserError(
                 f"step {step}: the loss or gradient is not finite. That update was skipped and the run is saved: "

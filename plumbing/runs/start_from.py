@@ -1,5 +1,6 @@
 """--start-from: which checkpoint a new run starts from, and whether it can."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,14 +26,16 @@ def _split(settings: Mapping[str, Any]) -> int | None:
     return settings.get("seed") if settings.get("split_seed") is None else settings["split_seed"]
 
 
-def check(name: Path, out: Path, settings: Settings) -> model_names.Checkpoint:
-    """As far as the new run's flags can tell."""
+def find(name: Path, out: Path, settings: Settings, steps: float = math.inf) -> model_names.Checkpoint:
+    """`settings` and `steps` are the new run's, as far as they are known. Nothing is written."""
     source = model_names.checkpoint(name) or model_names.checkpoint(_newest(name))
     assert source is not None
     if out.resolve().is_relative_to(source.run):
         raise UserError(f"--start-from leaves {source.run} as it is: choose an --out outside that folder")
-    changes = settings.changes_from(source.settings, [] if settings.get("lora_rank") else ["lora_alpha"])
-    if fixed := [setting for setting in ("script", *settings.rules.fixed) if setting in changes]:
+    if not checkpoints.is_intact_alone(source.path):
+        raise UserError(f"the checkpoint {name} is damaged: name another")
+    changes = settings.changes_from(source.settings)
+    if fixed := [setting for setting in ("script", *settings.marked("fixed")) if setting in changes]:
         fix = "use its script" if "script" in fixed else f"add {settings.flags_of(source.settings, fixed)}"
         raise UserError(
             f"--start-from {name} is another kind of run ({'; '.join(map(changes.__getitem__, fixed))}): {fix}"
@@ -41,18 +44,11 @@ def check(name: Path, out: Path, settings: Settings) -> model_names.Checkpoint:
         raise UserError(
             f"another seed would hold out rows that {source.run} trained on: add --split-seed {_split(source.settings)}"
         )
-    if not source.started_from(settings["model"]):
+    if "model" in changes:
         raise UserError(
             f"--start-from {name} needs the --model that it started from, {source.settings['model']}, as it was then. "
             "To begin at step 0 with a new reference, give the checkpoint as --model instead."
         )
-    return source
-
-
-def find(name: Path, out: Path, settings: Settings, steps: int) -> model_names.Checkpoint:
-    """`settings` and `steps` are the new run's. Nothing is written."""
-    source = check(name, out, settings)
-    changes = settings.changes_from(source.settings)
     if steps <= source.step:
         raise UserError(
             f"--start-from {name} is at step {source.step}, and this run would end at step {steps}: "

@@ -26,7 +26,6 @@ from plumbing.console import UserError, warn
 from plumbing.storage.state import State, as_bytes, local
 
 FORMAT = 1
-_INTERIM = "interim"  # an empty file in a checkpoint that was saved by the clock
 _VALUES, _SETTINGS = "values.pt", "optimizer settings"
 _LARGEST_WEIGHT = 1e6  # far past what fp16 can hold
 
@@ -42,7 +41,13 @@ def check(state: State) -> None:
     as_bytes(_divided(state)[1] | {_SETTINGS: state.settings()})
 
 
-def _checksum(path: Path) -> int:
+def checksum(path: Path) -> int:
+    """A file is read again only if it has changed."""
+    return _checksum(path.resolve(), path.stat().st_ctime_ns, path.stat().st_size)
+
+
+@functools.lru_cache(4096)
+def _checksum(path: Path, *_: int) -> int:
     value = 0
     with path.open("rb") as file:
         while block := file.read(2**22):
@@ -58,7 +63,7 @@ def _checksums(folder: Path) -> dict[str, int]:
     """Of the files that hold tensors. The ranks share the reading."""
     sums = {}
     with launch.together():
-        sums = {path.name: _checksum(path) for path in _files(folder)[dist.get_rank() :: dist.get_world_size()]}
+        sums = {path.name: checksum(path) for path in _files(folder)[dist.get_rank() :: dist.get_world_size()]}
     return {name: value for part in launch.gather(sums) for name, value in part.items()}
 
 
@@ -81,8 +86,7 @@ def _is_sound(tensors: Mapping[str, Tensor]) -> bool:
     return all(launch.gather(all(bool(torch.stack(each).all()) for each in by_device.values())))
 
 
-def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = None, interim: bool = False) -> None:
-    """An `interim` checkpoint takes the place of no other, and lasts only until the next."""
+def save(folder: Path, step: int, state: State) -> None:
     (tensors, values), partial = _divided(state), folder / "partial"
     tensors |= {f"frozen/{name}": tensor for name, tensor in state.changed().items()}
     if not _is_sound(tensors):
@@ -103,21 +107,14 @@ def save(folder: Path, step: int, state: State, keep: int, spare: Path | None = 
         ) from None
     launch.on_rank_zero(lambda: (partial / _VALUES).write_bytes(as_bytes(values | {_SETTINGS: state.settings()})))
     manifest = {"format": FORMAT, "step": step, "files": _checksums(partial)}
-    if interim:
-        launch.on_rank_zero((partial / _INTERIM).touch)
     launch.on_rank_zero((partial / "manifest.json").write_text, json.dumps(manifest))
     launch.on_rank_zero(disk.publish, partial, folder / f"step-{step}")
-    launch.on_rank_zero(prune, folder, keep, spare)
 
 
-def prune(folder: Path, keep: int, spare: Path | None) -> None:
+def prune(folder: Path, keep: int, spare: Path) -> None:
     """For rank 0: remove all but the newest few, and `spare`."""
-    paths = saved(folder)
-    lasting = [path for path in paths if not (path / _INTERIM).exists()]
-    for old in paths[:-1]:
-        if old not in lasting[-keep:] and old.resolve() != spare:
-            # Renamed first, so that a kill leaves no half under a good name.
-            shutil.rmtree(old.rename(folder / "partial"))
+    for old in (path for path in saved(folder)[:-keep] if path.resolve() != spare.resolve()):
+        shutil.rmtree(old.rename(folder / "partial"))  # renamed first, so that a kill leaves no half under a good name
 
 
 def _is_intact(path: Path, checksums: Callable[[Path], dict[str, int]] = _checksums) -> bool:
@@ -132,14 +129,8 @@ def _is_intact(path: Path, checksums: Callable[[Path], dict[str, int]] = _checks
     return all(sums.get(name) == value for name, value in files.items())
 
 
-@functools.cache
-def remembered_checksum(path: Path, changed: int) -> int:
-    return _checksum(path)
-
-
 def is_intact_alone(path: Path) -> bool:
-    """With no other rank's help. A file is read again only if it has changed."""
-    return _is_intact(path, lambda _: {f.name: remembered_checksum(f, f.stat().st_ctime_ns) for f in _files(path)})
+    return _is_intact(path, lambda _: {file.name: checksum(file) for file in _files(path)})
 
 
 def _index(path: Path) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """What a model's name points at: a transformers model, a LoRA adapter on another, or a run's checkpoint."""
 
 import functools
-import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,26 +14,11 @@ import huggingface_hub
 from plumbing.console import UserError, say
 from plumbing.storage import checkpoints, records
 
-HASHES = "hash of the starting models"  # in a run's settings; the first is --model's
-TEMPLATE_HASH = "hash of the chat template's file"
-# In a run's settings too, each with a word for every starting model. Runs of release 992f7d2 or before lack them.
-WEIGHTS, CONFIGS = "checksum of the starting models' weights", "checksum of their configs, tokenizers and templates"
-_FILES = {
-    WEIGHTS: ("*.safetensors", "*model*.bin", "*.distcp"),
-    CONFIGS: (
-        "*config.json",
-        "tokenizer.*",
-        "*.jinja",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "score_mean.json",
-    ),
-}
+WEIGHTS = ("*.safetensors", "*model*.bin", "*.distcp")
 PROMPTING = "how it was prompted"  # in a run's settings, as JSON: see `notes`
 NOTES = "plain_rlhf.json"  # in an export
 _COMMIT = "commit of "  # in a run's settings, before each hub model's name
 _pinned: dict[str, str] = {}  # those of the stored run that this one goes on from
-_ON_THE_HUB = hashlib.sha256().hexdigest()[:12]  # the fingerprint of a name that is no folder
 
 
 @dataclass(frozen=True)
@@ -57,34 +41,12 @@ class Checkpoint:
         return any(key.startswith("weights/reward.") for key in checkpoints.shapes(self.path))
 
     @property
-    def start_hash(self) -> str:
-        return self.settings[HASHES].split()[0]
-
-    @property
     def chat_template(self) -> str | None:
-        """Its run's flag. A file must still be as it was."""
-        name = self.settings.get("chat_template") and self._locate(self.settings["chat_template"])
-        if self.settings.get(TEMPLATE_HASH) not in (None, file_hash(name)):
-            raise UserError(f"{self.path} needs the --chat-template that its run had: restore {name} as it was")
-        return name
+        return self.settings.get("chat_template") and self._locate(self.settings["chat_template"])
 
     @property
     def start(self) -> str:
-        """The starting model, which must still be as it was."""
-        name = self._locate(self.settings["model"])
-        if fingerprint(name) != self.start_hash or has_changed(name, self.settings):
-            state = "has changed since" if Path(name).exists() else "is not there"
-            raise UserError(
-                f"{self.path} needs the model that its run started from, and {name} {state}: "
-                "restore it, or work from the folder where that run was started"
-            )
-        return name
-
-    def started_from(self, name: str) -> bool:
-        """A folder is known by its content, and a hub model by its name, which `pin` holds to the same commit."""
-        found = fingerprint(name)
-        is_named_so = found != _ON_THE_HUB or name == self.settings["model"]
-        return found == self.start_hash and is_named_so and not has_changed(name, self.settings)
+        return self._locate(self.settings["model"])
 
     def _locate(self, name: str) -> str:
         if sha := self.settings.get(_COMMIT + name):
@@ -125,8 +87,6 @@ def checkpoint(name: str | Path) -> Checkpoint | None:
     settings = records.read_settings(path.parent.parent)
     if not is_named_so or settings is None:
         raise UserError(f"{name} needs its run's args.json: keep a checkpoint as RUN/checkpoints/step-N")
-    if not checkpoints.is_intact_alone(path):
-        raise UserError(f"the checkpoint {name} is damaged: name another")
     return Checkpoint(path, settings)
 
 
@@ -221,42 +181,10 @@ def as_a_base(name: str, out: Path) -> tuple[str, str | None]:
     return f"{starts[nearest]}/{path.relative_to(nearest)}" if nearest else str(path), None
 
 
-def is_same(one: str, other: str) -> bool:
-    """A folder is known by its content, and a hub model by its name and commit."""
-    if (repository(one), commit(one)) == (repository(other), commit(other)):
-        return True
-    return _ON_THE_HUB != fingerprint(one) == fingerprint(other) and checksum(one, WEIGHTS) == checksum(other, WEIGHTS)
-
-
-def started_on_the_hub(settings: Mapping[str, Any]) -> bool:
-    return settings.get(HASHES, "").startswith(_ON_THE_HUB)
-
-
 def split_label(spec: str) -> tuple[str, str]:
     """A model and its label, or a file and its function."""
     name, _, label = spec.rpartition(":") if ":" in spec and not Path(spec).exists() else (spec, "", "")
     return name, label
-
-
-def portable(value: Any) -> Any:
-    """A path among the settings, as it is on any machine: a file by its content. A folder is left to `HASHES`."""
-    if isinstance(value, list):
-        return list(map(portable, value))
-    name, label = split_label(str(value))
-    return f"{file_hash(name) or 'a folder'} {label}".strip() if Path(name).exists() else value
-
-
-def respelt(stored: Mapping[str, Any], settings: Mapping[str, Any], paths: Collection[str]) -> set[str]:
-    """The settings that name the same files as they did, in another spelling, or the same model in another place."""
-
-    def places(value: Any) -> list[Any]:
-        parts = [split_label(str(each)) for each in (value if isinstance(value, list) else [value])]
-        return [(Path(name).resolve() if Path(name).exists() else name, label) for name, label in parts]
-
-    names = {name for name in paths if places(stored.get(name)) == places(settings.get(name))}
-    if isinstance(model := settings.get("model"), str) and HASHES in stored:
-        names |= {"model"} if _ON_THE_HUB != fingerprint(model) == stored[HASHES].split()[0] else set()
-    return names
 
 
 def base_of(name: str) -> str | None:
@@ -265,50 +193,15 @@ def base_of(name: str) -> str | None:
     return found.start if found else adapter_base(name)
 
 
+def chain(name: str) -> list[str]:
+    """The whole model beneath this one, and then each adapter or checkpoint that lies over it."""
+    return [*chain(base), name] if (base := base_of(name)) else [name]
+
+
 def root_of(name: str) -> str:
-    """The whole model beneath any adapters and checkpoints."""
-    return root_of(base) if (base := base_of(name)) else name
+    return chain(name)[0]
 
 
 def tokenizer_source(name: str) -> str:
     base, folder = base_of(name), str(adapter_folder(name) or name)
     return tokenizer_source(base) if base and not Path(folder, "tokenizer_config.json").is_file() else folder
-
-
-def file_hash(name: str | None) -> str | None:
-    """None if there is no such file."""
-    return hashlib.sha256(Path(name).read_bytes()).hexdigest()[:12] if name and Path(name).is_file() else None
-
-
-def _files(name: str, kind: str) -> list[Path]:
-    return sorted(path for pattern in _FILES[kind] for path in (adapter_folder(name) or Path(name)).glob(pattern))
-
-
-def checksum(name: str, kind: str) -> str:
-    """Of every byte of a local model's WEIGHTS or CONFIGS, and of its base's. An unchanged file is read once."""
-    found, base = checkpoint(name), adapter_base(name)
-    below = found.start_hash if found else checksum(base, kind) if base else ""
-    sums = [checkpoints.remembered_checksum(path, path.stat().st_ctime_ns) for path in _files(name, kind)]
-    return hashlib.sha256(repr((below, sums)).encode()).hexdigest()[:12]
-
-
-def contents(names: Sequence[str]) -> dict[str, str]:
-    """For a run's settings."""
-    return {kind: " ".join(checksum(name, kind) for name in names) for kind in _FILES} | commits(names)
-
-
-def has_changed(name: str, settings: Mapping[str, Any], kinds: Collection[str] = (WEIGHTS, CONFIGS)) -> bool:
-    """Since it was one of a run's starting models."""
-    return any(checksum(name, kind) not in settings[kind].split() for kind in kinds if kind in settings)
-
-
-def fingerprint(name: str) -> str:
-    """Tells models apart by a few blocks of each weight file. `checksum` also sees a small edit."""
-    found, base = checkpoint(name), adapter_base(name)
-    digest = hashlib.sha256((found.start_hash if found else fingerprint(base) if base else "").encode())
-    for path in _files(name, WEIGHTS):
-        with path.open("rb") as file:
-            for part in range(64):
-                file.seek(path.stat().st_size * part // 64)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:12]

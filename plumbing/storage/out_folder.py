@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,51 +39,47 @@ def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
     return (read_settings(out) or {}) if has_work else {}
 
 
-def peek(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
-    """As `claim`, but a folder that is not there yet is not made."""
-    nearest = next(path for path in (out, *out.resolve().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"--out {out}: {nearest} is not a folder that can be written to")
-    return claim(out, held) if out.exists() else {}
-
-
-def _refuse_changes(
-    out: Path, stored: Mapping[str, Any], settings: Settings, may_change: Collection[str], advice: str
-) -> None:
-    changes = settings.changes_from(stored, may_change)
+def _refuse_changes(out: Path, stored: Mapping[str, Any], settings: Settings) -> None:
+    changes = settings.changes_from(stored)
     if "script" in changes:
         raise UserError(f"{out} holds another run ({changes['script']}): choose another --out")
     if changes:
-        are_flags = all(name.isidentifier() for name in changes)  # the others are hashes of what flags name
-        fix = f"to resume it, add {settings.flags_of(stored, changes)}" if are_flags else "restore that"
-        listed = "; ".join(changes.values())
-        raise UserError(f"{out} holds another run ({listed}): {fix}, or choose another --out{advice}")
+        fix = f"to resume it, add {words}" if (words := settings.flags_of(stored, changes)) else "restore that"
+        advice = f". {how_to_go_on(out)}" * any(out.glob("checkpoints/step-*"))
+        raise UserError(
+            f"{out} holds another run ({'; '.join(changes.values())}): {fix}, or choose another --out{advice}"
+        )
 
 
-def check(out: Path, settings: Settings, may_change: Collection[str], advice: str = "") -> None:
+def how_to_go_on(out: Path) -> str:
+    return f"To train on from it, use --start-from {out} with a new --out."
+
+
+def check(out: Path, settings: Settings) -> None:
     """Refuse what `hold` would, as far as these settings can tell. Every rank must call this, and nothing is made."""
-    with contextlib.ExitStack() as held:
-        stored = launch.on_rank_zero(peek, out, held)
-    launch.on_rank_zero(_refuse_changes, out, stored, settings, may_change, advice)
+
+    def peek() -> None:
+        nearest = next(path for path in (out, *out.resolve().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise UserError(f"--out {out}: {nearest} is not a folder that can be written to")
+        with contextlib.ExitStack() as held:
+            _refuse_changes(out, claim(out, held) if out.exists() else {}, settings)
+
+    settings.refuse_unless_ranks_agree()
+    launch.on_rank_zero(peek)
 
 
-def hold(
-    out: Path,
-    settings: Settings,
-    may_change: Collection[str],
-    result: str,
-    held: contextlib.ExitStack,
-    advice: str = "",
-) -> bool:
+def hold(out: Path, settings: Settings, result: str, held: contextlib.ExitStack) -> bool:
     """Lock the folder until `held` closes, and write the settings there. Every rank must call this.
 
     Returns whether the work has already finished, as its last file, `result`, shows. The folder then stays as it is.
     """
 
     def take() -> bool:
-        _refuse_changes(out, claim(out, held), settings, may_change, advice)
+        _refuse_changes(out, claim(out, held), settings)
         if not (is_finished := (out / result).exists()):
-            write_settings(out, settings)
+            write_settings(out, settings, settings.may_change)
         return is_finished
 
+    settings.refuse_unless_ranks_agree()
     return launch.on_rank_zero(take)

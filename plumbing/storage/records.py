@@ -1,8 +1,8 @@
-"""What a run writes of itself: args.json, and logs with a line for each step."""
+"""What a run writes of itself: args.json and logs with a line for each step; and the one way to compare two runs."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,30 @@ from plumbing import disk, redaction
 from plumbing.console import UserError
 
 FORMAT = 1  # of args.json, metrics.jsonl and samples.jsonl
+ROWS = "hash of the sources"  # in the settings: of the data, whatever the seed
+ID = "id of "  # in the settings, before each flag that names models or files
 
 
-def before_the_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """What a run did if its args.json lacks one of these flags, where that is not the flag's default."""
-    has_frozen = stored.get("lora_rank") or stored.get("train_top_layers")
-    tokens = {"train_template_tokens": not has_frozen, "all_template_tokens": not stored.get("chat_template")}
-    return {"importance_cap": None, "prompt_format": "raw"} | tokens
+def listed(value: Any) -> list[str]:
+    """A flag's values, whether it takes one or several."""
+    return [str(each) for each in (value if isinstance(value, list) else [value]) if each]
+
+
+def _by_id(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With each path replaced by what it holds, which is the same in any place and on any machine."""
+    return {name: settings.get(ID + name, value) for name, value in settings.items() if not name.startswith(ID)}
+
+
+def differences(stored: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, str]:
+    """Each setting that changed, with words for it. One that either side lacks is no change."""
+    old, new = _by_id(stored), _by_id(now)
+    names = [name for name in old if name in new and name not in ignored and old[name] != new[name]]
+    return {
+        name: f"{name} was {stored[name]}, now {now[name]}"
+        if stored[name] != now[name]
+        else f"{name} {now[name]} has changed"
+        for name in names
+    }
 
 
 def read_settings(out: Path) -> dict[str, Any] | None:
@@ -31,11 +48,12 @@ def read_settings(out: Path) -> dict[str, Any] | None:
     return settings
 
 
-def write_settings(out: Path, settings: dict[str, Any]) -> None:
+def write_settings(out: Path, settings: dict[str, Any], may_change: Collection[str]) -> None:
     """Resuming compares the flags as they were given. So if one holds a secret, only the owner may read the file."""
     with disk.atomically(out / "args.json") as partial:
         partial.touch(0o666 if redaction.of_settings(settings) == settings else 0o600)
-        partial.write_text(json.dumps({"plain_rlhf_format": FORMAT, "settings": settings}, indent=1))
+        stored = {"plain_rlhf_format": FORMAT, "settings": settings, "may_change": sorted(may_change)}
+        partial.write_text(json.dumps(stored, indent=1))
 
 
 def read_code(out: Path) -> list[dict[str, Any]]:

@@ -1,70 +1,66 @@
-"""A run's settings, which are its flags and hashes of what they name, and how they differ from a stored run's."""
+"""A run's settings, which are its flags and the ids of what they name."""
 
-import dataclasses
 import json
 import shlex
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING
+from pathlib import Path
 from typing import Any
 
-from plumbing import flags
-from plumbing.storage import model_names, records
+from plumbing import flags, launch
+from plumbing.console import UserError
+from plumbing.storage import identity, model_names, older_runs
+from plumbing.storage.records import ID, differences, listed
 
 
-@dataclass(frozen=True)
-class _Rules:
-    """What a script says of its own flags. See plumbing/flags.py."""
-
-    defaults: Mapping[str, Any]
-    may_change: Collection[str]
-    per_rank: Collection[str]
-    fixed: Collection[str]
-    paths: Collection[str]
-    models: Collection[str]
-
-
-def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Groups of flags as one dictionary, in the types that JSON gives back."""
-    result: dict[str, Any] = {}
-    for name, value in settings.items():
-        result |= flat(value) if isinstance(value, dict) else {name: json.loads(json.dumps(value, default=str))}
-    return result
-
-
-def differences(stored: Mapping[str, Any], settings: Mapping[str, Any], ignored: Collection[str]) -> dict[str, str]:
-    """Each setting that changed, with words for it. One that either side lacks is no change."""
-    compared = [name for name in stored if name in settings and name not in ignored]
-    return {n: f"{n} was {stored[n]}, now {settings[n]}" for n in compared if stored[n] != settings[n]}
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
 
 
 class Settings(dict[str, Any]):
-    """As args.json holds them. Add to them with `|`."""
+    """As args.json holds them. Every rank must make them, since that reads what the flags name."""
 
-    def __init__(self, values: Mapping[str, Any], rules: _Rules) -> None:
-        super().__init__(flat(values))
-        self.rules = rules
+    def __init__(self, script: str, args: Any, reads: bool = True) -> None:
+        self._flags = list(flags.declared(type(args)))
+        super().__init__({flag.name: _as_json(flag.value(args)) for flag in self._flags}, script=script)
+        self.defaults = {flag.name: _as_json(flag.default) for flag in self._flags if flag.default is not MISSING}
+        self.may_change = set(self.marked("may change"))
+        self.update(identity.of_flags(self, self.marked("place")) if reads else {})
 
-    @classmethod
-    def of(cls, args: Any) -> "Settings":
-        """From a script's flags."""
-        defaults = {flag.name: flag.default for flag in flags.declared(type(args)) if flag.default is not MISSING}
-        marked = (flags.marked(args, mark) for mark in ("may change", "per rank", "fixed", "place", "model"))
-        return cls(dataclasses.asdict(args), _Rules(flat(defaults), *marked))
+    def marked(self, mark: str) -> list[str]:
+        return [flag.name for flag in self._flags if mark in flag.marks]
 
-    def __or__(self, more: Mapping[str, Any]) -> "Settings":  # type: ignore[override]
-        return Settings({**self, **more}, self.rules)
+    def note(self, more: Mapping[str, Any]) -> None:
+        """Settings that are stored, and may change."""
+        self.update(more)
+        self.may_change |= more.keys()
 
     def _completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """A flag that is newer than the stored run counts as what that run did: its default, or else as listed."""
-        return {**self.rules.defaults, **records.before_the_flags(stored), **stored}
+        """A flag that is newer than the stored run counts as what that run did."""
+        return older_runs.with_ids(self.defaults | older_runs.with_flags(stored), self)
 
-    def changes_from(self, stored: Mapping[str, Any], may_change: Collection[str] = ()) -> dict[str, str]:
+    def changes_from(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """A file of code may be edited, so it is known by its place."""
         if not stored:
             return {}
-        rules, stored = self.rules, self._completed(stored)
-        ignored = {*may_change, *rules.may_change, *model_names.respelt(stored, self, rules.paths)}
-        return differences(stored, self, ignored)
+        stored = self._completed(stored)
+        moved = [name for name in self.marked("place") if _code(stored.get(name)) != _code(self[name])]
+        return differences(stored | {ID + name: "another" for name in moved}, self, self.may_change)
 
-    def flags_of(self, stored: Mapping[str, Any], names: Collection[str]) -> str:
-        """For a command line: these flags as the stored run had them."""
-        return shlex.join(word for name in names for word in flags.spelt(name, self._completed(stored)[name]))
+    def flags_of(self, stored: Mapping[str, Any], names: Collection[str]) -> str | None:
+        """For a command line: these flags as the stored run had them. None if that would not undo the changes."""
+        stored = self._completed(stored)
+        if all(name.isidentifier() and stored[name] != self[name] for name in names):
+            return shlex.join(word for name in names for word in flags.spelt(name, stored[name]))
+        return None
+
+    def refuse_unless_ranks_agree(self) -> None:
+        first, *others = launch.gather(dict(self))
+        for rank, other in enumerate(others, 1):
+            if changes := differences(first, other, self.marked("per rank")):
+                listing = "; ".join(changes.values())
+                raise UserError(f"rank {rank} differs from rank 0 ({listing}): give all the same command and files")
+
+
+def _code(value: Any) -> list[Path]:
+    return [Path(name).resolve() for name, _ in map(model_names.split_label, listed(value)) if name.endswith(".py")]

@@ -183,7 +183,8 @@ def test_it_holds_one_model_at_a_time(compare, tmp_path, monkeypatch, capsys):
         loaded.append(weakref.ref(lm))
         return lm, missing
 
-    monkeypatch.setattr(models, "load_pretrained", counted)
+    for owner in (models, models.loading):
+        monkeypatch.setattr(owner, "load_pretrained", counted)
     run("sample", **compare(tmp_path))
     assert alive == [0, 0, 0, 0]  # two models, the reference, the reward
     assert capsys.readouterr().out.count("fast path") == 2
@@ -329,7 +330,7 @@ def test_bad_input_is_refused_before_any_work(compare, llama, judge, flags, tmp_
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(stranger)
     before = {path: path.read_bytes() for path in trained.rglob("*") if path.is_file()}
-    monkeypatch.setattr(models, "load_pretrained", None)
+    monkeypatch.setattr(models.loading, "load_pretrained", None)
     for changes, message in [
         (dict(reference=stranger), "different tokenizers"),
         (dict(model=[llama, llama]), "none twice"),

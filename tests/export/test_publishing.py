@@ -2,17 +2,18 @@
 
 import json
 import os
-import re
+import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
 from helpers import make_model, make_pairs, metrics, run, weights, write_rows
-from safetensors.torch import load_file
 
-from plumbing import export
+from plumbing import export, redaction
 from plumbing.export import card
+from plumbing.storage import model_names
 
 
 def read(folder, name):
@@ -73,7 +74,7 @@ def test_an_adapter_keeps_a_tokenizer_whose_class_only_the_config_implied(flags,
     assert transformers.AutoTokenizer.from_pretrained(out).eos_token == "<|endoftext|>"
 
 
-def test_bf16_says_what_it_rounds_away_and_files_have_the_usual_permissions(old_model, flags, tmp_path, capsys):
+def test_bf16_is_the_rounded_model_and_files_have_the_usual_permissions(old_model, flags, tmp_path):
     mask = os.umask(0o027)
     try:
         out = run("sft", **flags("sft", tmp_path / "out", model=old_model, lr=1e-4, export_dtype="bf16"))
@@ -81,61 +82,38 @@ def test_bf16_says_what_it_rounds_away_and_files_have_the_usual_permissions(old_
         os.umask(mask)
     assert {path.stat().st_mode & 0o777 for path in (out / "model").iterdir()} == {0o640}
     export.save_checkpoint(out / "checkpoints/step-3", tmp_path / "whole/model")
-    start, whole, rounded = (
-        torch.cat([x[name].float().flatten() for name in weights(out)])
-        for x in (load_file(old_model / "model.safetensors"), weights(tmp_path / "whole"), weights(out))
-    )
-    undone, error = (rounded == start)[whole != start].float().mean(), (rounded - whole).norm() / (whole - start).norm()
-    assert 0.1 < undone < 0.9 and rounded.equal(whole.bfloat16().float())
-    assert re.search(f"rounds {undone:.0%} of the changed .* {error:.0%} of the update", capsys.readouterr().out)
+    assert all(x.equal(weights(tmp_path / "whole")[name].bfloat16()) for name, x in weights(out).items())
     assert transformers.AutoModelForCausalLM.from_pretrained(out / "model").dtype == torch.bfloat16
 
 
-def test_the_card_has_the_run_and_no_markup_secret_or_path_of_the_users(flags, tmp_path, monkeypatch):
-    monkeypatch.setenv("MY_API_KEY", "s3cr3t-value")
-    data = write_rows(tmp_path / "<img src=x>.jsonl", make_pairs(4))
-    prompt = "Use s3cr3t-value\n```\n# Big\n<script>"
-    out = run(
-        "dpo",
-        **flags("dpo", tmp_path / "out", data=data, system_prompt=prompt, prompt_format="chat", lora_rank=2, beta=0.25),
+def test_the_card_names_the_first_base_and_its_licence_and_nothing_of_the_users(flags, llama, tmp_path, monkeypatch):
+    snapshot, hub = shutil.copytree(llama, tmp_path / "first"), model_names.file
+    (snapshot / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: org/base\n---\n")
+    given = dict(
+        data=write_rows(tmp_path / "<img src=x>.jsonl", make_pairs(4)), system_prompt="s3cr3t", prompt_format="chat"
     )
+    first = run("sft", **flags("sft", tmp_path / "sft", model=snapshot, **given))
+    out = run("dpo", **flags("dpo", tmp_path / "dpo", model=first / "model", lora_rank=2, **given))
     text = (out / "model/README.md").read_text()
     assert text.replace("transformers", "peft", 1) == (out / "adapter/README.md").read_text()
-    assert not any(private in text for private in ("s3cr3t", str(tmp_path.parent), "base_model"))
-    wanted = [
-        "DPO",
-        "python dpo.py",
-        "--beta 0.25",
-        "data: .../<img",
-        f"eval/loss: {metrics(out)[-1]['eval/loss']:.4g} at step 3",
-    ]
-    assert all(words in text for words in [*wanted, "torch 2."]) and "--loss" not in text
-    outside = [line for line in text.partition("\n---\n")[2].splitlines() if line and not line.startswith("    ")]
-    assert len(outside) == 7 and all(re.fullmatch(r"##? [\w -]+", line) for line in outside)
+    stated = huggingface_hub.metadata_load(out / "model/README.md")
+    assert (stated["base_model"], stated["license"]) == ("org/base", "apache-2.0")
+    assert "DPO" in text and f"eval/loss: {metrics(out)[-1]['eval/loss']:.4g} at step 3" in text
+    assert not any(private in text for private in ("s3cr3t", str(tmp_path.parent), "<img"))
+    monkeypatch.setattr(model_names, "file", lambda name, file: hub(str(snapshot), file))
+    assert card._origin("org/tuned@abc") == {"base_model": "org/tuned", "license": "apache-2.0"}
 
 
 @pytest.mark.parametrize(
     ("name", "value", "shown"),
     [
         ("judge_api_key", "abc", "REMOVED"),
-        ("max_turn_tokens", 8, "8"),
-        ("model", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M"),
-        (
-            "reward",
-            ["/home/ann/my work/r.py:f", "examples/r.py:f", "~/r.py:f"],
-            ".../r.py:f examples/r.py:f .../r.py:f",
-        ),
-        ("data", ["/Users/ann", "../../home/ann/d.jsonl"], "'~' .../d.jsonl"),
-        ("api_keys", ["abc"], "REMOVED"),
-        ("header", ["Authorization=Token abc"], "Authorization=REMOVED"),
-        ("files", ["a,/srv/ann/b", "x:/mnt/home/ann/c"], "a,.../b x:.../c"),
+        ("max_turn_tokens", 8, 8),
+        ("api_keys", ["abc"], ["REMOVED"]),
+        ("header", ["Authorization=Token abc"], ["Authorization=REMOVED"]),
         ("judge", "https://ann:pw@example.org/v1?sig=abc", "https://example.org/v1"),
-        (
-            "template_kwargs",
-            ["api_key=abc", "file=/scratch/ann/x", "hf_" + "a" * 30],
-            "api_key=REMOVED file=.../x REMOVED",
-        ),
+        ("template_kwargs", ["api_key=abc", "hf_" + "a" * 30], ["api_key=REMOVED", "REMOVED"]),
     ],
 )
-def test_what_a_card_shows_of_a_flag(name, value, shown):
-    assert " ".join(card._words(name, value)[1:]) == shown
+def test_what_others_see_of_a_flag(name, value, shown):
+    assert redaction.of_settings({name: value}) == {name: shown}

@@ -134,12 +134,12 @@ import os, time, torch
 
 def score(completions, trainer_state):
     if trainer_state.global_step == 1 and os.environ["RANK"] == "1":
-        from plumbing import rewards
+        from plumbing import launch
 
         def no_room(*_):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
-        rewards.launch.gather = no_room
+        launch.ranks.gather = no_room
     elif trainer_state.global_step == 1:
         time.sleep(3600)  # as in NCCL, which does not notice that a rank has gone
     return list(map(len, completions))
@@ -153,22 +153,9 @@ def test_on_several_ranks_all_stop_soon_and_name_the_flag(flags, tmp_path):
     script = (ROOT / "tests/emulated_gpu", "grpo.py")
     process = torchrun("--standalone", "--nproc-per-node", 2, *script, *words, CUDA_VISIBLE_DEVICES="0,1")
     said = finish(process)
-    assert len(re.findall("^error: rank 1 is out of memory.*a lower --micro-batch-tokens", said, re.M)) == 2, said
+    assert len(re.findall("^error: rank 1: out of memory.*a lower --micro-batch-tokens", said, re.M)) == 1, said
     assert process.returncode and "ragged KV cache in a CUDA graph" in said and "slower path" not in said, said
     assert saved(tmp_path / "out") == ["step-1"]
-
-
-def test_a_save_by_the_clock_lasts_until_the_next_and_displaces_none(flags, tmp_path, monkeypatch):
-    seen, steps = [], runs.Run.steps
-
-    def noting(self):
-        for step in steps(self):
-            seen.append([int(name[5:]) for name in saved(tmp_path)] if step > 1 else [])
-            yield step
-
-    monkeypatch.setattr(runs.Run, "steps", noting)
-    run("sft", **flags("sft", tmp_path, max_steps=8, save_every=3, save_minutes=1e-9))
-    assert seen[1:] == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7]] and saved(tmp_path) == ["step-6", "step-8"]
 
 
 @thorough
@@ -187,3 +174,8 @@ def test_a_gpu_without_bf16_gets_each_block_upcast_as_it_arrives(flags, tmp_path
         heard("sft", flags("sft", tmp_path / "gpu", model=model))
     assert on_host == {torch.bfloat16}
     assert_same_run(tmp_path / "gpu", run("sft", **flags("sft", tmp_path / "cpu", model=model)), 1e-5)
+
+
+def test_the_clock_saves_too(flags, tmp_path):
+    out = run("sft", **flags("sft", tmp_path, save_every=0, save_minutes=1e-9, keep_checkpoints=9))
+    assert saved(out) == ["step-1", "step-2", "step-3"]

@@ -10,7 +10,9 @@ import subprocess
 import sys
 import time
 import uuid
+from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 from faults import finish, free_port, saved, torchrun
 from helpers import (
@@ -23,11 +25,13 @@ from helpers import (
     metrics,
     run,
     run_in_full,
+    watch,
     write_rows,
 )
 
 from plumbing import launch
 from plumbing.console import UserError
+from plumbing.storage import checkpoints
 
 
 def test_ranks_wait_for_a_reward_in_a_group_with_no_practical_timeout(two_ranks):
@@ -72,10 +76,13 @@ def run_own(flags_by_rank):
 
 def test_ranks_that_were_started_differently_all_say_how(flags, two_ranks, tmp_path):
     other = write_rows(tmp_path / "d.jsonl", make_pairs(7, seed=3))
-    differences = [(dict(lr=0.5), "lr is 0.001 on rank 0 and 0.5 on rank 1"), (dict(data=other), "different data")]
-    differences += [(dict(model=make_model(tmp_path / "lm", seed=3)), "hash of the starting models is")]
+    differences = [
+        (dict(lr=0.5), "rank 1 differs from rank 0 (lr was 0.001, now 0.5)"),
+        (dict(data=other), "different data"),
+    ]
+    differences += [(dict(model=make_model(tmp_path / "lm", seed=3)), "(model was")]
     (tmp_path / "own.jinja").write_text("{{ messages[-1].content }}")
-    differences += [(dict(chat_template=tmp_path / "own.jinja"), "chat_template is None on rank 0")]
+    differences += [(dict(chat_template=tmp_path / "own.jinja"), "chat_template was None")]
     for changes, message in differences:
         errors = two_ranks.call(run_own, [flags("sft", tmp_path / "out"), flags("sft", tmp_path / "out", **changes)])
         assert all(isinstance(error, UserError) and message in str(error) for error in errors), errors
@@ -185,3 +192,25 @@ def test_two_torchrun_agents_give_the_one_process_result(flags, tmp_path):
     outputs = [finish(agent) for agent in agents]
     assert [agent.returncode for agent in agents] == [0, 0], outputs
     assert_same_run(tmp_path / "two", run("dpo", **flags("dpo", tmp_path / "one")))
+
+
+def files_read_for_ids(flags):
+    with pytest.MonkeyPatch.context() as patch:
+        calls = watch(patch, checkpoints, "checksum")
+        run("sft", **flags)
+    return {path.name for path, _ in calls if path.parent == Path(flags["model"])}
+
+
+def test_one_rank_checksums_a_model_that_all_of_them_see(flags, two_ranks, tmp_path):
+    first, second = two_ranks.call(files_read_for_ids, flags("sft", tmp_path / "out", max_steps=1))
+    assert {"model.safetensors", "config.json"} <= first and not second
+
+
+def test_a_failure_of_one_rank_alone_is_one_error_line_and_torchrun_ends_the_rest(flags, tmp_path):
+    code = "import os, runpy, torch\nfrom plumbing import models\n"
+    code += "if os.environ['RANK'] == '1':\n    models.full_tensor = lambda _: torch.empty(2**58, dtype=torch.uint8)\n"
+    (tmp_path / "short.py").write_text(code + "runpy.run_module('sft', run_name='__main__')")
+    launcher = ["--nproc-per-node", 2, "--master-port", free_port(), tmp_path / "short.py"]
+    output = finish(process := torchrun(*launcher, *argv(flags("sft", tmp_path / "out"))))
+    assert process.returncode and output.count("error: ") == 1 and "error: rank 1: out of memory" in output, output
+    assert "[rank0]: Traceback" not in output, output

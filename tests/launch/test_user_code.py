@@ -49,8 +49,8 @@ def test_a_reward_that_sigterm_leaves_stuck_does_not_lose_the_save(flags, tmp_pa
             time.sleep(999)
         return [len(text) for text in completions]
     """
-    monkeypatch.setattr(launch.user_code, "_GRACE", 0.1)
-    with pytest.raises(UserError, match="no answer after SIGTERM.*Step 2 is saved"):
+    monkeypatch.setattr(launch.ending, "GRACE", 0.1)
+    with pytest.raises(UserError, match="no answer after a signal.*Step 2 is saved"):
         run("ppo", **flags("ppo", tmp_path / "out", reward=f"{write(tmp_path, code)}:score"))
 
 

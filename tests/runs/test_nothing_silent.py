@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from plumbing import export, launch
 from plumbing.console import UserError
 from plumbing.runs import keep_best
-from plumbing.storage import checkpoints, model_names, out_folder
+from plumbing.storage import checkpoints, out_folder
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_flag_that_would_do_nothing_is_refused_but_a_stored_run_goes_on(script
     assert len(metrics(run(script, **given))) == 3
 
 
-@pytest.mark.parametrize("place", [(checkpoints, "save"), (checkpoints, "prune"), (keep_best.Best, "mark"), "reward"])
+@pytest.mark.parametrize("place", [(checkpoints, "save"), (checkpoints, "prune"), (keep_best, "mark"), "reward"])
 def test_a_stop_between_the_last_evaluation_and_its_save_leaves_the_right_best(place, flags, tmp_path):
     code = """
     def score(completions, trainer_state):
@@ -87,10 +87,9 @@ def test_any_change_to_the_starting_model_is_refused(what, flags, tmp_path, monk
         shutil.copytree(base, tmp_path / "kept"),
     )
     with monkeypatch.context() as patch, pytest.raises(UserError, match="has changed since this run began"):
-        patch.setattr(export, "_gather_trained", lambda _: edit(base, what))
+        patch.setattr(export.saving, "_gather_trained", lambda _: edit(base, what))
         run("sft", **given)
-    assert model_names.fingerprint(str(base)) == model_names.fingerprint(str(kept))
-    with pytest.raises(UserError, match="holds another run .checksum"):
+    with pytest.raises(UserError, match="holds another run .model .* has changed"):
         run("sft", **given)
     with pytest.raises(UserError, match="has changed since"):
         export.save_checkpoint(tmp_path / "out/checkpoints/step-1", tmp_path / "exported")
@@ -99,7 +98,7 @@ def test_any_change_to_the_starting_model_is_refused(what, flags, tmp_path, monk
     assert (run("sft", **given) / "model").exists()
 
 
-def test_files_and_helpers_of_one_name_in_two_folders_stay_apart(flags, tmp_path):
+def test_files_of_one_name_in_two_folders_stay_apart_and_helpers_of_one_name_are_refused(flags, tmp_path):
     code = """
     import multiprocessing, my_helper
 
@@ -110,39 +109,58 @@ def test_files_and_helpers_of_one_name_in_two_folders_stay_apart(flags, tmp_path
         with multiprocessing.get_context("fork").Pool(1) as pool:
             return pool.map(one, completions)
     """
-    for value in "12":
-        (tmp_path / value).mkdir()
-        (tmp_path / value / "my_helper.py").write_text(f"VALUE = {value}")
-    rewards = [f"{write(tmp_path / value, code)}:score" for value in "12"]
-    line = metrics(run("ppo", **flags("ppo", tmp_path / "out", reward=rewards, max_steps=0)))[0]
+
+    def score(out, *helpers):
+        for value, helper in zip("12", helpers):
+            (folder := tmp_path / out / value).mkdir(parents=True)
+            (folder / f"{helper}.py").write_text(f"VALUE = {value}")
+            rewards.append(f"{write(folder, code.replace('my_helper', helper))}:score")
+        return metrics(run("ppo", **flags("ppo", tmp_path / out / "out", reward=rewards[-2:], max_steps=0)))[0]
+
+    rewards = []
+    line = score("apart", "my_helper", "my_other")
     assert (line["eval/score/1"], line["eval/score/2"]) == (1, 2)
+    with pytest.raises(UserError, match="shares the module name my_helper .*rename"):
+        score("alike", "my_helper", "my_helper")
 
 
-def test_the_users_code_may_move_and_change_folder(flags, llama, tmp_path, monkeypatch):
+def test_the_users_file_may_move_but_its_code_may_not_leave_the_folder(flags, tmp_path, monkeypatch):
     code = """
-    os.mkdir("own")
-    os.chdir("own")
-
     def tool():
-        assert Path.cwd().name == "own"
         Path(__file__).unlink(missing_ok=True)
 
-    def score(completions):
-        os.chdir("../own")
+    def score(completions, trainer_state):
+        os.chdir("/" if trainer_state.global_step == 2 else ".")
         return list(map(len, completions))
     """
     monkeypatch.chdir(tmp_path)
     write(tmp_path, code)
-    shutil.copytree(llama, "base")
-    given = dict(
-        model="base", environment="my.py:tool", reward="my.py:score", stop=STOP, max_new_tokens=20, save_every=1
-    )
-    run("grpo", **flags("grpo", "out", **given))
+    with pytest.raises(UserError, match="changed the working folder.*Step 2 is saved"):
+        run(
+            "grpo", **flags("grpo", "out", environment="my.py:tool", reward="my.py:score", stop=STOP, max_new_tokens=20)
+        )
+    assert Path.cwd() == tmp_path and Path("out/checkpoints/step-2").exists() and not Path("my.py").exists()
+
+
+def test_a_word_in_the_users_file_changes_no_call(flags, tmp_path):
+    code = """
+    class Game:
+        def reset(self, **row):
+            return "environments"
+
+    def sizes(completions, **kwargs):
+        return [len(completions)] * len(completions)
+
+    def peeks(completions, **kwargs):
+        return [1 for _ in kwargs["environments"]]
+    """
+    given = dict(environment=f"{write(tmp_path, code)}:Game", max_steps=1, max_new_tokens=30)
     assert (
-        (tmp_path / "out/model").exists()
-        and not (tmp_path / "my.py").exists()
-        and not any((tmp_path / "own").iterdir())
+        metrics(run("grpo", **flags("grpo", tmp_path / "a", reward=f"{tmp_path}/my.py:sizes", **given)))[1]["score"]
+        == 4
     )
+    with pytest.raises(UserError, match="name that argument in its signature"):
+        run("grpo", **flags("grpo", tmp_path / "b", reward=f"{tmp_path}/my.py:peeks", **given))
 
 
 def test_a_worker_that_outlives_its_run_does_not_keep_the_lock(tmp_path):

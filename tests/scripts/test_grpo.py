@@ -242,7 +242,7 @@ def test_no_kl_means_no_reference_and_the_same_weights(flags, tmp_path, monkeypa
     assert len(loaded) == 3 and metrics(earlier)[-1]["kl"] != 0
     torch.testing.assert_close(weights(out), weights(earlier), rtol=0, atol=0)
 
-    monkeypatch.setattr(models, "without_adapters", None)  # with LoRA, a reference pass would call this
+    monkeypatch.setattr(models.loading, "without_adapters", None)  # with LoRA, a reference pass would call this
     assert metrics(run("grpo", **flags("grpo", tmp_path / "lora", kl_coef=0, lora_rank=2)))[1]["grad_norm"] > 0
 
 

@@ -25,7 +25,7 @@ def test_other_arguments_data_or_weights_are_refused_with_the_difference(flags, 
         run("dpo", **settings)
     write_rows(data, make_pairs(8))
     make_model(model, seed=5)
-    with pytest.raises(UserError, match="training data was 7 rows .* now 8 rows.*starting models was"):
+    with pytest.raises(UserError, match="model .* has changed"):
         run("sft", **settings)
     assert before == {path: path.read_bytes() for path in before}
 
@@ -60,7 +60,7 @@ def test_a_resume_goes_by_content_and_not_by_spelling(flags, llama, tmp_path, mo
     with pytest.raises(UserError, match="reward was"):
         run("ppo", **settings | dict(reward="labelled:0"))
     make_model(labelled, classifier=True, num_labels=2, pad_token_id=255, seed=4)
-    with pytest.raises(UserError, match="hash of the rewards with a label was"):
+    with pytest.raises(UserError, match="reward .*labelled:1.* has changed|reward was"):
         run("ppo", **settings)
 
 
@@ -70,15 +70,16 @@ def test_a_scripts_rules_say_which_of_its_own_flags_may_differ(tmp_path, monkeyp
         rate: float = 1.0
         verbose: MayChange[bool] = False
         room: PerRank[int] = 1
-        file: Place[str] = "my.py"
+        file: Place[str] = "my.py:f"
         layers: list = dataclasses.field(default_factory=list)
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my.py").touch()
-    stored, changed = dataclasses.asdict(Args()), Args(2.0, True, 2, "./my.py", [1])
-    assert list((Settings.of(changed) | {"hash": 1}).changes_from(stored)) == ["rate", "layers"]
-    assert list(Settings.of(changed).changes_from({"script": "old"})) == ["rate", "layers"]
-    assert Settings.of(Args()).changes_from({"script": "old"}) == Settings.of(changed).changes_from({}) == {}
+    changed = Args(2.0, True, 2, "./my.py:f", [1])
+    assert list(Settings("new", changed).changes_from(Settings("new", Args()))) == ["rate", "layers"]
+    assert list(Settings("old", changed).changes_from({"script": "old"})) == ["rate", "layers"]
+    assert Settings("old", Args()).changes_from({"script": "old"}) == Settings("new", changed).changes_from({}) == {}
+    assert list(Settings("new", Args(file="other/my.py:f")).changes_from(Settings("new", Args()))) == ["file"]
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])

@@ -13,7 +13,7 @@ from emulated_gpu import emulated
 from helpers import Ranks, run, run_in_full
 
 from fastpath import attention
-from plumbing.models import memory, probe
+from plumbing.models import probe
 
 _VISIBLE = os.environ["TESTS_CUDA_DEVICES"]
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
@@ -22,7 +22,6 @@ _ENVIRONMENT |= {} if _VISIBLE == "all" else {"CUDA_VISIBLE_DEVICES": _VISIBLE}
 
 @contextlib.contextmanager
 def on_emulated(**card):
-    memory.placed.clear()  # an earlier test's models, which a traceback may keep alive
     with emulated(**card) as gpu:
         yield gpu
 

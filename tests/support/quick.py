@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from plumbing import models
-from plumbing.models import probe
+from plumbing.models import loading, probe
 
 UNCHANGING = "unchanging"  # a file of this name marks the models beside it
 _PARSE, _CHOOSE, _FIND_SOURCE = docstring_parser.parse_from_object, probe.choose_paths, inspect.findsource
@@ -57,8 +57,8 @@ def quickly():
         for name in ("confirm", "confirm_sampler"):
             patch.setattr(probe, name, lambda *_: None)
         for name, (load, copied) in _LOADERS.items():
-            if getattr(models, name) is load:  # unless the test has put its own there
-                patch.setattr(models, name, copied)
+            for owner in (models, loading) if getattr(loading, name) is load else ():  # unless a test has put its own
+                patch.setattr(owner, name, copied)
         yield
 
 

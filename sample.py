@@ -31,8 +31,8 @@ from plumbing.rollouts.environments import EpisodeArgs
 @dataclass(frozen=True)
 class Args:
     model: Place[tuple[str, ...]]  # Hub names, folders, adapters or checkpoints. Win rates are against the first.
-    data: MayChange[tuple[str, ...]]  # Prompts, in any source and layout that ppo.py reads. None is held out.
     episode: EpisodeArgs  # the rewards, tools and environment
+    data: MayChange[tuple[str, ...]] = ()  # Prompts, in any source and layout that ppo.py reads. None is held out.
     out: MayChange[Path] = Path("runs/sample")  # The folder for the results. The same command again resumes from it.
     reference: Place[str | None] = None  # The model that KL is measured from.
 
@@ -104,13 +104,14 @@ def _mean(values: np.ndarray) -> float:
 def pick_pair(samples: Sequence[dict]) -> tuple[dict, dict] | None:
     """A prompt's chosen and rejected sample, for pairs.jsonl: the best and the worst of all the models' samples.
 
-    One that was cut is neither, since training would end it there.
+    One that was cut is neither, since training would end it there. Nor is an agent's that is no single chat.
     """
     scored = [sample for sample in samples if sample.get("score") is not None and sample["finished"]]
+    scored = [sample for sample in scored if sample.get("sequences", 1) == 1]
     if not scored:
         return None
     chosen = max(scored, key=lambda sample: sample["score"])
-    rivals = [sample for sample in scored if sample.get("observation") == chosen.get("observation")]
+    rivals = [sample for sample in scored if sample.get("prompt") == chosen.get("prompt")]
     rejected = min(rivals, key=lambda sample: sample["score"])
     return (chosen, rejected) if chosen["score"] > rejected["score"] else None
 
@@ -125,7 +126,7 @@ def _by_prompt(
     """Each measure: [prompts]. Those of scores leave out samples that have none, and are NaN if too few are left."""
 
     def column(name: str, groups: Sequence[Sequence[dict]] = samples) -> np.ndarray:
-        return np.array([[sample.get(name, 0) for sample in group] for group in groups], float)  # None becomes NaN
+        return np.array([[None if "failure" in x else x.get(name, 0) for x in group] for group in groups], float)  # NaN
 
     def of_scored(measure: Callable[..., np.ndarray], size: int, *columns: np.ndarray) -> np.ndarray:
         rows = [[each[[prompt]][:, kept] for each in columns] for prompt, kept in enumerate(~np.isnan(scores))]
@@ -133,16 +134,17 @@ def _by_prompt(
 
     fields, scores = samples[0][0], column("score")
     names = [name for name in ("score", "kl", "length", "turns", "tools/calls", "tools/errors") if name in fields]
-    names += [name for name in fields if name.startswith("score/") and "score/2" in fields]
+    parts = [name for name in fields if name.startswith("score/") and not np.isnan(column(name)).all()]
+    names += parts if len(parts) > 1 else []
     measures = {name: np.array(list(map(_mean, column(name)))) for name in names}
-    measures["eos_rate"] = column("finished").mean(1)
+    measures["eos_rate"] = np.array(list(map(_mean, column("finished"))))
     if np.isnan(scores).any():
         measures["unscored"] = np.isnan(scores).mean(1)
     if "score" in fields:
         kl, sizes = column("kl"), _sizes(len(samples[0]))
         measures["win_rate"] = win_rate(scores, column("score", first))
         marks = column(f"score/{solved_by or 1}") if solved_by or solved_at is None else scores
-        is_clear = np.isin(marks[~np.isnan(marks)], (0, 1)).all() and (solved_by or "score/2" not in fields)
+        is_clear = np.isin(marks[~np.isnan(marks)], (0, 1)).all() and (solved_by or parts == ["score/1"])
         if solved_at is not None or is_clear:
             solved = marks >= (1 if solved_at is None else solved_at) - 1e-6  # weights that sum to 1 may fall short
             measures |= {f"pass@{k}": of_scored(pass_at_k, k, solved) for k in sizes}

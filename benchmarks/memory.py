@@ -261,11 +261,12 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         patch.object(launch, "device", lambda: device),
         patch.object(probe, "choose_paths", _fast_paths),
         patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
-        patch.object(rewards.scoring, "with_model", load_reward),
+        patch.object(rewards.loading, "with_model", load_reward),
         patch.object(templates, "stop_ids", lambda _: [2]),
         patch.object(templates, "Style", lambda _: None),
         patch.object(rewards.reading, "ours", lambda *_: ids[0].tolist()),
         patch.object(launch, "gather", lambda mine: [all_scores] if isinstance(mine, dict) else [mine] * row.ranks),
+        patch.object(launch.ranks, "gather", lambda mine: [mine] * row.ranks),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):

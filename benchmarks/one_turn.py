@@ -25,13 +25,14 @@ def sample_once(
     """Tokens, their log-probs and the entropy at each, all shaped as `uniforms`, with zeros after a turn's end."""
     most = np.array([uniforms.shape[1]] * len(prompts) if limits is None else limits, int)
     draws, lengths = (
-        Draws(uniforms.cpu().numpy(), temperature, stop_ids, has_ended),
+        Draws(uniforms.cpu().numpy(), temperature, stop_ids),
         np.array([*map(len, prompts)], int),
     )
     outputs = np.zeros((3, *uniforms.shape), np.float32)  # fp32 holds any token id exactly
     with sampling.sampler(policy, draws, lengths, most, cache_gib, prefill_tokens, compile) as sampler:
         for number in np.flatnonzero(most).tolist():
             sampler.add(number, prompts[number], most[number])
+            sampler.extend(number, [], has_ended=has_ended)
         while sampler.has_work:
             for number, turn in sampler.step().items():
                 outputs[:, number, : turn.shape[1]] = turn

@@ -100,8 +100,8 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
     wanted: list[int] = []
 
     # vLLM draws its own random numbers. So its turns are cut at their lengths, and given the stop id afterwards.
-    def begin_with_length(self: Any, rank: int, number: int, context: list[int], limit: int, seed: int) -> None:
-        begin(self, rank, number, context, wanted[number] if self._draws.stop_ids else limit, seed)
+    def begin_with_length(self: Any, rank: int, number: int, context: list[int], limit: int, *rest: Any) -> None:
+        begin(self, rank, number, context, wanted[number] if self._draws.stop_ids else limit, *rest)
 
     def step_to_a_stop(self: Any) -> dict[int, np.ndarray]:
         ended = step(self)

@@ -21,20 +21,18 @@ from fastpath.paths import Paths
 from fastpath.schedule import FILL, Capacity, Row, Schedule
 from fastpath.transfer import to_device
 
-HasEnded = Callable[[np.ndarray, np.ndarray], bool]
+HasEnded = Callable[[np.ndarray, np.ndarray], bool]  # asked every few tokens, of what came before a turn and the turn
 _SMALLEST_GRAPH = 4  # rows. A smaller one would be no quicker.
 _FIELDS = ("start", "position", "token", "running", "last_position", "column")
 
 
 @dataclass(frozen=True)
 class Draws:
-    """How tokens are chosen, and where a turn ends."""
+    """How tokens are chosen."""
 
     uniforms: Any  # on the host. `uniforms[episode, :count]` has a number for each of its first places.
     temperature: float  # 0 is greedy
     stop_ids: Sequence[int]
-    has_ended: HasEnded | None = None  # asked every few tokens, with what came before a turn and the turn so far
-    turn_tokens: int | None = None  # the most in one turn
     top_k: int | None = None
     top_p: float | None = None
 
@@ -92,18 +90,21 @@ class Engine:
         tokens, length = np.zeros(len(prompt) + limit, np.int32), len(prompt)
         tokens[:length], measures = prompt, np.zeros((2, len(tokens)), np.float32)
         self._rows[number] = Row(
-            number, tokens[:length].tobytes(), tokens, measures, length, length, length, np.zeros(0)
+            number, tokens[:length].tobytes(), tokens, measures, length, length, length, np.zeros(0), len(tokens)
         )
 
-    def extend(self, number: int, ids: Sequence[int]) -> None:
-        """Open the episode's next turn. `ids` are all that follows its prompt. What is cached of them stays."""
+    def extend(
+        self, number: int, ids: Sequence[int], most: int | None = None, has_ended: HasEnded | None = None
+    ) -> None:
+        """Open a turn of at `most` so many tokens. `ids` are all that follows the prompt. Their cache stays."""
         row = self._rows[number]
         following = row.tokens[row.prompt_length : row.prompt_length + len(ids)]
         differing = np.flatnonzero(following != ids)
         following[:] = ids
         row.turn_start = row.length = row.prompt_length + len(ids)
         row.cached = min(row.cached, row.length - 1, *(row.prompt_length + differing[:1]).tolist())
-        row.is_paused = False
+        row.turn_end = min(len(row.tokens), row.length + (most or len(row.tokens)))
+        row.is_paused, row.has_ended = False, has_ended
 
     def release(self, number: int) -> None:
         del self._rows[number]
@@ -114,7 +115,7 @@ class Engine:
         Their episodes pause, until they are extended or released. A turn may run a little past `has_ended`.
         """
         rows, moves = self._schedule.plan()
-        steps = min(self._drawn.shape[2], max(self._turn_end(row) - row.length for row in rows))
+        steps = min(self._drawn.shape[2], max(row.turn_end - row.length for row in rows))
         self._cache.move(moves)
         pieces, size = self._catch_up(rows), self._send(rows)
         # A graph freezes this number.
@@ -130,9 +131,6 @@ class Engine:
                 self._graphs[shape] = graphs.run_and_record(decode, next(iter(self._graphs.values()), None))
         self.steps += steps
         return self._take(rows, self._drawn[:, : len(rows), :steps].cpu().numpy())  # the one host read
-
-    def _turn_end(self, row: Row) -> int:
-        return min(len(row.tokens), row.turn_start + (self._draws.turn_tokens or len(row.tokens)))
 
     def _in_passes(self, rows: Sequence[Row], ends: Sequence[int]) -> list[list[Piece]]:
         """What each row lacks of its first `end` tokens, packed as in training. From now on it counts as cached."""
@@ -173,7 +171,7 @@ class Engine:
         batch[len(rows) :, 0] = slots + np.arange(size + 1 - len(rows))
         uniforms = np.zeros((size, self._uniforms.shape[1]), np.float32)
         for place, row in enumerate(rows):
-            batch[place] = row.start, row.length - 1, row.tokens[row.length - 1], 1, self._turn_end(row) - 1, 0
+            batch[place] = row.start, row.length - 1, row.tokens[row.length - 1], 1, row.turn_end - 1, 0
             first = row.length - row.prompt_length
             last = min(first + uniforms.shape[1], len(row.tokens) - row.prompt_length)
             if last > len(row.uniforms):
@@ -199,15 +197,15 @@ class Engine:
         running *= (tokens[:, None] != self._stops).all(1) & (positions < last_positions)
 
     def _take(self, rows: Sequence[Row], drawn: np.ndarray) -> dict[int, np.ndarray]:
-        is_stop, has_ended, turns = np.isin(drawn[0], self._draws.stop_ids), self._draws.has_ended, {}
+        is_stop, turns = np.isin(drawn[0], self._draws.stop_ids), {}
         counts = np.where(is_stop.any(1), is_stop.argmax(1) + 1, drawn.shape[2]).tolist()
         for place, row in enumerate(rows):
-            count = min(counts[place], self._turn_end(row) - row.length)
+            count = min(counts[place], row.turn_end - row.length)
             new = slice(row.length, row.length + count)
             row.tokens[new], row.measures[:, new] = drawn[0, place, :count], drawn[1:, place, :count]
             row.length, row.cached, turn = new.stop, new.stop - 1, slice(row.turn_start, new.stop)
-            is_over = is_stop[place, count - 1] or row.length == self._turn_end(row)
-            if is_over or (has_ended and has_ended(row.tokens[: turn.start], row.tokens[turn])):
+            is_over = is_stop[place, count - 1] or row.length == row.turn_end
+            if is_over or (row.has_ended and row.has_ended(row.tokens[: turn.start], row.tokens[turn])):
                 row.is_paused, turns[row.number] = True, np.vstack([row.tokens[turn], row.measures[:, turn]])
         return turns
 

@@ -1,6 +1,6 @@
 """Which episodes the engine decodes next, and where in the cache each one lies. It is all numbers on the host."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,8 @@ class Row:
     turn_start: int
     length: int
     uniforms: np.ndarray  # for the places after the prompt, as far as they have been asked for
+    turn_end: int  # the most that `length` reaches in this turn
+    has_ended: Callable[[np.ndarray, np.ndarray], bool] | None = None
     is_paused: bool = False  # between two turns
     start: int = 0  # its first slot in the cache
     room: int = 0  # how many slots it has there

@@ -31,16 +31,19 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
-def warn_from_any_rank(text: str) -> None:
-    """For what only this rank knows."""
+def warn_from_any_rank(text: str, kind: str = "") -> None:
+    """For what only this rank knows. Of one `kind`, only the first is shown."""
+    if kind in _said:
+        return
+    _said.update([kind] * bool(kind))
     tqdm.write(printable(f"warning: rank {os.environ.get('RANK', 0)}: {text}"))
     sys.stdout.flush()
 
 
-def say_once(text: str) -> None:
-    """For what every step, or every reading of a file, would say again."""
-    if text not in _said:
-        _said.add(text)
+def say_once(text: str, kind: str = "") -> None:
+    """For what every step, or every reading of a file, would say again. Texts of one `kind` count as the same."""
+    if (kind or text) not in _said:
+        _said.add(kind or text)
         say(text)
 
 

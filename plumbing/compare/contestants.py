@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,23 +30,31 @@ class Contestant:
     prompts: data.Dataset
     samples: list[list[dict[str, Any]]]  # by prompt. Each stage adds fields. Those that start with _ are not output.
 
-    def examples(self, rows: np.ndarray) -> list[common.Example]:
-        examples = []
-        for row in rows:
-            signed = [np.array(sample["_ids"].split(), np.int32) for sample in self.samples[row]]
-            responses = tuple(np.where(ids < 0, ~ids, ids) for ids in signed)
-            prompt = self.prompts[row].prompt[: self.samples[row][0].get("_prompt_length")]
-            examples.append(common.Example(prompt, responses, tuple(ids >= 0 for ids in signed)))
-        return examples
+    def sequences(self, rows: np.ndarray) -> list[list[common.Example]]:
+        """Those of each response."""
+        return [_read_ids(sample, self.prompts[row].prompt) for row in rows for sample in self.samples[row]]
 
 
-def spell_ids(examples: Sequence[common.Example]) -> list[dict[str, Any]]:
-    """Each response's ids, with an environment's as ~id. As text they take a sixth of the memory of a list."""
-    return [
-        {"_ids": " ".join(map(str, np.where(mask, ids, ~ids).tolist())), "_prompt_length": len(example.prompt)}
-        for example in examples
-        for ids, mask in zip(example.continuations, example.targets or ())
-    ]
+def spell_ids(sequences: Sequence[common.Example], row_prompt: np.ndarray) -> dict[str, Any]:
+    """A response's ids, with an environment's as ~id. As text they take a sixth of the memory of a list.
+
+    An agent's has other prompts than its row, so those are spelt too.
+    """
+
+    def spelt(ids: np.ndarray) -> str:
+        return " ".join(map(str, ids.tolist()))
+
+    signed = [spelt(np.where(x.targets[0], x.continuations[0], ~x.continuations[0])) for x in sequences if x.targets]
+    if len(sequences) == 1 and np.array_equal(prompt := sequences[0].prompt, row_prompt[: len(prompt)]):
+        return {"_ids": signed[0], "_prompt_length": len(prompt)}
+    return {"_ids": "|".join(signed), "_prompts": [spelt(each.prompt) for each in sequences]}
+
+
+def _read_ids(sample: dict[str, Any], row_prompt: np.ndarray) -> list[common.Example]:
+    prompts = [np.array(each.split(), np.int32) for each in sample.get("_prompts", ())]
+    signed = [np.array(each.split(), np.int32) for each in sample["_ids"].split("|")]
+    pairs = zip(prompts or [row_prompt[: sample.get("_prompt_length")]], signed)
+    return [common.Example(prompt, (np.where(ids < 0, ~ids, ids),), (ids >= 0,)) for prompt, ids in pairs]
 
 
 def load_tokenizer(weights: models.ModelArgs, chat_template: str | None) -> Any:
@@ -126,11 +135,13 @@ class FrozenModels:
 class Stage:
     """One pass over a model's prompts. What it finds for a prompt is a line of a file, so a kill loses one batch.
 
-    Making one, which every rank must do, puts what an earlier attempt found into `model.samples`.
+    Making one, which every rank must do, puts what an earlier attempt found into `model.samples`, if it had the same
+    version of the user's `code`.
     """
 
-    def __init__(self, out: Path, work: str, model: Contestant) -> None:
-        self._path, self._title = out / "progress" / f"{work}-{model.number}.jsonl", f"{work} of {model.weights.model}"
+    def __init__(self, out: Path, work: str, model: Contestant, code: str = "") -> None:
+        name = f"{work}-{model.number}" + f"-{zlib.crc32(code.encode()):08x}" * bool(code)
+        self._path, self._title = out / "progress" / f"{name}.jsonl", f"{work} of {model.weights.model}"
         self._samples, self._done = model.samples, 0
         self._merge([line["samples"] for line in launch.on_rank_zero(self._recover)])
         if self._done:

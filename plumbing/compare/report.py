@@ -15,7 +15,6 @@ from plumbing.console import UserError, say, warn
 from plumbing.data.columns import template_options
 from plumbing.flags import dashed
 from plumbing.launch import user_code
-from plumbing.rewards import functions
 from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.storage import out_folder, records
@@ -26,11 +25,12 @@ _Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejec
 _REWARD_CODE, _ENVIRONMENT_CODE = ("the code of the reward functions", "the code of the environment")
 
 
-def code_versions(judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> dict[str, str]:
-    """For the settings."""
-    early = [judge.name for judge in judges if functions.reads_environments(judge.function)]
-    environment = " ".join(map(user_code.version, filter(None, [episode.environment, *episode.tools, *early])))
-    return {_REWARD_CODE: rewards.code_version(judges), _ENVIRONMENT_CODE: environment}
+def add_code_versions(settings: Settings, judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> None:
+    """Scores can be made again, so that a reward's mistake does not cost the samples."""
+    early = [judge.name for judge in judges if judge.is_early and judge.name != episode.environment]
+    named = filter(None, [episode.environment, *episode.tools, *early])
+    settings[_ENVIRONMENT_CODE] = " ".join(map(user_code.version, named))
+    settings.note({_REWARD_CODE: rewards.code_version(judges)})
 
 
 @contextlib.contextmanager
@@ -39,8 +39,10 @@ def claimed(out: Path, settings: Settings) -> Iterator[None]:
     stored = launch.on_rank_zero(records.read_settings, out) or {}
     with contextlib.ExitStack() as held:
         if out_folder.hold(out, settings, "summary.json", held):
-            for name in (name for name in ("solved_by", "solved_at") if stored.get(name) != settings.get(name)):
-                raise UserError(f"{out} was finished before {dashed(name)} changed: choose another --out, or remove it")
+            for name in ("solved_by", "solved_at", _REWARD_CODE):
+                if stored.get(name, settings[name]) != settings[name]:
+                    what = dashed(name) if name.isidentifier() else name
+                    raise UserError(f"{out} was finished before {what} changed: choose another --out, or remove it")
             summary = json.loads(launch.on_rank_zero((out / "summary.json").read_text))
             say(f"{table(summary)}\nthis run has already finished: see {out}")
             raise SystemExit(0)
@@ -69,7 +71,7 @@ def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str
         pair[side] = messages.renderable(messages.as_answer(best["prompt"], turns.answer(sample)))
         if gaps := turns.inline_places(sample.get("messages", [])):
             pair[f"{side}_gaps"] = gaps
-    options = template_options(dict(record))
+    options = template_options({**record, "tools": best.get("tools", record.get("tools"))})
     given = {"tools": options.pop("tools", None), "chat_template_kwargs": options}
     return pair | {name: value for name, value in given.items() if value}
 

@@ -17,6 +17,7 @@ from plumbing.compare.contestants import FrozenModels, Stage
 from plumbing.console import say
 from plumbing.models import memory, sampling
 from plumbing.rollouts import environments, generating, turns
+from plumbing.rollouts.rollout import joined
 from plumbing.rollouts.uniforms import Uniforms
 from plumbing.storage import model_names, out_folder, records
 from plumbing.storage.settings import Settings
@@ -48,7 +49,7 @@ class Comparison(contextlib.ExitStack):
         if reference:
             contestants.check_reference(reference, self._tokenizers)
         given = episode.reward, episode.reward_weights, episode.reward_inputs, args.trust_remote_code, args.dry_run
-        environments.check(episode, named[0])
+        environments.check(episode, named[0], bool(args.data))
         self._judges = judges = environments.with_own_reward(rewards.check(*given), episode)
         self._settings = Settings("sample", args, reads=not args.dry_run)
         if not args.dry_run:
@@ -64,8 +65,9 @@ class Comparison(contextlib.ExitStack):
         if judges and args.solved_at is None:
             say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
         self._settings["hash of the prompts"] = " ".join(model.prompts.fingerprint[:12] for model in self.entrants)
-        self._settings |= report.code_versions(judges, episode)
-        longest = max(model.prompts.longest for model in self.entrants) + args.max_new_tokens
+        report.add_code_versions(self._settings, judges, episode)
+        longest = max(model.prompts.longest for model in self.entrants)
+        longest += episode.after_prompts(longest, args.max_new_tokens, max_length, args.max_length is not None)
         self._limits = _group(memory.MemoryArgs, args)
         self._load = FrozenModels(longest, self._limits, self._device, sharded=episode.sampler_ranks > 1)
 
@@ -83,6 +85,7 @@ class Comparison(contextlib.ExitStack):
 
     def __enter__(self) -> "Comparison":
         self.enter_context(report.claimed(self._args.out, self._settings))
+        self.callback(self._args.episode.code.close_all)
         return self
 
     def add_responses(self, logprobs: _Logprobs) -> None:
@@ -93,7 +96,7 @@ class Comparison(contextlib.ExitStack):
 
     def _sample(self, model: contestants.Contestant, stage: Stage, logprobs: _Logprobs) -> None:
         args, policy = self._args, self._load(model.weights, model.tokenizer)
-        how = args.temperature, None, args.episode, args.compile, self._judges, args.top_k, args.top_p
+        how = args.temperature, None, args.episode, args.compile, True, args.top_k, args.top_p
         for rows in stage.batches(args.batch_size):
             # A response's random numbers depend on its row and its place there: not on the model, batch or rank.
             streams = [
@@ -101,16 +104,25 @@ class Comparison(contextlib.ExitStack):
             ]
             uniforms = Uniforms([(stream, 0) for stream in streams], args.max_new_tokens)
             # The rewards come later, when no policy is in memory.
-            rollout = generating.generate(policy, model.tokenizer, [], model.prompts, rows, uniforms, *how)
+            rollout = generating.generate(policy, model.tokenizer, self._judges, model.prompts, rows, uniforms, *how)
             if self._checks_room and model is self.entrants[0] and rows[0] == 0:
-                generating.require_room(rollout.lines, args.max_new_tokens, args.episode)
-            lines = [line | ids for line, ids in zip(rollout.lines, contestants.spell_ids(rollout.examples))]
+                generating.require_room(rollout.trajectories, args.max_new_tokens)
+            earlier = itertools.chain(*model.samples[: rows[0]])
+            generating.require_few_failures([*earlier, *rollout.lines])
+            sequences = [each.sequences for each in rollout.trajectories]
+            prompts = [model.prompts[row].prompt for row in rows.repeat(args.samples)]
+            lines = [x | y for x, y in zip(rollout.lines, map(contestants.spell_ids, sequences, prompts))]
             if args.reference == model.weights.model:
                 lines = [line | {"kl": 0.0} for line in lines]
             elif args.reference:
-                own = logprobs(policy, rollout.examples, args.temperature)
+                own = self._summed(logprobs, policy, sequences)
                 lines = [line | {"_logprob": logprob} for line, logprob in zip(lines, own)]
             stage.add(lines)
+
+    def _summed(self, logprobs: _Logprobs, model: common.Policy, responses: Sequence[Sequence[common.Example]]) -> Any:
+        """Over each response's sequences."""
+        each = iter(logprobs(model, joined(list(itertools.chain(*responses))), self._args.temperature))
+        return [sum(itertools.islice(each, len(sequences))) for sequences in responses]
 
     def add_kl(self, logprobs: _Logprobs) -> None:
         """Each response's log-prob under its model, less that under the reference."""
@@ -123,7 +135,7 @@ class Comparison(contextlib.ExitStack):
         for model, stage in stages:
             for rows in stage.batches(args.batch_size):
                 ours = [sample["_logprob"] for row in rows for sample in model.samples[row]]
-                theirs = logprobs(reference, model.examples(rows), args.temperature)
+                theirs = self._summed(logprobs, reference, model.sequences(rows))
                 stage.add([{"kl": our - their} for our, their in zip(ours, theirs)])
 
     def add_scores(self) -> None:
@@ -135,18 +147,15 @@ class Comparison(contextlib.ExitStack):
             if judge.model is not None:
                 memory.place_whole(judge.model, self._limits, dtype, self._device)
         for model in self.entrants if judges else ():
-            stage = Stage(args.out, "scores", model)
+            stage = Stage(args.out, "scores", model, rewards.code_version(judges))
             for rows in stage.batches(args.batch_size):
                 samples = [(row, sample) for row in rows for sample in model.samples[row]]
-                verdict = rewards.judge(
-                    judges,
-                    records=[model.prompts.record(row) | {"prompt": sample["prompt"]} for row, sample in samples],
-                    completions=[turns.answer(sample) for _, sample in samples],
-                    completion_ids=[ids for example in model.examples(rows) for ids in example.continuations],
-                    step=None,
-                    timeout=args.episode.reward_timeout,
-                    early=[sample.get("_early", {}) for _, sample in samples],
-                )
+                ids = [np.concatenate([x.continuations[0] for x in each]) for each in model.sequences(rows)]
+                answers = [
+                    turns.for_rewards(model.prompts.record(row), sample, own, dict(sample.get("_early", {})))
+                    for (row, sample), own in zip(samples, ids)
+                ]
+                verdict = rewards.judge(judges, answers, None, args.samples, args.episode.reward_timeout)
                 stage.add([line | {"_logged": verdict.logged} for line in verdict.lines])
 
     def pooled_samples(self) -> list[list[dict[str, Any]]]:

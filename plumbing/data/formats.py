@@ -19,6 +19,7 @@ from plumbing.console import UserError, say
 
 Rows = Iterator[tuple[str, Any]]  # each row after its place in the source, such as "line 3"
 
+OWN_TASKS, TASK = "--tasks ", "task_number"  # a source of rows that have only this column, and its name
 _MAX_ROW = 4_000_000  # characters: about a million tokens
 _MAX_DEPTH = 100  # an Open-Assistant tree takes two levels a turn
 _MAX_EXPANSION = 250  # real data expands 3 to 20 times
@@ -56,6 +57,8 @@ def open_rows(source: str, known: Collection[str], split: str) -> tuple[Callable
 
     `known` are the plain names of the columns that we read, by which a header is found.
     """
+    if source.startswith(OWN_TASKS):
+        return lambda: ((f"task {n}", {TASK: n}) for n in range(int(source.removeprefix(OWN_TASKS)))), []
     if re.search(r"\.(jsonl?|ndjson|csv|tsv|txt|gz|parquet)$", source, re.IGNORECASE) and not os.path.exists(source):
         raise UserError(f"{source}: no such file; check the path")
     with _reading(source):

@@ -18,6 +18,7 @@ from plumbing.chat import messages
 from plumbing.chat.templates import Style
 from plumbing.console import UserError, say, warn
 from plumbing.data.dataset import Dataset, Examples
+from plumbing.data.formats import OWN_TASKS
 from plumbing.data.sources import PLAIN_PROMPTS, Recipe, Source
 from plumbing.flags import PerRank, Place, Positive
 
@@ -28,7 +29,7 @@ _MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
 class DataArgs:
     """The data, and how it becomes tokens."""
 
-    data: PerRank[tuple[str, ...]]
+    data: PerRank[tuple[str, ...]] = ()
     """Files, folders saved by `datasets`, or hub data sets as NAME[:CONFIG[:SPLIT]]. SOURCE@0.25 takes a quarter."""
     eval_data: PerRank[tuple[str, ...]] = ()
     """Held-out sources, written like --data, and never trained on. A data set's default split is `test` here."""
@@ -59,7 +60,9 @@ class Additions:
     """What an environment adds to each prompt."""
 
     tools: Sequence[dict[str, Any]] = ()  # for a row that lists none of its own
-    show_observation: Callable[[Dataset], None] | None = None  # for a dry run, if each episode begins with one
+    show_start: Callable[[Dataset], None] | None = None  # for a dry run, if the user's code begins each episode
+    tasks: int = 0  # empty rows in place of --data, if that code can make its own tasks
+    is_agent: bool = False  # which gets each prompt as it is, and asks what it will
 
 
 def _names_of(sources: Sequence[str]) -> list[str]:
@@ -102,13 +105,13 @@ def load(
     With `shared`, every rank must make the call, and they divide the work.
     """
     seed, additions = seed if args.split_seed is None else args.split_seed, additions or Additions()
-    if not args.data:
+    if not (sources_named := args.data or [f"{OWN_TASKS}{additions.tasks}"] * bool(additions.tasks)):
         raise UserError("--data needs at least one file or data set")
     if not 0 <= args.eval_fraction < 1:
         raise UserError(f"--eval-fraction is {args.eval_fraction}; it must be at least 0 and below 1")
     trained_with = getattr(tokenizer, "prompting", {})
     own_kwargs = trained_with.get("template_kwargs", {}) | _template_kwargs(args.template_kwargs)
-    unless_said = None if getattr(tokenizer, "is_for_chats", False) else "raw"
+    unless_said = trained_with.get("prompt_format", None if getattr(tokenizer, "is_for_chats", False) else "raw")
     recipe = Recipe(
         answers=answers,
         every_turn=answers == 1 and not last_turn_only,
@@ -117,11 +120,11 @@ def load(
         columns=args.columns,
         system_prompt=args.system_prompt,
         template_kwargs=own_kwargs | ({"tools": additions.tools} if additions.tools else {}),
-        prompt_format=args.prompt_format or trained_with.get("prompt_format", unless_said),
-        observes=additions.show_observation is not None,
+        prompt_format=args.prompt_format or ("raw" if additions.is_agent else unless_said),
+        observes=additions.show_start is not None,
     )
     named, style = (
-        [(name, "train") for name in args.data] + [(name, "test") for name in args.eval_data],
+        [(name, "train") for name in sources_named] + [(name, "test") for name in args.eval_data],
         Style(tokenizer),
     )
     if shared and len(set(counts := launch.gather(len(named)))) > 1:
@@ -137,12 +140,13 @@ def load(
     if absent := sorted(sources[0].columns.mapped.keys() - store.seen.keys()):
         raise UserError(f"--columns names {absent[0]!r}, and no row has such a column: correct it")
 
-    examples, starts = Examples(store, seed), ends[len(args.data) - 1 :]
+    examples, starts = Examples(store, seed), ends[len(sources_named) - 1 :]
     held = np.arange(len(store)) >= starts[0]
     if not args.eval_data and args.eval_fraction > 0 and not (held := _hold_out(examples, args.eval_fraction)).any():
         warn("nothing is held out, since the rows have too few different prompts; give --eval-data to evaluate")
     trained = _not_in_eval_data(examples, held, recipe.observes) if args.eval_data else ~held
-    prompt_format = recipe.prompt_format if PLAIN_PROMPTS in store.seen else trained_with.get("prompt_format")
+    is_decided = PLAIN_PROMPTS in store.seen and not additions.is_agent
+    prompt_format = recipe.prompt_format if is_decided else trained_with.get("prompt_format")
     prompting = {"prompt_format": prompt_format, "template_kwargs": own_kwargs}
     taken = f"{zlib.crc32(repr([source.rows_taken for source in sources]).encode()):08x}"
     train = examples.subset(trained, sources=taken, prompting={name: x for name, x in prompting.items() if x})
@@ -153,10 +157,10 @@ def load(
         say(f"{len(train):,} to train on and {len(held_out):,} held out, {len(store['ids']):,} tokens in all")
     say(f"Tokens a row: median {median}, 95% within {most}, longest {longest}, limit {max_length}")
     if args.dry_run:
-        for index in range(min(3, len(train))):
+        for index in range(0 if additions.is_agent else min(3, len(train))):
             _show(tokenizer, index + 1, train[index])
-        if additions.show_observation:
-            launch.on_rank_zero(additions.show_observation, train)
+        if additions.show_start:
+            launch.on_rank_zero(additions.show_start, train)
         raise SystemExit(0)
     return train, held_out
 

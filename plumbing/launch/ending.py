@@ -171,6 +171,6 @@ def script(main: Callable[[Any], None], args_class: type) -> None:
         with clean_exit():
             main(flags.parse(args_class, description=sys.modules[args_class.__module__].__doc__))
     except BaseException as error:  # Python waits at exit for every thread, such as one stuck in `asyncio.to_thread`
-        if getattr(error, "code", 1):
+        if getattr(error, "code", 1) and sum(not thread.daemon for thread in threading.enumerate()) > 1:
             exit_after(5, "warning: a thread is still running, and is not waited for")
         raise

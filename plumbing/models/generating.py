@@ -28,6 +28,7 @@ class Generator:
         self._budget = 0 if policy.paths.sampler == "single" else budget
         self._rows: dict[int, tuple[np.ndarray, int]] = {}  # the prompt and the limit
         self._open: dict[int, Sequence[int]] = {}  # what follows the prompt
+        self._endings: dict[int, tuple[int, decoding.HasEnded | None]] = {}
         self.steps = self.places = 0
 
     @property
@@ -35,19 +36,23 @@ class Generator:
         return bool(self._open)
 
     def add(self, number: int, prompt: np.ndarray, limit: int) -> None:
-        self._rows[number], self._open[number] = (prompt, limit), []
+        self._rows[number] = prompt, limit
+        self.extend(number, [])
 
-    def extend(self, number: int, ids: Sequence[int]) -> None:
-        self._open[number] = ids
+    def extend(
+        self, number: int, ids: Sequence[int], most: int | None = None, has_ended: decoding.HasEnded | None = None
+    ) -> None:
+        room = self._rows[number][1] - len(ids)
+        self._open[number], self._endings[number] = ids, (min(room, most or room), has_ended)
 
     def release(self, number: int) -> None:
         del self._rows[number]
+        self._open.pop(number, None)
 
     def step(self) -> dict[int, np.ndarray]:
         numbers, used = np.array(list(self._open)), np.array([len(ids) for ids in self._open.values()])
         contexts = [np.concatenate([self._rows[i][0], np.array(ids, np.int64)]) for i, ids in self._open.items()]
-        lengths, limits = np.array([len(each) for each in contexts]), [self._rows[i][1] for i in numbers] - used
-        limits = limits.clip(max=self._draws.turn_tokens or limits.max())
+        lengths, limits = np.array([*map(len, contexts)]), np.array([self._endings[i][0] for i in numbers])
         # `generate` takes every row as far as the longest limit, which must not carry one past the last position.
         furthest = lengths.max() + limits.max()
         if overruns := furthest > (max_positions(self._lm.config.get_text_config()) or furthest):
@@ -58,14 +63,15 @@ class Generator:
             uniforms = np.zeros((len(group), limits[group].max()), np.float32)
             for row, i in enumerate(group):
                 uniforms[row, : limits[i]] = self._draws.uniforms[int(numbers[i]), : used[i] + limits[i]][used[i] :]
-            drawn = self._generate([contexts[i] for i in group], common.to_device(uniforms, device)).cpu().numpy()
+            prompts, endings = [contexts[i] for i in group], [self._endings[numbers[i]] for i in group]
+            drawn = self._generate(prompts, common.to_device(uniforms, device), endings).cpu().numpy()
             turns |= {int(numbers[i]): drawn[:, row, : limits[i]] for row, i in enumerate(group)}
             self.steps, self.places = self.steps + drawn.shape[2], max(self.places, len(group))
         return turns
 
-    def _generate(self, prompts: Sequence[np.ndarray], uniforms: Tensor) -> Tensor:
+    def _generate(self, prompts: Sequence[np.ndarray], uniforms: Tensor, endings: Sequence[Any]) -> Tensor:
         """Tokens, log-probs and entropies: [3, prompts, the longest turn]."""
-        lm, temperature, has_ended = self._lm, self._draws.temperature, self._draws.has_ended
+        lm, temperature, has_ended = self._lm, self._draws.temperature, any(test for _, test in endings)
         width, new_tokens = max(map(len, prompts)), uniforms.shape[1]
         outputs = uniforms.new_zeros(3, *uniforms.shape)
 
@@ -79,7 +85,8 @@ class Generator:
             return torch.full_like(logits, -torch.inf).scatter_(1, outputs[0, :, column, None].long(), 0)
 
         def is_done(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
-            ended = [bool(has_ended and has_ended(*row)) for row in zip(prompts, so_far[:, width:].cpu().numpy())]
+            rows = zip(endings, prompts, so_far[:, width:].cpu().numpy())
+            ended = [len(ids) >= most or bool(test and test(prompt, ids)) for (most, test), prompt, ids in rows]
             return common.to_device(np.array(ended), so_far.device)
 
         padded = np.stack([np.pad(p.astype(np.int64), (width - len(p), 0), constant_values=-1) for p in prompts])

@@ -256,13 +256,14 @@ def _two_turns(policy: common.Policy, compile: bool, attempt: int) -> tuple[list
     ids, turn = rng.integers(len(embeddings), size=16), max(3, decoding.steps_between_checks(embeddings.device))
     prompts, reply, limit = [ids[:3], ids[3:10], ids[:3], ids[10:12], ids[10:14]], ids[14:], turn + 5
     uniforms, lengths = rng.random((5, limit), np.float32), np.array([len(prompt) for prompt in prompts])
-    draws = decoding.Draws(uniforms, 0.9, [], lambda _, so_far: len(so_far) >= turn)
+    draws = decoding.Draws(uniforms, 0.9, [])
     capacity = Capacity(slots=5 * (7 + turn), places=5, longest=7 + limit, spare=1)
     drawn, is_drawn = np.zeros((3, 5, limit)), np.zeros((5, limit), bool)
     drawn[0, :, turn : turn + 2] = reply
     with sampling.sampler(policy, draws, lengths, np.full(5, limit), 8.0, 8, compile, capacity) as sampler:
         for number, prompt in enumerate(prompts):
             sampler.add(number, prompt, limit)
+            sampler.extend(number, [], turn)
         while sampler.has_work:
             for number, outputs in sampler.step().items():
                 is_first = not is_drawn[number].any()

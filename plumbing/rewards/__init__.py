@@ -1,41 +1,19 @@
 """Text to scores: reward models, classifiers and functions."""
 
-from plumbing.rewards.reading import Input
-from plumbing.rewards.scoring import (
-    Classifier,
+from plumbing.rewards.classifiers import Classifier
+from plumbing.rewards.functions import Answer
+from plumbing.rewards.loading import (
     Reward,
-    Share,
-    Verdict,
-    call_functions,
     can_be_critic,
     check,
     code_version,
-    conclude,
     has_model,
-    judge,
     load_beside,
-    nothing_scored,
-    own_episodes,
     require,
     with_model,
 )
+from plumbing.rewards.reading import Input
+from plumbing.rewards.scoring import Verdict, call_functions, conclude, judge, own_episodes
 
-__all__ = [
-    "Classifier",
-    "Input",
-    "Reward",
-    "Share",
-    "Verdict",
-    "call_functions",
-    "can_be_critic",
-    "check",
-    "code_version",
-    "conclude",
-    "has_model",
-    "judge",
-    "load_beside",
-    "nothing_scored",
-    "own_episodes",
-    "require",
-    "with_model",
-]
+__all__ = ["Answer", "Classifier", "Input", "Reward", "Verdict", "call_functions", "can_be_critic", "check"]
+__all__ += ["code_version", "conclude", "has_model", "judge", "load_beside", "own_episodes", "require", "with_model"]

@@ -4,34 +4,37 @@ import asyncio
 import copy
 import functools
 import inspect
+import json
 import types
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from plumbing import runs
 from plumbing.chat import messages
 from plumbing.console import UserError
-from plumbing.launch import user_code
-from plumbing.rewards.logs import Logs, merged
+from plumbing.launch import calling, user_code
 
-# What rewards gave while an episode's environment was open, as JSON: by each one's number, its score and its logs.
-Early = dict[str, dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Each list has an item for each episode."""
-
-    records: Sequence[dict[str, Any]]
-    completions: Sequence[Any]
-    ids: Sequence[np.ndarray]
-    environments: Sequence[Any] | None = None
+Results = dict[str, dict[str, Any]]  # as JSON. By a function's number: its `score`, and any `metrics` and `columns`.
+_OURS = "step model prompt completion finished length score kl turns messages failure sequences tools"  # of a sample
 
 
-def title(step: int | None, what: str) -> str:
-    return ("" if step is None else f"step {step}: ") + what
+@dataclass
+class Answer:
+    """What rewards read of an episode."""
+
+    record: dict[str, Any]  # its row, with the prompt
+    completion: Any  # text or, after a chat, perhaps messages
+    text: str = ""  # all of it as it was written, with calls and reasoning
+    ids: Any = ()
+    has_failed: bool = False
+    results: Results = field(default_factory=dict)  # so far
+
+    @property
+    def as_given(self) -> Any:
+        return messages.as_answer(self.record["prompt"], self.completion)
 
 
 def tail(prompt: Any) -> str:
@@ -49,17 +52,16 @@ class _Closed:
         raise UserError("reads `environments` from its **kwargs; name that argument in its signature")
 
 
-def _for_each_completion(compute_score: Callable[..., Any], **columns: Any) -> Any:
+def _for_each_completion(compute_score: Callable[..., Any], texts: list[str], /, **columns: Any) -> Any:
     """verl's `compute_score(data_source, solution_str, ground_truth, extra_info)`."""
     results = []
-    for number, completion in enumerate(columns["completions"]):
+    for number, text in enumerate(texts):
         row = {name: values[number] for name, values in columns.items() if isinstance(values, list)}
         row = {"data_source": None, "extra_info": None} | row
         if isinstance(reward_model := messages.parsed(row.get("reward_model")), dict):
             row["ground_truth"] = reward_model.get("ground_truth")
         if "ground_truth" not in row and "ground_truth" in inspect.signature(compute_score).parameters:
             raise UserError("needs a column `ground_truth`, or verl's `reward_model`; --map can make one")
-        text = completion if isinstance(completion, str) else "\n\n".join(each["content"] for each in completion)
         results.append(compute_score(**user_code.wanted(compute_score, row | {"solution_str": text})))
 
     async def together() -> list[Any]:
@@ -68,48 +70,74 @@ def _for_each_completion(compute_score: Callable[..., Any], **columns: Any) -> A
     return together() if any(map(inspect.isawaitable, results)) else results
 
 
-def _read_scores(episodes: list[int], logs: Logs, result: Any) -> list[float | None]:
-    """A number, None, or as for verl a dictionary with a `score`, for each episode."""
-    try:
-        rows = [each if isinstance(each, Mapping) else {"score": each} for each in result]
-        scores = [None if row["score"] is None else float(row["score"]) for row in rows]
-    except (TypeError, ValueError, KeyError):
-        raise UserError(f"returned {str(result)[:80]}; it must return a list of floats") from None
-    if len(scores) != len(episodes):
-        raise UserError(f"returned {len(scores)} scores; it must return one for each")
-    logs.add_rows(episodes, [{name: x for name, x in row.items() if name != "score"} for row in rows])
-    return scores
+def _plain(value: Any) -> Any:
+    """As JSON holds it: arrays and tensors as numbers, a non-finite number as null, and other objects as text."""
+    text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
+    return json.loads(text, parse_constant=lambda _: None)
 
 
-def call(name: str, function: Any, inputs: Inputs, step: int | None, logs: Logs, numbers: list[int]) -> user_code.Call:
-    """Its result is a list of scores. What the function logs goes to `logs`, under the episodes' `numbers`."""
-    columns: dict[str, list[Any]]
-    columns = {column: [record.get(column) for record in inputs.records] for column in set().union(*inputs.records)}
-    columns["prompts"] = columns.pop("prompt")
-    columns["completions"] = list(map(messages.as_answer, columns["prompts"], inputs.completions))
-    arguments: dict[str, Any] = {column: list(map(copy.deepcopy, values)) for column, values in columns.items()}
-    arguments["completion_ids"] = [ids.tolist() for ids in inputs.ids]
+def _column(name: Any) -> str:
+    return f"reward/{name}" if str(name).split("/")[0] in _OURS.split() or str(name).startswith("_") else str(name)
+
+
+class _Report:
+    """What one call returns, and gives to TRL's `log_metric` and `log_extra`."""
+
+    def __init__(self, episodes: int) -> None:
+        self._metrics: list[tuple[dict[str, float], int]] = []
+        self._columns: list[dict[str, Any]] = [{} for _ in range(episodes)]
+
+    def log_metric(self, name: str, value: float) -> None:
+        try:
+            self._metrics.append(({f"reward/{name}": float(value)}, 1))
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"gave log_metric {str(value)[:80]!r} for {name}; it takes one number") from None
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        values = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+        if len(values) != len(self._columns):
+            raise UserError(f"must give log_extra a list for {column}, with one value for each completion")
+        for columns, value in zip(self._columns, values):
+            columns[_column(column)] = _plain(value)
+
+    def read(self, returned: Any) -> list[dict[str, Any]]:
+        """It has a number, None, or as for verl a dictionary with a `score`, for each episode."""
+        try:
+            rows = [dict(each) if isinstance(each, Mapping) else {"score": each} for each in returned]
+            scores = [None if (score := row.pop("score")) is None else float(score) for row in rows]
+        except (TypeError, ValueError, KeyError):
+            raise UserError(f"returned {str(returned)[:80]}; it must return a list of floats") from None
+        if len(scores) != len(self._columns):
+            raise UserError(f"returned {len(scores)} scores; it must return one for each")
+        logged, results = runs.weighted_means(self._metrics), []
+        for score, row, columns in zip(scores, map(_plain, rows), self._columns):
+            numbers = {f"reward/{name}": float(x) for name, x in row.items() if isinstance(x, int | float)}
+            columns |= {_column(name): x for name, x in row.items() if not isinstance(x, int | float | None)}
+            results.append({"score": score, "metrics": logged | numbers, "columns": columns})
+        return results
+
+
+def call(
+    name: str,
+    function: Any,
+    answers: Sequence[Answer],
+    step: int | None,
+    limit: calling.Limit,
+    environments: Any = None,
+) -> calling.Call:
+    """Its result has an item of `Results` for each answer."""
+    names, report = set().union(*(each.record for each in answers)), _Report(len(answers))
+    arguments: dict[str, Any] = {name: [copy.deepcopy(each.record.get(name)) for each in answers] for name in names}
+    arguments["prompts"] = arguments.pop("prompt")
+    arguments["completions"] = [copy.deepcopy(each.as_given) for each in answers]
+    arguments["completion_ids"] = [np.asarray(each.ids).tolist() for each in answers]
     arguments["trainer_state"] = types.SimpleNamespace(global_step=max((step or 0) - 1, 0))
-    arguments["log_metric"], arguments["log_extra"] = logs.recorders(numbers)
-    if inputs.environments is not None:
-        arguments["environments"] = list(inputs.environments)
+    arguments |= {"log_metric": report.log_metric, "log_extra": report.log_extra}
+    if environments is not None:
+        arguments["environments"] = environments
     elif not reads_environments(function):
         arguments.setdefault("environments", _Closed())
-    if "solution_str" in inspect.signature(function).parameters and "solution_str" not in columns:
-        function = functools.partial(_for_each_completion, function)
-    subject = f"on {len(numbers)} completions, the first for the prompt {tail(columns['prompts'][0])}"
-    read = functools.partial(_read_scores, numbers, logs)
-    return user_code.Call(title(step, f"the reward {name}"), subject, function, arguments, read)
-
-
-def early_call(name: str, function: Any, episode: Inputs, step: int | None) -> user_code.Call:
-    """On one episode. Its result is an item of `Early`."""
-    logs = Logs()
-    plain = call(name, function, episode, step, logs, [0])
-
-    def read(result: Any) -> dict[str, Any]:
-        (score,) = plain.read(result)
-        metrics, (columns,) = merged([logs], 1)
-        return {"score": score, "metrics": metrics, "columns": columns}
-
-    return replace(plain, read=read)
+    if "solution_str" in inspect.signature(function).parameters and "solution_str" not in names:
+        function = functools.partial(_for_each_completion, function, [each.text for each in answers])
+    subject = f"on {len(answers)} completions, the first for the prompt {tail(arguments['prompts'][0])}"
+    return calling.Call(f"the reward {name}", subject, function, arguments, report.read, limit)

@@ -1,26 +1,24 @@
-"""Tools and several turns: the flags, the user's code that they name, and what may follow a sampled turn."""
+"""Tools, environments and agents: the flags, and the user's code that they name."""
 
-import copy
+import contextlib
 import functools
+import importlib.util
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from transformers.utils import get_json_schema
 
 from plumbing import models, rewards
-from plumbing.chat import messages
-from plumbing.chat.messages import Chat
-from plumbing.console import UserError
-from plumbing.flags import MayChange, PerRank, Place, Positive, Size
-from plumbing.launch import user_code
+from plumbing.console import UserError, warn_from_any_rank
+from plumbing.flags import MayChange, PerRank, Place, Positive, Size, require
+from plumbing.launch import calling, user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import vllm_sampler
-from plumbing.rollouts.turns import Transcript, Writer
 
+_AGENTS_TOKENS = 8192  # what an agent may add to its row's prompt and the sampled tokens, if --max-length is not given
 _NOT_TOOLS = ("reset", "get_reward", "close")
 
 
@@ -35,13 +33,19 @@ class EpisodeArgs:
     reward_inputs: tuple[rewards.Input, ...] = ()
     """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
     environment: Place[str | None] = None
-    """FILE.py:NAME. A class in TRL's or Gym's shape, made anew for each episode, or a function that answers a turn."""
+    """FILE.py:NAME. What makes an environment in TRL's or Gym's shape, or a function that answers a turn."""
+    agent: Place[str | None] = None
+    """FILE.py:FUNCTION, which plays an episode through an OpenAI client at the `base_url` that it is given."""
+    tasks: Size = 1000
+    """With no --data: how many tasks the environment or the agent makes, as if there were so many empty rows."""
     max_turns: Size | None = None
     """The most sampled turns in an episode. --max-new-tokens bounds all of them, and the environment's text."""
     stop: tuple[str, ...] = ()
     """Strings that also end a turn. The string stays in the text."""
     reward_timeout: MayChange[Positive[float] | None] = None
-    """Save and stop if reward functions, or the environment, keep a rank waiting for more seconds than this."""
+    """Seconds for one call of a reward function. For the environment's own calls, it replaces --call-timeout."""
+    call_timeout: MayChange[Positive[float]] = 600
+    """Seconds for one call of a tool or of the environment, and for an agent between two requests."""
     tools: Place[tuple[str, ...]] = ()
     """Typed functions with docstrings, each as FILE.py:FUNCTION, which the model may call."""
     response_template: Place[str | None] = None
@@ -49,7 +53,7 @@ class EpisodeArgs:
     max_turn_tokens: Size | None = None
     """End a turn after this many tokens. The environment gets it as it is."""
     max_environments: MayChange[Size] = 64
-    """The most instances of the environment's class that a rank has open. It does not change the result."""
+    """The most environments, or agents, that a rank has open. It does not change the result."""
     sampler: Literal["own", "vllm"] = "own"
     """Our engine, or vLLM, for a policy that one device cannot sample or that takes our plain path."""
     sampler_ranks: MayChange[Size] = 1
@@ -62,31 +66,62 @@ class EpisodeArgs:
             raise UserError("--sampler-ranks needs --sampler vllm: our own engine holds a whole policy on each rank")
         for flag, is_set in (("--max-turns", (self.max_turns or 1) > 1), ("--max-turn-tokens", self.max_turn_tokens)):
             if is_set and not self.has_turns:
-                raise UserError(f"{flag} needs --environment or --tools, to say what follows a turn")
+                raise UserError(f"{flag} needs --environment, --tools or --agent, to say what follows a turn")
+        if self.agent and (self.environment or self.tools or self.stop):
+            raise UserError(
+                "an --agent brings its own tools and stop strings: leave out --environment, --tools, --stop"
+            )
         if "" in self.stop:
             raise UserError("--stop has an empty string, which would end every turn at once")
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.environment or self.tools)
+        return bool(self.environment or self.tools or self.agent)
 
     @property
     def has_reward_model(self) -> bool:
         """Is any reward a model, and not a function?"""
         return rewards.has_model(self.reward)
 
-    def function(self) -> Callable[..., Any] | None:
-        return user_code.load("--environment", self.environment) if self.environment else None
+    @functools.cached_property
+    def code(self) -> "Environment":
+        return Environment(self)
+
+    @property
+    def limit(self) -> calling.Limit:
+        """For a call of the environment's."""
+        return ("--reward-timeout", self.reward_timeout) if self.reward_timeout else self.call_limit
+
+    @property
+    def call_limit(self) -> calling.Limit:
+        return "--call-timeout", self.call_timeout
+
+    def after_prompts(self, longest: int, max_new_tokens: int, max_length: int, chose_length: bool) -> int:
+        """The most tokens that a sequence has beyond the longest prompt of the data."""
+        if not self.agent:
+            return max_new_tokens
+        return min(max_length - longest, max_length if chose_length else max_new_tokens + _AGENTS_TOKENS)
+
+
+def _needs_a_turn(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    kinds = [x.kind for x in parameters if x.default is x.empty or x.name in ("prompt", "completion", "messages")]
+    is_open = inspect.isfunction(function)  # a partial's **kwargs are for what it makes
+    return any(is_open or kind != inspect.Parameter.VAR_KEYWORD for kind in kinds)
 
 
 class Environment:
-    """What --environment and --tools name."""
+    """What --environment, --tools and --agent name."""
 
     def __init__(self, args: EpisodeArgs) -> None:
-        named = args.function()
+        self._args, self.open = args, dict[int, Any]()  # instances that are not closed yet, by their `id`
+        self.agent = user_code.load("--agent", args.agent) if args.agent else None
+        named = user_code.load("--environment", args.environment) if args.environment else None
         self._class: Any = getattr(named, "func", named)  # it may be a functools.partial
-        self.factory: Callable[[], Any] | None = named if inspect.isclass(self._class) else None
-        self.function = None if self.factory else named
+        if named and not inspect.isclass(self._class):
+            self._class = None if _needs_a_turn(named) else self._class_made_by(named)
+        self.factory = named if self._class else None
+        self.function = None if self._class else named
         if self.factory and not self.has("reset"):
             raise UserError(f"--environment {args.environment}: the class needs a method `reset`")
         loaded = [user_code.load("--tools", spec) for spec in args.tools]
@@ -98,6 +133,36 @@ class Environment:
         if len(set(self.tool_names)) < len(self.tool_names):
             raise UserError(f"two of the tools have one name ({', '.join(self.tool_names)}): rename one")
         self.schemas = list(map(_schema, self.tool_names, [*loaded, *methods.values()]))
+
+    def _class_made_by(self, function: Callable[..., Any]) -> type | None:
+        """Only a call can tell what a function of no arguments is."""
+        title = f"the environment {self._args.environment}"
+        (made,) = calling.run([calling.Call(title, "at start-up", function, {}, lambda x: x, self._args.limit)])
+        if not hasattr(made, "reset"):
+            return None
+        self.open[id(made)] = made
+        self.close_all(in_threads=False)
+        return type(made)
+
+    async def close(self, calls: calling.Calls, instance: Any, in_a_thread: bool = False) -> None:
+        """Until it has answered, the instance counts as open."""
+        if close := getattr(instance, "close", None):
+            title, close = f"`close` of {self._args.environment}", calling.in_a_thread(close) if in_a_thread else close
+            try:
+                await calls(calling.Call(title, "so it may still be open", close, {}, bool, self._args.limit))
+            except user_code.Fault as fault:
+                warn_from_any_rank(str(fault), fault.kind)
+        del self.open[id(instance)]
+
+    def close_all(self, in_threads: bool = True) -> None:
+        """What a rollout that was given up has left open: all at once, since the process may soon be killed."""
+        calls = calling.Calls()
+        with contextlib.suppress(UserError):
+            calls.run(calling.together([self.close(calls, each, in_threads) for each in self.open.values()]))
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.agent) or self.has("step") or self.has("get_reward")
 
     def has(self, method: str) -> bool:
         return self.factory is not None and callable(getattr(self._class, method, None))
@@ -115,86 +180,24 @@ def _schema(name: str, tool: Any) -> dict[str, Any]:
     return schema
 
 
-def check(args: EpisodeArgs, weights: models.ModelArgs | None = None) -> None:
-    """Import the environment's file now, so that a mistake in it shows before any work is done."""
+def check(args: EpisodeArgs, weights: models.ModelArgs, has_data: bool) -> None:
+    """Import the user's files now, so that a mistake in them shows before any work is done."""
     if args.sampler == "vllm":
         vllm_sampler.check(args.sampler_ranks, weights)
-    environment = Environment(args)
-    if args.response_template and not environment.schemas:
-        raise UserError("--response-template needs --tools, or an --environment whose methods are tools")
-    if args.max_environments != EpisodeArgs.max_environments and not environment.factory:
-        raise UserError("--max-environments needs an --environment that is a class")
-
-
-def has_reward(args: EpisodeArgs) -> bool:
-    """Does the environment give one of its own?"""
-    return any(map(Environment(args).has, ("step", "get_reward")))
+    require(not args.agent or importlib.util.find_spec("aiohttp"), "--agent needs a server: pip install aiohttp")
+    code, has_default = args.code, lambda name: getattr(args, name) == getattr(EpisodeArgs, name)
+    if args.response_template and not (code.schemas or code.agent):
+        raise UserError("--response-template needs --tools, --agent, or an --environment whose methods are tools")
+    if not (has_default("max_environments") or code.factory or code.agent):
+        raise UserError("--max-environments needs --agent, or an --environment that is a class")
+    require(has_default("tasks") or not has_data, "--tasks stands in for --data: leave one out")
 
 
 def with_own_reward(judges: Sequence[rewards.Reward], args: EpisodeArgs) -> list[rewards.Reward]:
-    """The environment's own reward comes last, with weight 1."""
-    is_missing = has_reward(args) and all(judge.name != args.environment for judge in judges)
-    return [*judges, *[rewards.Reward(str(args.environment), function=args.function())] * is_missing]
+    """The environment's or the agent's comes last, with weight 1, unless --reward names it."""
+    code, name = args.code, str(args.agent or args.environment)
+    if code.has_reward and all(judge.name != name for judge in judges):
+        judges = [*judges, rewards.Reward(name, function=code.agent or code.factory)]
 
-
-Reply = tuple[Sequence[int], Chat] | None  # the ids and the messages to append
-
-
-def read_reply(writer: Writer, transcript: Transcript, limit: int, reply: Any) -> Reply:
-    if reply is None:
-        return None
-    if not reply and not isinstance(reply, str):
-        raise UserError(f"returned {reply!r}; return text, messages, or None to end the episode")
-    try:
-        reply = (
-            messages.as_text(reply, "reply")
-            if isinstance(reply, str)
-            else messages.chat(json.loads(json.dumps(reply)), "reply")
-        )
-    except (UserError, TypeError) as error:
-        raise UserError(f"returned {str(reply)[:80]!r} ({error}); return text, messages, or None to end") from None
-    if writer.is_far_longer(reply, limit):
-        return range(limit), []  # too many to fit
-    return writer.encode(transcript, reply)
-
-
-def subject(transcript: Transcript) -> str:
-    """For an error: which episode, and how far into it."""
-    return f"after turn {transcript.turns} for the prompt {functions.tail(transcript.record['prompt'])}"
-
-
-def call(
-    args: EpisodeArgs,
-    function: Callable[..., Any],
-    writer: Writer,
-    transcript: Transcript,
-    limit: int,
-    step: int | None,
-) -> user_code.Call:
-    """To ask what follows the transcript's last turn. Its result is a `Reply`."""
-    prompt = transcript.record["prompt"]
-    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    ours = {"completion": transcript.texts[-1], "messages": opening + transcript.messages}
-    title = functions.title(step, f"the environment {args.environment}")
-    read = functools.partial(read_reply, writer, transcript, limit)
-    return user_code.Call(title, subject(transcript), function, copy.deepcopy(transcript.record | ours), read)
-
-
-def goes_on(
-    args: EpisodeArgs, writer: Writer, transcript: Transcript, reply: Reply, limit: int, notes: set[str]
-) -> bool:
-    """Append the reply, if there is one and the episode has room for it and for another turn."""
-    if reply is None:
-        return False
-    if transcript.turns == args.max_turns:  # a turn that closed itself is an end; one that awaits a result is not
-        transcript.finished = transcript.ids[-1] in writer.stop_ids and not transcript.has_calls
-        notes.add("some episodes end at --max-turns, without the environment's last reply")
-        return False
-    if len(transcript.ids) + len(reply[0]) >= limit:
-        transcript.finished = False
-        notes.add(
-            "warning: some episodes end unfinished, since the environment's reply does not fit in --max-new-tokens"
-        )
-        return False
-    transcript.add(*reply, sampled=False)
-    return True
+    early = {each.name for each in judges if code.factory and functions.reads_environments(each.function)}
+    return [replace(each, is_early=each.name in early or (code.has_reward and each.name == name)) for each in judges]

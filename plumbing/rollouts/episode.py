@@ -1,223 +1,276 @@
-"""One episode, from making its environment to closing it, as a generator of what it must wait for."""
+"""One episode, from making its environment to closing it."""
 
 import copy
 import functools
 import inspect
 import json
 import math
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from plumbing import rewards
+from plumbing import redaction, rewards
 from plumbing.chat import messages
 from plumbing.chat.messages import UNREADABLE_CALL, Chat
 from plumbing.console import UserError
-from plumbing.launch import user_code
+from plumbing.data.formats import TASK
+from plumbing.launch import calling, user_code
 from plumbing.rewards import functions
-from plumbing.rollouts import environments, turns
-from plumbing.rollouts.environments import Environment, EpisodeArgs, Reply
+from plumbing.rollouts import turns
+from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.rollouts.playing import Desk
+from plumbing.rollouts.uniforms import Uniforms
 
-Steps = Generator[user_code.Call | None, Any, Any]  # a call, which is sent its result, or None for a sampled turn
+Reply = tuple[Sequence[int], Chat] | None  # the ids and the messages that follow a turn
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What the episodes of a rollout share."""
+    """What a rank's episodes of one rollout share."""
 
     args: EpisodeArgs
-    environment: Environment
     writer: turns.Writer
     judges: Sequence[rewards.Reward]
-    limit: int  # tokens after the prompt
+    limit: int  # --max-new-tokens
     step: int | None
-    notes: set[str] = field(default_factory=set)  # lines for the user
+    calls: calling.Calls
+    notes: dict[str, str] = field(default_factory=dict)  # lines for the user, by their kind
+    outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)  # of calls, by the tool and any error
+
+    def note(self, line: str, kind: str = "") -> None:
+        self.notes.setdefault(kind or line, line)
 
 
-def _caught(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """Its result, or what it raised."""
-
-    async def awaited(result: Awaitable) -> Any:
-        try:
-            return await result
-        except (Exception, SystemExit) as error:
-            return error
-
-    try:
-        result = function(**arguments)
-    except (Exception, SystemExit) as error:
-        return error
-    return awaited(result) if inspect.isawaitable(result) else result
-
-
-def _observation(value: Any) -> str | Chat:
-    """Text and messages as they are. An object or a list becomes JSON, and anything else is printed."""
+def _observation(value: Any, info: Any) -> str | Chat:
+    """Text and messages as they are, and an object or a list as JSON. GEM keeps part of a text in the info."""
     items = value if isinstance(value, list) else [value]
     if items and all(map(messages.is_message, items)):
         return items
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value)
+    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else value
+    text, parts = "" if text is None else str(text), info if isinstance(info, Mapping) else {}
+    prefix, suffix = (
+        x if isinstance(x := parts.get(name), str) and x not in text else "" for name in ("prefix", "suffix")
+    )
+    return prefix + text + "\n" * bool(suffix and text[-1:].strip()) + suffix
 
 
-def _read_reset(result: Any) -> str:
-    has_info = isinstance(result, tuple) and len(result) == 2
-    if not isinstance(observation := _observation(result[0] if has_info else result), str):
-        raise UserError("returned messages from `reset`; return text, which is added to the last user message")
-    return messages.as_text(observation, "observation")
-
-
-def _read_reward(value: Any) -> float:
-    if not (hasattr(value, "__float__") and math.isfinite(value)):
+def read_reward(value: Any) -> float | None:
+    if not (value is None or (hasattr(value, "__float__") and math.isfinite(value))):
         raise UserError(f"gave the reward {str(value)[:80]}; it must give a finite number")
-    return float(value)
+    return None if value is None else float(value)
 
 
 class Episode:
-    def __init__(self, setting: Setting, transcript: turns.Transcript, seed: int) -> None:
-        self.setting, self.transcript, self._seed = setting, transcript, seed
-        self.instance: Any = None  # of the environment's class, from when it is made until it is closed
-        self.observation = ""
-        self.turn_rewards: dict[int, float] = {}  # by the number of tokens so far
-        self.early: functions.Early = {}
+    def __init__(self, setting: Setting, transcript: turns.Transcript, uniforms: Uniforms, seed: int) -> None:
+        """`uniforms` has its one row. `seed` is its group's."""
+        self.setting, self.transcript, self.uniforms, self.seed = setting, transcript, uniforms, seed
+        self.sequences = [transcript]
+        self.instance: Any = None  # of the environment
+        self.observation = self.failure = ""
+        self.turn_rewards: dict[int, float] = {}  # by the turn's number
+        self.results: functions.Results = {}
         self.tool_calls = self.tool_errors = 0
-        self._calls = 0
+        self.is_out_of_room = False
+        self._code, self._calls = setting.args.code, 0
 
-    def _call(self, what: str, function: Any, read: Callable[[Any], Any], row: dict | None = None) -> user_code.Call:
-        title, subject = functions.title(self.setting.step, what), environments.subject(self.transcript)
-        self._calls += 1
-        return user_code.Call(title, subject, function, row or {}, read, seed=(self._seed + self._calls) % 2**32)
+    async def play(self, desk: Desk) -> None:
+        """A fault of the user's code ends this episode alone. If the rollout is given up, the instance stays open."""
+        try:
+            await self._play(desk)
+        except user_code.Fault as fault:
+            self.failure, self.transcript.finished = redaction.redacted(str(fault)), False
+            self.setting.note(f"warning: an episode has failed, and has no score: {self.failure}", fault.kind)
+        finally:
+            for sequence in self.sequences:
+                desk.release(sequence)
+        if self.instance is not None:
+            await self._code.close(self.setting.calls, self.instance)
 
-    def _method(self, name: str, function: Any, read: Callable[[Any], Any], row: dict | None = None) -> user_code.Call:
-        return self._call(f"`{name}` of the environment {self.setting.args.environment}", function, read, row)
-
-    def play(self) -> Steps:
-        setting, transcript = self.setting, self.transcript
-        yield from self.open()
+    async def _play(self, desk: Desk) -> None:
+        setting, transcript, most = self.setting, self.transcript, self.setting.args.max_turn_tokens
+        await self.open()
         while True:
-            yield None
-            if not (transcript.finished or transcript.was_cut):  # it is out of room
+            drawn = await desk.draw(transcript, self.uniforms, setting.limit, most, setting.writer)
+            setting.writer.add_drawn(transcript, drawn, most, transcript.turns)
+            if not (transcript.finished or transcript.was_cut):
+                self.is_out_of_room = True
+                if self._code.schemas:
+                    setting.writer.set_reasoning_apart(transcript)
                 break
-            reply = yield from self._reply()
-            if not environments.goes_on(setting.args, setting.writer, transcript, reply, setting.limit, setting.notes):
+            if not self._goes_on(await self._reply()):
                 break
-        yield from self._score()
-        if call := self.closing_call():
-            yield call
-        self.instance = None
+        for number, judge in enumerate(setting.judges):
+            if judge.is_early:
+                self.results[str(number)] = await self._score(judge)
 
-    def open(self) -> Steps:
-        setting, transcript = self.setting, self.transcript
-        if setting.environment.factory is None:
-            return
-        yield self._method("__init__", setting.environment.factory, functools.partial(setattr, self, "instance"))
-        row = copy.deepcopy(transcript.record)
-        if "seed" in inspect.signature(self.instance.reset).parameters and row.get("seed") is None:
-            row["seed"] = self._seed
-        yield self._method("reset", self.instance.reset, self._begin_with, row)
+    @property
+    def subject(self) -> str:
+        """For an error: which episode, and how far into it."""
+        return f"after turn {self.transcript.turns} for the prompt {functions.tail(self.transcript.record['prompt'])}"
+
+    async def _call(self, title: str, function: Any, read: Callable, row: Any = None, limit: Any = None) -> Any:
+        self._calls += 1
+        seed, limit = (self.seed + self._calls) % 2**32, limit or self.setting.args.limit
+        return await self.setting.calls(calling.Call(title, self.subject, function, row or {}, read, limit, seed))
+
+    async def _method(self, name: str, function: Any, read: Callable, row: Any = None) -> Any:
+        return await self._call(f"`{name}` of the environment {self.setting.args.environment}", function, read, row)
+
+    def row_for(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """With the group's seed, if the function names one and the row has none."""
+        row, named = copy.deepcopy(self.transcript.record), inspect.signature(function).parameters
+        row = {name: value for name, value in row.items() if name in named or TASK not in row}
+        return row | ({"seed": self.seed} if "seed" in named and row.get("seed") is None else {})
+
+    async def open(self) -> None:
+        if self._code.factory:
+            await self._method("__init__", self._code.factory, self._keep)
+            await self._method("reset", self.instance.reset, self._begin_with, self.row_for(self.instance.reset))
+
+    def _keep(self, instance: Any) -> None:
+        if id(instance) in self._code.open or not hasattr(instance, "reset"):
+            raise UserError(f"gave {str(instance)[:80]}; it must make a new environment for each episode")
+        self.instance = self._code.open[id(instance)] = instance
 
     def _begin_with(self, result: Any) -> None:
-        setting, self.observation = self.setting, _read_reset(result)
-        is_huge = setting.writer.is_far_longer(self.observation, setting.limit)
-        if not is_huge:
-            setting.writer.add_observation(self.transcript, self.observation)
+        setting, has_info = self.setting, isinstance(result, tuple) and len(result) == 2
+        if not isinstance(observation := _observation(*(result if has_info else (result, None))), str):
+            raise UserError("returned messages from `reset`; return text, which is added to the last user message")
+        self.observation = messages.as_text(observation, "observation")
+        if not (is_huge := setting.writer.is_far_longer(observation, setting.limit)):
+            setting.writer.add_observation(self.transcript, observation)
         if is_huge or len(self.transcript.ids) >= setting.limit:
             raise UserError(
                 f"gave an observation that leaves no room in --max-new-tokens {setting.limit}; raise that or shorten it"
             )
 
-    def closing_call(self) -> user_code.Call | None:
-        """Until it has answered, the instance counts as open."""
-        if not hasattr(self.instance, "close"):
-            return None
-        return self._method("close", functools.partial(_caught, self.instance.close, {}), self._closed)
-
-    def _closed(self, result: Any) -> None:
-        self.instance = None
-        if isinstance(result, BaseException):
-            self.setting.notes.add(f"warning: the environment's `close` raised {type(result).__name__}")
-
-    def _reply(self) -> Steps:
+    async def _reply(self) -> Reply:
         """What follows a turn: its calls' results or, if it has none, what the environment says."""
-        setting, transcript, environment = self.setting, self.transcript, self.setting.environment
-        if environment.schemas and (results := (yield from self._tool_results())):
-            return environments.read_reply(setting.writer, transcript, setting.limit, results)
-        if environment.function:
-            args, function = setting.args, environment.function
-            return (yield environments.call(args, function, setting.writer, transcript, setting.limit, setting.step))
-        if environment.has("step"):
-            return (yield self._method("step", functools.partial(self.instance.step, transcript.texts[-1]), self._read))
+        transcript, code, title = self.transcript, self._code, f"the environment {self.setting.args.environment}"
+        if code.schemas and (results := await self._tool_results()):
+            with user_code.blamed("a tool", self.subject):
+                return self._read_reply(results)
+        if code.function:
+            prompt = transcript.record["prompt"]
+            opening = [messages.new_turn("user", prompt)] if isinstance(prompt, str) else prompt
+            row = transcript.record | {"completion": transcript.texts[-1], "messages": opening + transcript.messages}
+            call = calling.Call(
+                title, self.subject, code.function, copy.deepcopy(row), self._read_reply, self.setting.args.limit
+            )
+            return await self.setting.calls(call)
+        if code.has("step"):
+            return await self._method(
+                "step", functools.partial(self.instance.step, transcript.texts[-1]), self._read_step
+            )
         return None
 
-    def _read(self, result: Any) -> Reply:
+    def _read_reply(self, reply: Any) -> Reply:
+        if reply is None:
+            return None
+        if not reply and not isinstance(reply, str):
+            raise UserError(f"returned {reply!r}; return text, messages, or None to end the episode")
+        try:
+            read = messages.as_text if isinstance(reply, str) else messages.chat
+            reply = read(reply if isinstance(reply, str) else json.loads(json.dumps(reply)), "reply")
+        except (UserError, TypeError) as error:
+            raise UserError(f"returned {str(reply)[:80]!r} ({error}); return text, messages, or None to end") from None
+        if self.setting.writer.is_far_longer(reply, self.setting.limit):
+            return range(self.setting.limit), []  # too many to fit
+        return self.setting.writer.encode(self.transcript, reply)
+
+    def _read_step(self, result: Any) -> Reply:
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise UserError(f"returned {str(result)[:80]}; return observation, reward, terminated, truncated, info")
-        observation, reward, terminated, truncated, _ = result
-        self.turn_rewards[len(self.transcript.ids)] = _read_reward(0 if reward is None else reward)
-        if terminated or truncated:
-            return None
-        setting = self.setting
-        return environments.read_reply(setting.writer, self.transcript, setting.limit, _observation(observation))
+        observation, reward, terminated, truncated, info = result
+        self.turn_rewards[self.transcript.turns - 1] = read_reward(reward) or 0.0
+        self.transcript.finished &= not truncated
+        return None if terminated or truncated else self._read_reply(_observation(observation, info))
 
-    def _tool_results(self) -> Steps:
-        """A message for each call in the last turn. They run in order, since one may depend on what the last did."""
-        environment, results = self.setting.environment, []
-        try:
-            calls = self.setting.writer.parse_last_turn(self.transcript, environment.schemas)
-        except ValueError as error:
-            self.tool_calls, self.tool_errors = self.tool_calls + 1, self.tool_errors + 1
-            return [{"role": "tool", "name": UNREADABLE_CALL, "content": f"Error: the call is malformed: {error}"}]
-        for call in calls:
-            name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
-            if name in environment.tool_names:
-                tool = functools.partial(
-                    _caught, environment.tools.get(name) or getattr(self.instance, name), arguments
-                )
-                content, failed = yield self._call(f"the tool {name}", tool, functools.partial(self._as_text, name))
-            else:
-                content, failed = f"Error: there is no tool {name}. Use: {', '.join(environment.tool_names)}", True
-            self.tool_calls, self.tool_errors = self.tool_calls + 1, self.tool_errors + failed
-            results.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": content})
-        return results
-
-    def _as_text(self, name: str, result: Any) -> tuple[str, bool]:
-        if failed := isinstance(result, BaseException):
-            kind = type(result).__name__
-            self.setting.notes.add(f"the tool {name} raised {kind}, which the model reads; `tools/errors` counts these")
-            result = f"Error: {kind}: {result}"
-        return str(result).encode(errors="replace").decode(), failed
-
-    def _score(self) -> Steps:
-        """The rewards that need the instance, while it is open."""
+    def _goes_on(self, reply: Reply) -> bool:
+        """Append the reply, if there is one and the episode has room for it and for another turn."""
         setting, transcript = self.setting, self.transcript
-        for number, judge in enumerate(setting.judges if setting.environment.factory else ()):
-            if judge.function is setting.environment.factory:
-                self.early[str(number)] = {"score": (yield from self._own_reward())}
-            elif functions.reads_environments(judge.function):
-                completion, ids = turns.answer(self.line()), np.array(transcript.ids)
-                episode = functions.Inputs([transcript.record], [completion], [ids], [self.instance])
-                self.early[str(number)] = yield functions.early_call(judge.name, judge.function, episode, setting.step)
+        if reply is None:
+            return False
+        if transcript.turns == setting.args.max_turns:  # a turn that awaits a result is no end
+            transcript.finished = transcript.ids[-1] in setting.writer.stop_ids and not transcript.has_calls
+            setting.note("some episodes end at --max-turns, without the environment's last reply")
+            return False
+        if len(transcript.ids) + len(reply[0]) >= setting.limit:
+            transcript.finished, self.is_out_of_room = False, True
+            setting.note(
+                "warning: some episodes end unfinished, as the environment's reply does not fit --max-new-tokens"
+            )
+            return False
+        transcript.add(*reply, sampled=False)
+        return True
 
-    def _own_reward(self) -> Steps:
-        total = sum(self.turn_rewards.values(), 0.0)
-        if not self.setting.environment.has("get_reward"):
-            return total
-        last = yield self._method("get_reward", self.instance.get_reward, lambda x: x if x is None else _read_reward(x))
-        return None if last is None and not self.turn_rewards else total + (last or 0)
+    async def _tool_results(self) -> Chat:
+        """A message for each call in the last turn. They run in order, since one may depend on what the last did."""
+        try:
+            calls = self.setting.writer.parse_last_turn(self.transcript, self._code.schemas, self.transcript.turns)
+        except ValueError as error:
+            return [
+                {"role": "tool", "name": UNREADABLE_CALL, "content": self._error(f"the call is malformed: {error}")}
+            ]
+        return [
+            {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
+            | {"content": await self._use(call["function"]["name"], copy.deepcopy(call["function"]["arguments"]))}
+            for call in calls
+        ]
+
+    def _error(self, reason: str) -> str:
+        self.tool_calls, self.tool_errors = self.tool_calls + 1, self.tool_errors + 1
+        return f"Error: {reason}".encode(errors="replace").decode()
+
+    async def _use(self, name: str, arguments: dict[str, Any]) -> str:
+        """What the model reads of one call."""
+        setting, code = self.setting, self._code
+        if name not in code.tool_names:
+            return self._error(f"there is no tool {name}. Use: {', '.join(code.tool_names)}")
+        tool = code.tools.get(name) or getattr(self.instance, name)
+        try:
+            inspect.signature(tool).bind(**arguments)
+        except TypeError as error:  # the model's fault, and not the tool's
+            return self._error(f"TypeError: {name}: {error}")
+        try:
+            text = await self._call(f"the tool {name}", lambda: tool(**arguments), str, limit=setting.args.call_limit)
+        except user_code.Fault as fault:
+            setting.note(f"{fault}. The model reads such errors, and `tools/errors` counts them", fault.kind)
+            setting.outcomes[name, re.sub("0x[0-9a-f]+", "", fault.reason)] += 1  # without objects' addresses
+            return self._error(fault.reason)
+        setting.outcomes[name, ""] += 1
+        self.tool_calls += 1
+        return text.encode(errors="replace").decode()
+
+    async def _score(self, judge: rewards.Reward) -> dict[str, Any]:
+        """By a reward that needs the instance, while it is open."""
+        setting = self.setting
+        if judge.name != setting.args.environment:
+            given = judge.function, [self.answer()], setting.step, setting.args.limit, [self.instance]
+            return (await setting.calls(functions.call(judge.name, *given)))[0]
+        has_last = self._code.has("get_reward")
+        last = await self._method("get_reward", self.instance.get_reward, read_reward) if has_last else 0.0
+        return {"score": sum(self.turn_rewards.values(), last or 0.0) if self.turn_rewards else last}
+
+    def answer(self) -> rewards.Answer:
+        ids = np.array([token for sequence in self.sequences for token in sequence.ids], np.int32)
+        return turns.for_rewards(self.transcript.record, self.line(), ids, self.results)
 
     def line(self) -> dict[str, Any]:
         """As samples.jsonl has it."""
-        transcript, environment = self.transcript, self.setting.environment
+        transcript, code = self.transcript, self._code
         line = {"prompt": transcript.record["prompt"], "completion": transcript.text, "finished": transcript.finished}
-        line["length"] = sum(transcript.sampled)
+        line["length"] = sum(sum(sequence.sampled) for sequence in self.sequences)
         if self.setting.args.has_turns:
             line |= {"turns": transcript.turns, "messages": transcript.messages}
-        if environment.factory:
+        if code.factory:
             line["observation"] = self.observation
-        if environment.has("step"):
+        if code.has("step"):
             line["turn_rewards"] = list(self.turn_rewards.values())
-        if environment.schemas:
+        if code.schemas:
             line |= {"tools/calls": self.tool_calls, "tools/errors": self.tool_errors}
-        return line
+        return line | ({"failure": self.failure} if self.failure else {})

@@ -1,9 +1,12 @@
 """From prompts to scored episodes: sharing among ranks, playing each share, scoring it, and gathering all."""
 
+import contextlib
+import functools
 import time
 import zlib
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,65 +17,112 @@ from fastpath.decoding import Draws
 from plumbing import data, launch, models, rewards, runs
 from plumbing.console import UserError, say, say_once
 from plumbing.data.columns import template_options
-from plumbing.launch import user_code
+from plumbing.launch import calling, ending, user_code
 from plumbing.models import probe, sampling
-from plumbing.rollouts import environments, playing, turns, vllm_sampler
-from plumbing.rollouts.environments import Environment, EpisodeArgs
+from plumbing.rewards import functions
+from plumbing.rollouts import environments, turns, vllm_sampler
+from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.episode import Episode, Setting
+from plumbing.rollouts.playing import Desk
 from plumbing.rollouts.rollout import Rollout, Trajectory
-from plumbing.rollouts.uniforms import Uniforms
+from plumbing.rollouts.uniforms import Rows, Uniforms
 
-
-@dataclass(frozen=True)
-class _Tokens:
-    """One episode's, as they are gathered."""
-
-    prompt_length: int  # with an observation, the prompt's last few tokens are in `ids`
-    ids: np.ndarray
-    sampled: np.ndarray  # for each token: by the policy?
-    measures: np.ndarray  # [4, tokens that were drawn] place, turn, log-prob and entropy
-    turn_rewards: dict[int, float]  # by the number of tokens so far
+_LONG_WAIT = 10.0  # seconds
+_ENOUGH_CALLS = 10  # of a tool in a step, to tell that it is broken
 
 
 @dataclass(frozen=True)
 class _Share:
     """One rank's episodes."""
 
-    tokens: list[_Tokens]
-    lines: list[dict[str, Any]]
-    notes: set[str]
-    judged: rewards.Share
+    trajectories: list[Trajectory]
+    results: list[functions.Results]
+    notes: dict[str, str]
+    outcomes: Counter[tuple[str, str]]
     places: int  # in all its decode steps
-    seconds: float  # for all of it
-    environment_seconds: float
-    reward_seconds: float
+    seconds: dict[str, float]
 
 
 def _writer(tokenizer: Any, stop_ids: Sequence[int], args: EpisodeArgs) -> turns.Writer:
-    keeps_special = bool(args.stop or args.has_turns)
-    return turns.Writer(tokenizer, stop_ids, args.stop, keeps_special, args.max_turn_tokens, args.response_template)
-
-
-def _seeds(uniforms: Uniforms, episodes: Sequence[int]) -> list[int]:
-    """Each follows from the seed, the step and the episode's number, as its uniforms do."""
-    return [zlib.crc32(uniforms[episode, :4].tobytes()) for episode in episodes]
+    return turns.Writer(tokenizer, stop_ids, args.stop, bool(args.stop or args.has_turns), args.response_template)
 
 
 def additions(args: EpisodeArgs, tokenizer: Any, max_new_tokens: int) -> data.Additions:
-    """What the environment adds to the prompts, for `data.load`. Calls that cannot be read are refused."""
-    environment, writer = Environment(args), _writer(tokenizer, (), args)
-    if environment.schemas:
-        say(f"tools: {', '.join(environment.tool_names)}. Calls are read as: {writer.parser.name}")
+    """What the user's code adds to the prompts, for `data.load`. Calls that cannot be read are refused."""
+    code, writer = args.code, _writer(tokenizer, (), args)
+    if code.schemas:
+        say(f"tools: {', '.join(code.tool_names)}. Calls are read as: {writer.parser.name}")
 
-    def show_observation(prompts: data.Dataset) -> None:
-        setting = Setting(args, environment, writer, [], max_new_tokens, None)
-        first = Episode(setting, turns.Transcript(prompts[0].prompt, prompts.record(0)), seed=0)
-        with playing.closing([first], setting):
-            playing.run_alone(first.open(), args.reward_timeout)
+    def show_start(prompts: data.Dataset) -> None:
+        if code.agent:
+            return say(f"\n--- row 1, of which the agent gets what it names\n{prompts.record(0)}")
+        setting = Setting(args, writer, [], max_new_tokens, None, calling.Calls())
+        first = Episode(setting, turns.Transcript(prompts[0].prompt, prompts.record(0)), Uniforms([], 0), seed=0)
+        try:
+            setting.calls.run(first.open())
+        finally:
+            code.close_all(in_threads=False)
         counted = f"{len(first.transcript.ids)} of its tokens count towards --max-new-tokens"
         say(f"\n--- row 1 after `reset`: {counted}\n{tokenizer.decode(first.transcript.context.tolist())}")
 
-    return data.Additions(environment.schemas, show_observation if environment.factory else None)
+    if code.factory or code.agent:
+        return data.Additions(code.schemas, show_start, args.tasks, bool(code.agent))
+    return data.Additions(code.schemas)
+
+
+def _play(
+    policy: common.Policy,
+    setting: Setting,
+    draws: Draws,
+    starts: Sequence[tuple],
+    any_prompt: np.ndarray,
+    compile: bool,
+) -> tuple[list[Episode], int, float]:
+    """This rank's episodes, from each one's transcript, uniforms and seed; the sampler's places; and its seconds."""
+    args, calls = setting.args, setting.calls
+    kind: Any = Episode
+    server: Any = contextlib.nullcontext()
+    lengths = np.array([len(transcript.prompt) for transcript, *_ in starts], int)
+    limits, is_limited = np.full_like(lengths, setting.limit), bool(args.code.factory or args.agent)
+    if args.agent:
+        from plumbing.rollouts import agent, endpoint  # which import aiohttp
+
+        door, max_length = endpoint.Endpoint(), vars(policy)["loaded_with"][1]
+        kind = functools.partial(agent.AgentEpisode, door, max_length, draws.temperature)
+        server, limits = door.serving(), max_length - lengths
+    episodes = [kind(setting, *start) for start in starts]
+    at_once = min(args.max_environments, len(starts)) if is_limited else len(starts)
+    if at_once < len(starts):
+        setting.note(f"--max-environments lets a rank play {at_once} episodes at once; more would sample faster")
+
+    async def play() -> None:
+        async with server:
+            await desk.play([episode.play for episode in episodes], at_once)
+
+    with (
+        vllm_sampler.sampler(policy, draws, len(starts), any_prompt, args.sampler_ranks, args.cache_gib)
+        if args.sampler == "vllm"
+        else sampling.sampler(policy, draws, lengths, limits, args.cache_gib, policy.micro_batch_tokens, compile)
+    ) as sampler:
+        desk = Desk(sampler, draws.uniforms, calls)
+        calls.run(play())
+    return episodes, sampler.steps * sampler.places, desk.seconds_waited
+
+
+def _trajectory(episode: Episode) -> Trajectory:
+    parts = [each for each in episode.sequences if each.measures] or [episode.transcript]
+    sequences, measures = [], []
+    for each in parts:
+        sampled, drawn = np.array(each.sampled, bool), np.hstack([np.zeros((4, 0)), *each.measures])
+        sequences.append(common.Example(each.prompt, (np.array(each.ids, np.int32),), (sampled,)))
+        measures.append(drawn[1:, sampled[drawn[0].astype(int)]])
+    turn, *others = np.hstack(measures)
+    turn_rewards = np.zeros(len(turn))
+    for number, reward in episode.turn_rewards.items():
+        turn_rewards[np.flatnonzero(turn <= number)[-1:]] += reward
+    return Trajectory(
+        tuple(sequences), np.array([turn, *others, turn_rewards], np.float32), episode.line(), episode.is_out_of_room
+    )
 
 
 @torch.no_grad()
@@ -87,124 +137,110 @@ def generate(
     step: int | None,
     episode: EpisodeArgs,
     compile: bool = False,
-    judges_to_come: Sequence[rewards.Reward] | None = None,
+    scores_later: bool = False,
     top_k: int | None = None,
     top_p: float | None = None,
 ) -> Rollout:
-    """Sample and score. Every rank passes all the rows.
+    """Sample and score. Every rank passes all the rows. After a failure, save and then call `episode.code.close_all`.
 
     `uniforms`, [episodes, new_tokens], is all the randomness: a number for each place in an episode, whichever turn
-    that falls in. With several rows for each prompt, it samples groups. Of `judges_to_come`, only those that need an
-    open environment are called, and what they give stays in each line's `_early`, for `rewards.judge`. Nothing may
-    train on what `top_k` or `top_p` gives.
+    that falls in. With several rows for each prompt, it samples groups. With `scores_later` only the early rewards are
+    called, and what they give stays in each line's `_early`. Nothing may train on what `top_k` or `top_p` gives.
     """
     prompts, records = [dataset[row].prompt for row in rows], [dataset.record(row) for row in rows]
-    count, width, group_size = len(uniforms), uniforms.width, len(uniforms) // len(prompts)
-    environment, writer = Environment(episode), _writer(tokenizer, models.stop_ids(policy.lm, tokenizer), episode)
-    if environment.schemas and "tools" not in template_options(records[0]):
+    count, size, code = len(uniforms), len(uniforms) // len(prompts), episode.code
+    if code.schemas and "tools" not in template_options(records[0]):
         raise UserError("the prompts lack the tools: this script must read them with `sampler.load_prompts`")
-    if not (uses_vllm := episode.sampler == "vllm"):
+    if episode.sampler != "vllm":
         probe.confirm_sampler(policy, compile)
-    judges = environments.with_own_reward(judges, episode) if judges_to_come is None else judges
-    setting = Setting(episode, environment, writer, judges_to_come or judges, width, step)
-    records, mine = [record for record in records for _ in range(group_size)], rewards.own_episodes(count)
+    writer, judges = (
+        _writer(tokenizer, models.stop_ids(policy.lm, tokenizer), episode),
+        environments.with_own_reward(judges, episode),
+    )
+    must_close = bool(code.factory or code.agent)
+    setting = Setting(episode, writer, judges, uniforms.width, step, calling.Calls(gives_up=must_close))
+    draws = Draws(Rows(), temperature, writer.stop_ids, top_k, top_p)
+
+    def start(number: int) -> tuple[turns.Transcript, Uniforms, int]:
+        seed = zlib.crc32(uniforms[number - number % size, :4].tobytes()) if episode.has_turns else 0  # the group's
+        return turns.Transcript(prompts[number // size], records[number // size]), uniforms.of([number]), seed
 
     def own_share() -> _Share:
-        started, own_uniforms = time.perf_counter(), uniforms.of(mine)
-        seeds = _seeds(uniforms, mine) if uses_vllm else []
-        firsts = [i - i % group_size for i in mine]  # a group shares its task
-        tasks = _seeds(uniforms, firsts) if environment.factory or environment.schemas else [0] * len(mine)
-        transcripts = [turns.Transcript(prompts[i // group_size], records[i]) for i in mine]
-        own = [Episode(setting, transcript, seed) for transcript, seed in zip(transcripts, tasks)]
-        has_ended = writer.has_ended if episode.stop else None
-        draws = Draws(own_uniforms, temperature, writer.stop_ids, has_ended, episode.max_turn_tokens, top_k, top_p)
-        lengths, limits = np.array([len(each.prompt) for each in transcripts], int), np.full(len(mine), width)
-        with (
-            vllm_sampler.sampler(policy, draws, seeds, prompts[0], episode.sampler_ranks, episode.cache_gib)
-            if uses_vllm
-            else sampling.sampler(policy, draws, lengths, limits, episode.cache_gib, policy.micro_batch_tokens, compile)
-        ) as sampler:
-            played = playing.play(sampler, own, setting)
-        lines, early, ended = [each.line() for each in own], [each.early for each in own], time.perf_counter()
-        for i, transcript in zip(mine, transcripts):
-            records[i] = transcript.record
-        responses = [np.array(transcript.ids, np.int32) for transcript in transcripts]
-        answers = list(map(turns.answer, lines))
-        judged = rewards.call_functions(judges, records, answers, responses, step, episode.reward_timeout, early)
-        if judges_to_come:
-            lines = [line | {"_early": scores} if scores else line for line, scores in zip(lines, early)]
-        tokens = [
-            _Tokens(
-                len(each.transcript.prompt), ids, np.array(each.transcript.sampled), np.hstack(drawn), each.turn_rewards
+        starts, started = list(map(start, rewards.own_episodes(judges, count, size))), time.perf_counter()
+        with ending.signals_deferred(saves=False) if must_close else contextlib.nullcontext():
+            own, places, waited = _play(policy, setting, draws, starts, prompts[0], compile)
+        played, answers = time.perf_counter(), [each.answer() for each in own]
+        if waited > max(_LONG_WAIT, (played - started) / 2) and not setting.calls.met_a_coroutine:
+            setting.note(
+                "a plain function holds up sampling while it runs. An `async` one would not: see docs/tools.md"
             )
-            for each, ids, drawn in zip(own, responses, played.measures)
-        ]
-        places, now = sampler.steps * sampler.places, time.perf_counter()
-        return _Share(tokens, lines, setting.notes, judged, places, now - started, played.seconds_waited, now - ended)
+        results = rewards.call_functions([] if scores_later else judges, answers, size, step, episode.reward_timeout)
+        seconds = {"all": time.perf_counter() - started, "reward": time.perf_counter() - played, "environment": waited}
+        return _Share(list(map(_trajectory, own)), results, setting.notes, setting.outcomes, places, seconds)
 
     metrics: runs.Metrics = {}
     with runs.phase("sample", metrics):
         shares = launch.on_every_rank(own_share, user_code.Failure)  # no rank waits for another before this
-    tokens = [each for share in shares for each in share.tokens]
-    lines = [line for share in shares for line in share.lines]
-    for note in sorted(set().union(*(share.notes for share in shares))):
-        say_once(note)
+    played, results = ([x for share in shares for x in getattr(share, name)] for name in ("trajectories", "results"))
+    for kind, note in (each for share in shares for each in share.notes.items()):
+        say_once(note, kind)
+    _require_working_tools(sum((share.outcomes for share in shares), Counter()))
     with runs.phase("reward", metrics):
-        judged, answers = [share.judged for share in shares], list(map(turns.answer, lines))
-        records = [record | {"prompt": line["prompt"]} for record, line in zip(records, lines)]  # with any observation
-        verdict = rewards.conclude(judges, judged, records, answers, step)
+        answers = [turns.for_rewards(records[i // size], x.line, (), results[i]) for i, x in enumerate(played)]
+        if scores_later:
+            played, answers = (
+                [replace(x, line=x.line | {"_early": y}) for x, y in zip(played, results)],
+                [replace(x, results={}) for x in answers],
+            )
+        verdict = rewards.conclude([] if scores_later else judges, answers, step)
 
-    metrics |= _times(metrics, shares, episode.has_turns) | _means(lines, verdict)
-    metrics["decode_occupancy"] = sum(line["length"] for line in lines) / sum(share.places for share in shares)
-    lines = [line | scored for line, scored in zip(lines, verdict.lines)]
-    trajectories = [_trajectory(prompts[i // group_size], *each) for i, each in enumerate(zip(tokens, lines))]
-    rollout = Rollout(trajectories, group_size, temperature, policy.device, metrics | _of_scored(trajectories))
-    rollout.metrics["tokens"] = sum(example.num_tokens for example in rollout.examples)
-    return rollout
+    trajectories = [replace(each, line=each.line | scored) for each, scored in zip(played, verdict.lines)]
+    metrics |= _times(metrics, shares, episode.has_turns) | _means(trajectories, verdict, episode.has_turns)
+    places = sum(share.places for share in shares)
+    metrics["decode_occupancy"] = sum(each.line["length"] for each in played) / max(places, 1)
+    return Rollout(trajectories, size, temperature, policy.device, metrics).summed_up()
 
 
 def _times(phases: runs.Metrics, shares: Sequence[_Share], has_turns: bool) -> runs.Metrics:
     """The slowest rank's environment and reward functions ran within the phase of sampling."""
-    slowest = max(shares, key=lambda share: share.seconds)
-    times = {
-        "time/sample": phases["time/sample"] - slowest.environment_seconds - slowest.reward_seconds,
-        "time/reward": phases["time/reward"] + slowest.reward_seconds,
-    }
-    return times | ({"time/environment": slowest.environment_seconds} if has_turns else {})
+    slowest = max((share.seconds for share in shares), key=lambda seconds: seconds["all"])
+    times = {"time/environment": slowest["environment"]} if has_turns else {}
+    sample = phases["time/sample"] - sum(times.values()) - slowest["reward"]
+    return {"time/sample": sample, "time/reward": phases["time/reward"] + slowest["reward"], **times}
 
 
-def _means(lines: Sequence[dict[str, Any]], verdict: rewards.Verdict) -> runs.Metrics:
+def _means(trajectories: Sequence[Trajectory], verdict: rewards.Verdict, has_turns: bool) -> runs.Metrics:
+    lines = [each.line for each in trajectories]
     means = verdict.logged | {"unscored": 1 - float(verdict.scored.mean())}
-    counts = [name for name in ("turns", "tools/calls", "tools/errors") if name in lines[0]]
+    means |= {"failed": float(np.mean(["failure" in line for line in lines]))} if has_turns else {}
+    counts = [name for name in ("turns", "sequences", "tools/calls", "tools/errors") if name in lines[0]]
     means |= {name: float(np.mean([line[name] for line in lines])) for name in counts}
     if len(verdict.by_reward) > 1:
         by_reward = verdict.by_reward.sum(1) / max(1, verdict.scored.sum())
         means |= {f"score/{number}": float(mean) for number, mean in enumerate(by_reward, 1)}
-    return {**means}
+    return means
 
 
-def _trajectory(prompt: np.ndarray, tokens: _Tokens, line: dict[str, Any]) -> Trajectory:
-    targets = tokens.sampled & (line.get("score", 0) is not None)
-    places, *measures = tokens.measures[:, targets[tokens.measures[0].astype(int)]]
-    turn_rewards = np.zeros(len(places))
-    for end, reward in tokens.turn_rewards.items():
-        turn_rewards[np.flatnonzero(places < end)[-1:]] += reward
-    sequence = common.Example(prompt[: tokens.prompt_length], (tokens.ids,), (targets,))
-    return Trajectory((sequence,), np.array([*measures, turn_rewards], np.float32), line)
+def _require_working_tools(outcomes: Counter[tuple[str, str]]) -> None:
+    for (tool, error), count in outcomes.items():
+        calls = sum(times for (other, _), times in outcomes.items() if other == tool)
+        if error and count >= max(_ENOUGH_CALLS, 0.9 * calls):
+            raise user_code.Failure(
+                f"{count} of {calls} calls of the tool {tool} failed alike, with {error[:300]!r}. "
+                "Mend it or, if the model is meant to read that, let it return the text"
+            )
 
 
-def _of_scored(trajectories: Sequence[Trajectory]) -> runs.Metrics:
-    scored = [each for each in trajectories if each.measures.size]
-    facts = [(each.score, each.measures.shape[1], each.line["finished"], each.measures[2].sum()) for each in scored]
-    score, length, eos_rate, entropy = np.mean(facts or [(0, 0, 0, 0)], axis=0).tolist()
-    return {"score": score, "entropy": entropy / (length or 1), "length": length, "eos_rate": eos_rate}
+def require_few_failures(lines: Sequence[dict[str, Any]]) -> None:
+    if 4 * len(failures := [line["failure"] for line in lines if "failure" in line]) > len(lines):
+        raise user_code.Failure(f"{len(failures)} of {len(lines)} episodes failed, the first since {failures[0]}")
 
 
-def require_room(lines: Sequence[dict[str, Any]], max_new_tokens: int, episode: EpisodeArgs) -> None:
+def require_room(trajectories: Sequence[Trajectory], max_new_tokens: int) -> None:
     """For the first rollout under a default --max-new-tokens. If most are cut, the scores measure brevity."""
-    cut = sum(not line["finished"] and line.get("turns", 0) != episode.max_turns for line in lines)
-    if 2 * cut > len(lines):
+    cut = sum(each.is_out_of_room for each in trajectories)
+    if 2 * cut > len(trajectories):
         raise UserError(
-            f"{cut} of the first {len(lines)} responses were cut at the default of {max_new_tokens} tokens: "
+            f"{cut} of the first {len(trajectories)} responses were cut at the default of {max_new_tokens} tokens: "
             "set --max-new-tokens, higher to let them end, or to any number if they are meant to be cut"
         )

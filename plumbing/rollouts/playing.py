@@ -1,106 +1,85 @@
-"""One rank's episodes, from their first token to their last: the sampler decodes while the environment answers."""
+"""One rank's episodes, each a coroutine that asks for turns. One more task steps the sampler, and hands those out."""
 
-import contextlib
+import asyncio
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from tqdm import tqdm
 
-from plumbing.console import UserError, warn_from_any_rank
-from plumbing.launch import ending, user_code
-from plumbing.models import sampling
-from plumbing.rollouts import vllm_sampler
-from plumbing.rollouts.episode import Episode, Setting, Steps
+from plumbing.launch import calling
+from plumbing.rollouts.turns import Transcript, Writer
+from plumbing.rollouts.uniforms import Rows, Uniforms
 
 _BAR_AFTER = 10.0  # seconds
-_HELD_UP = (
-    "a plain function of the environment holds up sampling while it runs. An `async` one would not: see docs/tools.md"
-)
+_ROUND = 2.0  # seconds for which the plain path waits for more turns to sample together
 
 
-@dataclass
-class Played:
-    measures: list[list[np.ndarray]]  # of each episode's turns, [4, tokens]: place, turn, log-prob and entropy
-    seconds_waited: float = 0.0  # for the environment, with nothing being sampled
+class Desk:
+    """Where episodes wait for their turns. It makes no collective call of its own."""
 
+    def __init__(self, sampler: Any, rows: Rows, calls: calling.Calls) -> None:
+        self._sampler, self._rows, self._calls = sampler, rows, calls
+        self._asked: dict[int, asyncio.Future] = {}
+        self._has_news, self._live = asyncio.Event(), 0
+        self.seconds_waited = 0.0  # with nothing being sampled
 
-def run_alone(steps: Steps, timeout: float | None) -> None:
-    """Steps that sample nothing."""
-    result = None
-    with contextlib.suppress(StopIteration):
-        while call := steps.send(result):
-            (result,) = user_code.run([call], timeout)
+    async def draw(
+        self, transcript: Transcript, uniforms: Uniforms, limit: int, most: int | None, writer: Writer
+    ) -> np.ndarray:
+        """At `most` so many tokens, for `writer.add_drawn`. The sequence may reach `limit` after its prompt."""
+        if transcript.row is None:
+            transcript.row = self._rows.add(uniforms)
+            self._sampler.add(transcript.row, transcript.prompt, limit)
+        self._sampler.extend(transcript.row, transcript.ids, most, writer.has_ended if writer.stop else None)
+        self._asked[transcript.row] = future = asyncio.get_running_loop().create_future()
+        self._has_news.set()
+        return await future
 
+    def release(self, transcript: Transcript) -> None:
+        if transcript.row is not None:
+            self._sampler.release(transcript.row)
+            if future := self._asked.pop(transcript.row, None):
+                future.cancel()
+            transcript.row = None
 
-@contextlib.contextmanager
-def closing(episodes: Sequence[Episode], setting: Setting) -> Iterator[None]:
-    """However the block ends, no instance of the environment stays open."""
-    with ending.signals_deferred(saves=False) if setting.environment.factory else contextlib.nullcontext():
-        try:
-            yield
-        finally:
-            try:
-                user_code.run([call for each in episodes if (call := each.closing_call())], setting.args.reward_timeout)
-            except UserError as error:
-                warn_from_any_rank(f"some environments may still be open: {error}")
+    def _step(self) -> dict[int, np.ndarray]:
+        started = time.perf_counter()
+        turns = self._sampler.step() if self._sampler.has_work else {}
+        self.seconds_waited -= time.perf_counter() - started
+        return turns
 
-
-def play(sampler: sampling.Sampler | vllm_sampler.Sampler, episodes: Sequence[Episode], setting: Setting) -> Played:
-    """Fill in the episodes. It makes no collective call of its own."""
-    played = Played([[] for _ in episodes])
-    started, has_instances = time.perf_counter(), setting.environment.factory is not None
-    most = setting.args.max_environments if has_instances else len(episodes)
-    waiting, live = list(range(len(episodes)))[::-1], dict[int, Steps]()
-    if most < len(episodes):
-        setting.notes.add(f"--max-environments lets a rank play {most} episodes at once; more would sample faster")
-
-    def advance(number: int, result: Any = None) -> None:
-        transcript = episodes[number].transcript
-        try:
-            call = live[number].send(result)
-        except StopIteration:
-            del live[number]
-            sampler.release(number)
-            bar.update()
-            return
-        if call:
-            return calls.add(number, call)
-        if not transcript.turns:
-            sampler.add(number, transcript.prompt, setting.limit)
-        if transcript.ids:
-            sampler.extend(number, transcript.ids)
-
-    def answers() -> dict[int, Any]:
-        asked = time.perf_counter()
-        results = calls.answers("all" if not sampler.runs_beside_tools else "none" if sampler.has_work else "one")
-        played.seconds_waited += time.perf_counter() - asked
-        return results
-
-    quiet = dist.get_rank() > 0
-    bar = tqdm(desc="rollout", total=len(episodes), unit="episode", delay=_BAR_AFTER, leave=False, disable=quiet)
-    with closing(episodes, setting), bar, user_code.Calls(setting.args.reward_timeout) as calls:
-        while waiting or live:
-            if has_instances and ending.stop.is_overdue():
-                raise UserError("the run was told to stop, so it has left the rollout and closed its environments")
-            while waiting and len(live) < most:
-                number = waiting.pop()
-                live[number] = episodes[number].play()
-                advance(number)
-            if results := answers():
-                for number, result in results.items():
-                    advance(number, result)
+    async def _serve(self, bar: tqdm) -> None:
+        while True:
+            self._has_news.clear()
+            await self._calls.settled()
+            if not self._live:
+                return
+            if not self._sampler.has_work:
+                await self._has_news.wait()
                 continue
-            for number, turn in (sampler.step() if sampler.has_work else {}).items():
-                transcript, start = episodes[number].transcript, len(episodes[number].transcript.ids)
-                setting.writer.add_turn(transcript, turn[0].astype(np.int64))
-                places, earlier = np.arange(start, len(transcript.ids)), played.measures[number]
-                earlier.append(np.vstack([places, np.full_like(places, len(earlier)), turn[1:, : len(places)]]))
-                advance(number)
+            deadline = time.monotonic() + _ROUND * (not self._sampler.runs_beside_tools)
+            while len(self._asked) < self._live and time.monotonic() < deadline:
+                await self._calls.settled()
+            for row, drawn in (await self._calls.outside(self._step)).items():
+                if (future := self._asked.pop(row, None)) and not future.done():
+                    future.set_result(drawn)
             bar.update(0)  # its clock runs through a long tail
-    if played.seconds_waited > max(_BAR_AFTER, (time.perf_counter() - started) / 2) and not calls.met_a_coroutine:
-        setting.notes.add(_HELD_UP)
-    return played
+
+    async def play(self, episodes: Sequence[Callable[["Desk"], Awaitable]], at_once: int) -> None:
+        async def one_after_another() -> None:
+            for episode in waiting:
+                await episode(self)
+                bar.update()
+            self._live -= 1
+            self._has_news.set()
+
+        self.seconds_waited = -time.perf_counter()
+        waiting, self._live, quiet = iter(episodes), min(at_once, len(episodes)), dist.get_rank() > 0
+        with tqdm(
+            desc="rollout", total=len(episodes), unit="episode", delay=_BAR_AFTER, leave=False, disable=quiet
+        ) as bar:
+            await calling.together([*(one_after_another() for _ in range(self._live)), self._serve(bar)])
+        self.seconds_waited += time.perf_counter()

@@ -17,15 +17,25 @@ from fastpath.transfer import indices_to_device
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """One episode on the host. If no reward scored it, it has no targets."""
+    """One episode on the host. If it failed, or no reward scored it, a `Rollout` takes its targets away."""
 
     sequences: tuple[Example, ...]  # each with one continuation, whose targets are the tokens that were sampled
     measures: np.ndarray  # [4, targets] each one's turn, log-prob, entropy, and any reward for ending its turn
     line: dict[str, Any]  # as samples.jsonl has it
+    is_out_of_room: bool = False  # in --max-new-tokens
 
     @property
     def score(self) -> float:
-        return math.nan if (score := self.line.get("score", 0.0)) is None else score
+        return math.nan if (score := self.line.get("score", 0.0)) is None or "failure" in self.line else score
+
+    @property
+    def length(self) -> int:
+        """What it has used of --max-new-tokens. An agent's own tokens do not count."""
+        return self.line["length"] if "sequences" in self.line else len(self.is_target)
+
+    def without_targets(self) -> "Trajectory":
+        sequences = tuple(replace(x, targets=(np.zeros(len(x.continuations[0]), bool),)) for x in self.sequences)
+        return replace(self, sequences=sequences, measures=self.measures[:, :0])
 
     @property
     def is_target(self) -> np.ndarray:
@@ -34,8 +44,12 @@ class Trajectory:
 
 
 def _joined(episodes: Sequence[Trajectory]) -> list[Example]:
+    return joined([each for episode in episodes for each in episode.sequences])
+
+
+def joined(sequences: Sequence[Example]) -> list[Example]:
     """Neighbouring sequences with the same prompt share it."""
-    sequences, examples = [each for episode in episodes for each in episode.sequences], []
+    examples = []
     for _, run in itertools.groupby(sequences, lambda each: each.prompt.tobytes()):
         (prompt, *_), ids, targets = zip(*((e.prompt, *e.continuations, *(e.targets or ())) for e in run))
         examples.append(Example(prompt, ids, targets))
@@ -72,12 +86,13 @@ class Rollout:
     are_weights_unchanged: Callable[[], bool] = lambda: True
 
     def __post_init__(self) -> None:
+        self.trajectories = [x.without_targets() if math.isnan(x.score) else x for x in self.trajectories]
         self.num_episodes, self.num_groups = len(self.trajectories), len(self.trajectories) // self.group_size
         self._counts = np.array([each.measures.shape[1] for each in self.trajectories])
         self.num_scored = int(np.count_nonzero(self._counts))
         self._episode = np.repeat(np.arange(self.num_episodes), self._counts)
         measures = np.concatenate([each.measures for each in self.trajectories], axis=1, dtype=np.float32)
-        facts = [(each.score, each.line["finished"], len(each.is_target)) for each in self.trajectories]
+        facts = [(each.score, each.line["finished"], each.length) for each in self.trajectories]
         by_episode = common.to_device(np.array([*zip(*facts), self._counts], np.float32), self.device)
         by_token = common.to_device(measures, self.device)
 
@@ -89,6 +104,15 @@ class Rollout:
         self.turn = by_token[0].long()  # [tokens] which of that episode's turns it is in, from 0
         self.sampler_logprobs = by_token[1]  # [tokens] The trainer's differ from them by rounding.
         self.turn_rewards = by_token[3]  # [tokens] the part of `scores` that an environment gave at a turn's end
+
+    def summed_up(self) -> "Rollout":
+        """With the metrics of the episodes that have a score."""
+        scored = [each for each in self.trajectories if each.measures.size]
+        facts = [(each.score, each.measures.shape[1], each.line["finished"], each.measures[2].sum()) for each in scored]
+        score, length, eos_rate, entropy = np.mean(facts or [(0, 0, 0, 0)], axis=0).tolist()
+        self.metrics |= {"score": score, "entropy": entropy / (length or 1), "length": length, "eos_rate": eos_rate}
+        self.metrics["tokens"] = sum(example.num_tokens for example in self.examples)
+        return self
 
     @property
     def is_fresh(self) -> bool:

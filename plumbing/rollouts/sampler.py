@@ -1,5 +1,6 @@
 """What a training script asks of sampling: its prompts, its reward models, scored rollouts, and showing them."""
 
+import contextlib
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from plumbing.flags import MayChange, NonNegative
 from plumbing.launch import user_code
 from plumbing.loader import Loader
 from plumbing.models import sampling
+from plumbing.rewards import functions
 from plumbing.rollouts import environments, generating, token_page
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.rollout import Rollout
@@ -45,9 +47,9 @@ class Sampler:
         self._checks_room = args.max_new_tokens is flags.AUTO
         flags.default(args, max_new_tokens=sampling.default_new_tokens(loader.max_length))
         run.check()
-        environments.check(self._own, loader.weights)
+        environments.check(self._own, loader.weights, bool(loader.inputs.data))
         self._named = self._own.reward, self._own.reward_weights, self._own.reward_inputs
-        is_optional = environments.has_reward(self._own) or not needs_reward
+        is_optional = self._own.code.has_reward or not needs_reward
         rewards.require(*self._named, loader.weights.trust_remote_code, loader.inputs.dry_run, is_optional)
         self.rewards: list[rewards.Reward] = []
         self._more: dict[int, np.random.Generator] = {}  # this step's stream for `sample_more`
@@ -61,7 +63,10 @@ class Sampler:
         train, held_out = data.load(
             loader.inputs, loader.tokenizer, room, self._args.seed, 0, shared=True, additions=tools
         )
-        loader.expect(train, held_out, new_tokens)
+        limits = loader.max_length, loader.inputs.max_length is not None
+        loader.expect(
+            train, held_out, self._own.after_prompts(max(train.longest, held_out.longest), new_tokens, *limits)
+        )
         return train, held_out
 
     def load_rewards(self, beside: Any = None) -> Iterator[rewards.Classifier]:
@@ -91,12 +96,23 @@ class Sampler:
         """In a branch, from the run that it starts from."""
         return not {"reward", "reward_weights", "reward_inputs"}.isdisjoint(self._run.changed)
 
+    @contextlib.contextmanager
+    def _in_this_step(self) -> Iterator[None]:
+        try:
+            yield
+        except user_code.Failure as failure:
+            raise user_code.Failure(f"step {self._run.step}: {failure}") from None
+        finally:
+            if self._own.code.open:  # the run saves first
+                self._run.callback(self._own.code.close_all)
+
     def _generate(self, policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, uniforms: Uniforms) -> Rollout:
         if len(self.rewards) < len(self._own.reward):
             raise UserError("this script must go through `sampler.load_rewards` before it samples")
         run, loader, updates = weakref.proxy(self._run), self._loader, self._run.updates  # a rollout keeps no model
         how = self._args.temperature, run.step, self._own, loader.memory.compile
-        rollout = generating.generate(policy, loader.tokenizer, self.rewards, prompts, rows, uniforms, *how)
+        with self._in_this_step():
+            rollout = generating.generate(policy, loader.tokenizer, self.rewards, prompts, rows, uniforms, *how)
         rollout.are_weights_unchanged = lambda: run.updates == updates
         return rollout
 
@@ -104,10 +120,15 @@ class Sampler:
         """A group of scored episodes for each row, from `run.rng`."""
         run, new_tokens = self._run, self._args.max_new_tokens
         rollout = self._generate(policy, prompts, rows, Uniforms.take(run.rng, len(rows) * group_size, new_tokens))
-        if self._checks_room and run.step == run.steps_before + 1:
-            generating.require_room(rollout.lines, new_tokens, self._own)
-        if not len(rollout.episode):
-            raise rewards.nothing_scored(run.step, rollout.lines[0]["prompt"])
+        with self._in_this_step():
+            generating.require_few_failures(rollout.lines)
+            if self._checks_room and run.step == run.steps_before + 1:
+                generating.require_room(rollout.trajectories, new_tokens)
+            if not len(rollout.episode):
+                raise user_code.Failure(
+                    f"no episode has a score, the first for the prompt {functions.tail(rollout.lines[0]['prompt'])}; "
+                    "a reward must give a finite number, not None, and answers must fit any reward model"
+                )
         return rollout
 
     def sample_more(self, policy: common.Policy, prompts: data.Dataset, like: Rollout) -> Rollout:

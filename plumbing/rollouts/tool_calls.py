@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,12 +76,39 @@ class Parser:
     tokenizer: Any
     template: dict[str, Any]
 
-    def __call__(self, before: Sequence[int], ids: Sequence[int], schemas: Sequence[dict]) -> dict[str, Any]:
-        """The message that `ids` spell, which have no stop id. A malformed call is a ValueError."""
+    def _parse(self, before: list[int], ids: list[int], calls: dict[str, Any] | None, schemas: Any = ()) -> Any:
+        """With `calls` as that field of the template."""
+        fields = {name: x for name, x in (self.template["fields"] | {"tool_calls": calls}).items() if x is not None}
+        template = self.template | {"fields": fields}
+        return self.tokenizer.parse_response(ids, template, prefix=before, tools=schemas) if ids else {}
+
+    def _require_whole(self, before: list[int], ids: list[int], field: dict[str, Any]) -> None:
+        """transformers takes the arguments in tags that it finds, and passes over the rest of a call."""
+        marks = {name: value for name, value in field.items() if name.startswith(("open", "close"))}
+        bodies = self._parse(before, ids, marks | {"repeats": True, "transform": {"body": "{content}"}}).get(
+            "tool_calls", []
+        )
+        argument = re.compile(field["content_args"]["tag_pattern"], re.DOTALL)
+        if self.tokenizer.decode(ids).count(str(field.get("close", ""))) < len(bodies):
+            raise ValueError(f"it lacks {field['close']}")
+        for body in (each["body"] for each in bodies):
+            found = [match[0] for match in argument.finditer(body)]
+            runs_on = [each for each in found if argument.search(each, 1)]  # into the next argument
+            if rest := "".join(runs_on) or re.sub(r"</\w+>\s*\Z", "", argument.sub("", body)).strip():
+                raise ValueError(f"a tag is missing in {rest!r}")
+
+    def __call__(self, before: Sequence[int], ids: Sequence[int], schemas: Sequence[dict] | None) -> dict[str, Any]:
+        """The message that `ids` spell, which have no stop id. A malformed call is a ValueError.
+
+        If `schemas` is None, only reasoning is set apart, and any call stays text.
+        """
         size = len(self.tokenizer)  # a padded head has ids that the tokenizer lacks
         before, ids = ([int(token) for token in part if token < size] for part in (before[-_PREFIX:], ids))
+        field = None if schemas is None else self.template["fields"].get("tool_calls")
         try:
-            message = self.tokenizer.parse_response(ids, self.template, prefix=before, tools=schemas) if ids else {}
+            message = self._parse(before, ids, field, schemas)
+            if field and field.get("content") == "xml-inline":
+                self._require_whole(before, ids, field)
             for call in message.get("tool_calls") or ():
                 name, arguments = call["function"]["name"], call["function"].setdefault("arguments", {})
                 if not (name and isinstance(name, str) and isinstance(arguments, dict)):

@@ -6,6 +6,7 @@ environment's can become a control token.
 
 import bisect
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from plumbing import rewards
 from plumbing.chat import templates
-from plumbing.chat.messages import Chat, Unusable
+from plumbing.chat.messages import Chat, Unusable, new_turn
 from plumbing.chat.templates import SEAM
 from plumbing.console import UserError
 from plumbing.data.columns import TEMPLATE_KWARGS, template_options
@@ -27,7 +29,7 @@ _MARGIN = 2  # tokens before an observation, which could merge with its start
 _HERE = "Qx7here7xQ"  # stands in for an observation
 
 
-@dataclass
+@dataclass(eq=False)
 class Transcript:
     prompt: np.ndarray
     record: dict[str, Any]
@@ -40,6 +42,8 @@ class Transcript:
     turn_start: int = 0  # of the last turn, in `ids`
     texts: list[str] = field(default_factory=list)  # each message as it was written, with any calls in it
     closer: int | None = None  # what the template has in place of the last stop id, once more follows
+    measures: list[np.ndarray] = field(default_factory=list)  # each turn's [4, tokens]: place, turn, log-prob, entropy
+    row: int | None = None  # in the sampler, while it is there
 
     @property
     def text(self) -> str:
@@ -79,7 +83,13 @@ def as_read(messages: Chat) -> Chat:
 def answer(line: Mapping[str, Any]) -> Any:
     """What rewards read of an episode: its text or, for a chat with an environment, its messages."""
     is_text = isinstance(line["prompt"], str) or "messages" not in line
-    return line["completion"] if is_text else as_read(line["messages"])
+    return line["completion"] if is_text else as_read(line["messages"]) or [new_turn("assistant", "")]
+
+
+def for_rewards(record: dict[str, Any], line: Mapping[str, Any], ids: Any, results: dict) -> rewards.Answer:
+    """The row gets the prompt that the model had: with an observation, or as an agent first asked."""
+    record = record | {name: line[name] for name in ("prompt", "tools") if name in line}
+    return rewards.Answer(record, answer(line), line["completion"], ids, "failure" in line, results)
 
 
 def observed(prompt: str | Chat, observation: str) -> str | Chat:
@@ -109,13 +119,22 @@ class Writer:
         stop_ids: Sequence[int],
         stop: Sequence[str],
         keeps_special: bool,
-        turn_tokens: int | None = None,
         response_template: str | None = None,
     ) -> None:
-        self._turn_tokens, self._response_template = turn_tokens, response_template
-        self._tokenizer, self.stop_ids, self._stop, self._keeps_special = tokenizer, stop_ids, stop, keeps_special
+        self._tokenizer, self.stop_ids, self._keeps_special = tokenizer, stop_ids, keeps_special
+        self._response_template, self._size = response_template, len(tokenizer)
+        self._added = set(tokenizer.added_tokens_decoder)
+        self._stop_at(stop)
+
+    def _stop_at(self, stop: Sequence[str]) -> None:
+        self.stop, self._may_end_a_stop = stop, functools.cache(self._can_end_a_stop)
         self._tail = _NEWEST + max((len(text.encode()) for text in stop), default=0)  # tokens, each at least a byte
-        self._may_end_a_stop = functools.cache(self._can_end_a_stop)
+
+    def stopping_at(self, stop: Sequence[str]) -> "Writer":
+        """The same, with other stop strings."""
+        _ = self._style  # which the two then share
+        (other := copy.copy(self))._stop_at(stop)
+        return other
 
     @functools.cached_property
     def _style(self) -> templates.Style:
@@ -129,8 +148,18 @@ class Writer:
         return self._style.ids(text, after_token=True)
 
     def _render(self, record: dict[str, Any], observation: str) -> str:
-        style, prompt = self._style, observed(record["prompt"], observation)
-        return style.prompt(style.quoted_chat(prompt), style.quoted(template_options(record)))  # type: ignore[arg-type]
+        return self._prompt(observed(record["prompt"], observation), template_options(record))
+
+    def _prompt(self, chat: Any, options: dict[str, Any]) -> str:
+        return self._style.prompt(self._style.quoted_chat(chat), self._style.quoted(options))
+
+    def begin(self, chat: Chat, options: dict[str, Any], limit: int) -> Transcript | None:
+        """A sequence that has this chat as its prompt. None if that has `limit` tokens or more."""
+        text = self._prompt(chat, options)
+        if self.is_far_longer(text, limit, is_quoted=True) or len(ids := self._style.ids(text)) >= limit:
+            return None
+        kwargs = {name: value for name, value in options.items() if name != "tools"}
+        return Transcript(np.array(ids, np.int32), {"prompt": chat, TEMPLATE_KWARGS: kwargs})
 
     def _shared(self, record: dict[str, Any], prompt: np.ndarray) -> tuple[int, int]:
         """How many of a chat's tokens its episodes share whatever each observes, and how many characters that is."""
@@ -154,17 +183,30 @@ class Writer:
         transcript.add(self._ids(text), [], sampled=False)
         transcript.record = record | {"prompt": observed(record["prompt"], observation)}
 
-    def _parse(self, transcript: Transcript, schemas: Sequence[dict]) -> dict[str, Any]:
+    def _parse(self, transcript: Transcript, schemas: Sequence[dict] | None) -> dict[str, Any]:
         start, end = transcript.turn_start, len(transcript.ids) - (transcript.ids[-1] in self.stop_ids)
         before = transcript.context[: len(transcript.prompt) + start].tolist()
         return self.parser(before, transcript.ids[start:end], schemas)
 
-    def parse_last_turn(self, transcript: Transcript, schemas: Sequence[dict]) -> list[dict[str, Any]]:
-        """Its message gains `tool_calls`, which this returns. A malformed call is a ValueError."""
+    def set_reasoning_apart(self, transcript: Transcript) -> None:
+        """In the last turn's message, even if it was cut off."""
+        with contextlib.suppress(ValueError):
+            transcript.messages[-1] = self._parse(transcript, None)
+
+    def parse_last_turn(self, transcript: Transcript, schemas: Sequence[dict], turn: int) -> list[dict[str, Any]]:
+        """Its message gains `tool_calls`, which this returns. A malformed call is a ValueError, and stays text."""
+        self.set_reasoning_apart(transcript)
         message = transcript.messages[-1] = self._parse(transcript, schemas)
         for number, call in enumerate(calls := message.get("tool_calls", [])):
-            call["id"] = str(call.get("id") or f"call{transcript.turns:03}{number:02}")
+            call["id"] = str(call.get("id") or f"call{turn:03}{number:02}")
         return calls
+
+    @functools.cached_property
+    def finds_reasoning(self) -> bool:
+        """Does the template have it, in a form that is known?"""
+        with contextlib.suppress(UserError):
+            return self._style.has_reasoning and bool(self.parser)
+        return False
 
     def _named(self, transcript: Transcript, replies: Chat) -> Chat:
         """A function's results may lack their tools' names, which some templates write."""
@@ -183,12 +225,12 @@ class Writer:
         return False
 
     def _text(self, before: np.ndarray, ids: np.ndarray) -> str:
-        known = ids[ids < len(self._tokenizer)].tolist()  # a padded head has ids that the tokenizer lacks
+        known = ids[ids < self._size].tolist()  # a padded head has ids that the tokenizer lacks
         return sampling.text_after(self._tokenizer, before[-4:].tolist(), known, skip_special_tokens=False)
 
     def _has_stop(self, before: np.ndarray, ids: np.ndarray) -> bool:
-        text = self._text(before, ids) if self._stop else ""
-        return any(stop in text for stop in self._stop)
+        text = self._text(before, ids) if self.stop else ""
+        return any(stop in text for stop in self.stop)
 
     def has_ended(self, before: np.ndarray, ids: np.ndarray) -> bool:
         """For the sampler, which asks every few tokens: has a stop string come lately?"""
@@ -197,27 +239,33 @@ class Writer:
 
     def _can_end_a_stop(self, token: int) -> bool:
         """Most tokens lack every stop string's last character, and need no decoding again."""
-        text = self._text(np.array([token] * (token < len(self._tokenizer)), int), np.array([token]))
-        return not text or "\ufffd" in text or any(stop[-1] in text for stop in self._stop)
+        text = self._text(np.array([token] * (token < self._size), int), np.array([token]))
+        return not text or "\ufffd" in text or any(stop[-1] in text for stop in self.stop)
 
-    def add_turn(self, transcript: Transcript, row: np.ndarray) -> None:
+    def add_turn(self, transcript: Transcript, row: np.ndarray, most: int | None = None) -> None:
         """A sampled row as far as its first stop id, or the token that completes a stop string."""
         before, ids = transcript.context, sampling.until_stop(row, self.stop_ids)
         ends = bisect.bisect(range(1, len(ids) + 1), False, key=lambda n: self._has_stop(before, ids[:n]))
         at_string, ids = ends < len(ids), ids[: ends + 1]
         at_id = ids[-1] in self.stop_ids
-        kept = ids[:-1] if at_id and self._text(before, ids[-1:]) not in self._stop else ids
+        kept = ids[:-1] if at_id and self._text(before, ids[-1:]) not in self.stop else ids
         text = sampling.as_written(self._tokenizer, before, kept.tolist(), self._keeps_special)
         transcript.turn_start = len(transcript.ids)
         transcript.add(ids.tolist(), [{"role": "assistant", "content": text}], sampled=True)
         transcript.finished = at_string or at_id
-        transcript.was_cut = not transcript.finished and len(ids) == self._turn_tokens
+        transcript.was_cut = not transcript.finished and len(ids) == most
 
-    def is_far_longer(self, reply: str | Chat, limit: int) -> bool:
+    def add_drawn(self, transcript: Transcript, drawn: np.ndarray, most: int | None, turn: int) -> None:
+        """The same, from a sampler's [3, length], as the episode's turn of that number."""
+        self.add_turn(transcript, drawn[0].astype(np.int64), most)
+        places = np.arange(transcript.turn_start, len(transcript.ids))
+        transcript.measures.append(np.vstack([places, np.full_like(places, turn), drawn[1:, : len(places)]]))
+
+    def is_far_longer(self, reply: str | Chat, limit: int, is_quoted: bool = False) -> bool:
         """Than `limit` tokens. It tokenises only the start, since a whole huge text would take all the memory."""
         text = reply if isinstance(reply, str) else "".join(message.get("content") or "" for message in reply)
-        size = 16 * (limit + 8)
-        while size < len(text) and len(self._ids(self._style.quoted(text[:size]))) <= 2 * (limit + 8):
+        size, quoted = 16 * (limit + 8), str if is_quoted else self._style.quoted
+        while size < len(text) and len(self._ids(quoted(text[:size]))) <= 2 * (limit + 8):
             size *= 2
         return size < len(text)
 
@@ -237,7 +285,7 @@ class Writer:
             raise UserError(f"returned messages that cannot follow a turn: {reason}") from None
         if closed and ids[0] in (transcript.ids[-1], self.stop_ids[0]):  # the model has closed its turn
             return ids[1:], messages
-        if closed and ids[0] in self._tokenizer.added_tokens_decoder:  # gpt-oss's <|return|> ends only a last turn
+        if closed and ids[0] in self._added:  # gpt-oss's <|return|> ends only a last turn
             transcript.closer = ids[0]
             return ids[1:], messages
         return ids, messages

@@ -45,3 +45,17 @@ class Uniforms:
         numbers = stream.random(count, np.float32)
         stream.bit_generator.state = state
         return numbers
+
+
+class Rows:
+    """A sampler's uniforms, which gain a row with each sequence that it is given."""
+
+    def __init__(self) -> None:
+        self._rows: list[Uniforms] = []
+
+    def add(self, row: Uniforms) -> int:
+        self._rows.append(row)
+        return len(self._rows) - 1
+
+    def __getitem__(self, index: tuple[int, slice]) -> np.ndarray:
+        return self._rows[index[0]][0, index[1]]

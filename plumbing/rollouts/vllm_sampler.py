@@ -22,7 +22,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 import common
-from fastpath.decoding import Draws
+from fastpath.decoding import Draws, HasEnded
 from plumbing import launch, models
 from plumbing.console import UserError, say
 from plumbing.launch import ending
@@ -34,6 +34,7 @@ _TRIAL_GAP = {torch.float32: 0.01, torch.bfloat16: 0.5}  # nats a token, at a te
 _VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_LOGGING_LEVEL": "CRITICAL"}
 _VARIABLES |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _WAIT_FOR_OTHERS = 60.0  # seconds
+_Turn = tuple[list[int], int, int, bool]  # its context, its limit, its seed, and whether it has stop strings
 _engines: weakref.WeakKeyDictionary[common.Policy, "_Engine"] = weakref.WeakKeyDictionary()
 
 
@@ -181,7 +182,7 @@ class _Engine:
         """Between the engine's log-probs of a sample and the trainer's: the largest mean of any rank."""
         new = min(_TRIAL_TOKENS, self.max_length // 2)
         prompt = np.resize(prompt, min(_TRIAL_PROMPT, self.max_length - new))
-        with _on_all_ranks("at its first sample"), Sampler(self, Draws(None, temperature, []), [0]) as trial:
+        with _on_all_ranks("at its first sample"), Sampler(self, Draws(np.zeros((1, 4)), temperature, []), 1) as trial:
             trial.add(0, prompt, new)
             while not (turns := trial.step()):
                 pass
@@ -221,14 +222,16 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
 
     runs_beside_tools = True
 
-    def __init__(self, engine: _Engine, draws: Draws, seeds: Sequence[int]) -> None:
-        self._engine, self._draws, self._seeds, self._rank = engine, draws, seeds, dist.get_rank()
+    def __init__(self, engine: _Engine, draws: Draws, places: int) -> None:
+        self._engine, self._draws, self._rank = engine, draws, dist.get_rank()
         self._rows: dict[int, tuple[list[int], int]] = {}  # the prompt and the limit
-        self._new: dict[int, tuple[list[int], int, int]] = {}  # a turn's context, its limit and its seed
+        self._new: dict[int, _Turn] = {}
         self._open: dict[str, tuple[int, int, np.ndarray, list[int], list[float]]] = {}
+        self._endings: dict[int, HasEnded | None] = {}  # of this rank's turns
+        self._ended: list[str] = []  # those that they have ended, which the other ranks do not know yet
         self._is_done = self._all_are_done = False
         self._fault = ""
-        self.steps, self.places = 0, len(seeds)
+        self.steps, self.places = 0, places
 
     @property
     def has_work(self) -> bool:
@@ -238,24 +241,28 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         self._rows[number] = prompt.tolist(), limit
         self.extend(number, [])
 
-    def extend(self, number: int, ids: Sequence[int]) -> None:
-        (prompt, limit), seed = self._rows[number], zlib.crc32(f"{self._seeds[number]} {len(ids)}".encode())
-        self._new[number] = [*prompt, *ids], min(limit - len(ids), self._draws.turn_tokens or limit), seed
+    def extend(
+        self, number: int, ids: Sequence[int], most: int | None = None, has_ended: HasEnded | None = None
+    ) -> None:
+        (prompt, limit), episode = self._rows[number], zlib.crc32(self._draws.uniforms[number, :4].tobytes())
+        seed, self._endings[number] = zlib.crc32(f"{episode} {len(ids)}".encode()), has_ended
+        self._new[number] = [*prompt, *ids], min(limit - len(ids), most or limit), seed, has_ended is not None
 
     def release(self, number: int) -> None:
         del self._rows[number]
+        self._new.pop(number, None)
 
-    def _swap(self) -> list[tuple[int, dict[int, tuple[list[int], int, int]]]]:
-        states: list[Any] = [(self._rank, self._new, self._is_done, self._fault)] * self._engine.ranks
+    def _swap(self) -> list[tuple[int, dict[int, _Turn], list[str]]]:
+        states: list[Any] = [(self._rank, self._new, self._ended, self._is_done, self._fault)] * self._engine.ranks
         if self._engine.group:
             dist.all_gather_object(states, states[0], self._engine.group)
-        self._new, self._all_are_done = {}, all(is_done for _, _, is_done, _ in states)
+        self._new, self._ended, self._all_are_done = {}, [], all(is_done for *_, is_done, _ in states)
         for fault in filter(None, (fault for *_, fault in states)):
             self._all_are_done = True
             raise UserError(fault)
-        return [(rank, turns) for rank, turns, *_ in states]
+        return [state[:3] for state in states]
 
-    def _begin(self, rank: int, number: int, context: list[int], limit: int, seed: int) -> None:
+    def _begin(self, rank: int, number: int, context: list[int], limit: int, seed: int, is_watched: bool) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         params = SamplingParams(
@@ -268,34 +275,43 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
             ignore_eos=True,  # ours are the only stops
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.DELTA if self._draws.has_ended else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if is_watched else RequestOutputKind.FINAL_ONLY,
         )
         name = f"{rank} {number} {len(context)}"
         self._open[name] = rank, number, np.array(context[-8:]), [], []
         self._engine.llm.llm_engine.add_request(name, {"prompt_token_ids": context}, params)
 
     def _decode(self) -> list[str]:
-        """Returns the requests that have ended."""
-        core, has_ended, ended = self._engine.llm.llm_engine, self._draws.has_ended, []
-        for output in core.step():
-            (_, _, before, ids, logprobs), (new,) = self._open[output.request_id], output.outputs
+        """Returns the requests that have ended by themselves."""
+        ended = []
+        for output in self._engine.llm.llm_engine.step():
+            (*_, ids, logprobs), (new,) = self._open[output.request_id], output.outputs
             ids += new.token_ids
             logprobs += [each[token].logprob for token, each in zip(new.token_ids, new.logprobs or (), strict=True)]
-            if output.finished or (has_ended and len(ids) % _STEPS == 0 and has_ended(before, np.array(ids))):
-                ended.append(output.request_id)
-        core.abort_request(ended)
+            ended += [output.request_id] * output.finished
         self.steps += 1
         return ended
 
+    def _has_ended(self, rank: int, number: int, before: np.ndarray, ids: list[int], _: Any) -> bool:
+        """At a stop string, or since nothing waits for it."""
+        if rank != self._rank or number not in self._rows:
+            return rank == self._rank
+        has_ended = self._endings[number]
+        return bool(has_ended and ids and has_ended(before, np.array(ids)))
+
     def step(self) -> dict[int, np.ndarray]:
         """This rank's turns that ended. vLLM gives no entropy, so its unbiased estimate, -log p, stands in for it."""
-        swapped, ended = self._swap(), list[str]()
+        swapped = self._swap()
+        ended = [name for *_, names in swapped for name in names]
         try:
-            for rank, turns in swapped:
+            for name in ended:  # of several, vLLM frees each rank's in another order
+                self._engine.llm.llm_engine.abort_request([name])
+            for rank, turns, _ in swapped:
                 for number, turn in turns.items():
                     self._begin(rank, number, *turn)
-            for _ in range(_STEPS if self._open else 0):
-                if ended := self._decode():
+            for _ in range(_STEPS if len(self._open) > len(ended) else 0):
+                if by_themselves := self._decode():
+                    ended += by_themselves
                     break
         except Exception as error:
             self._fault = _describe(error, "while sampling")
@@ -303,6 +319,7 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
                 waiting.callback(_unless_soon_over(self._fault).cancel)
                 self._swap()
         finished = [self._open.pop(name) for name in ended]
+        self._ended = [name for name, request in self._open.items() if self._has_ended(*request)]
         own = [(number, ids, np.array(logprobs)) for rank, number, _, ids, logprobs in finished if rank == self._rank]
         return {number: np.array([ids, logprobs, -logprobs], np.float32) for number, ids, logprobs in own}
 
@@ -317,14 +334,14 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
 
 @contextlib.contextmanager
 def sampler(
-    policy: common.Policy, draws: Draws, seeds: Sequence[int], prompt: np.ndarray, ranks: int, cache_gib: float | None
+    policy: common.Policy, draws: Draws, episodes: int, prompt: np.ndarray, ranks: int, cache_gib: float | None
 ) -> Iterator[Sampler]:
-    """For episodes with these `seeds`. `prompt` is any, for the trial at start-up. Every rank must call this."""
+    """For so many `episodes`. `prompt` is any, for the trial at start-up. Every rank must call this."""
     if (engine := _engines.get(policy)) is None:
         engine = _engines[policy] = _Engine(policy, ranks, cache_gib)
         engine.prove(policy, prompt, draws.temperature or 1.0)
     if engine.trains:
         engine.load(policy)
-    with Sampler(engine, draws, seeds) as own:
+    with Sampler(engine, draws, episodes) as own:
         yield own
     engine.sleep()

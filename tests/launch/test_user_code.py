@@ -15,7 +15,7 @@ from own_code import STOP, write
 
 from plumbing import launch
 from plumbing.console import UserError
-from plumbing.launch import user_code
+from plumbing.launch import calling
 
 
 def test_a_reward_can_use_a_pool_and_async_ones_run_together(flags, tmp_path):
@@ -76,9 +76,10 @@ def test_a_failure_on_one_rank_names_its_line_and_saves(role, fault, flags, two_
         return [len(text) for text in given["completions"]] if "completions" in given else None
     """
     changes = LIGHT | {role: f"{write(tmp_path, code)}:mine", "reward_timeout": 1, "stop": STOP, "max_new_tokens": 12}
+    changes |= {"max_turn_tokens": 2} if role == "environment" else {}
     errors = two_ranks.call(run, "ppo", **flags("ppo", tmp_path / "out", **changes))
     assert str(errors[0]) == str(errors[1]) and isinstance(errors[0], UserError)
-    assert re.search(f"step 3: the {role} .*({FAULTS[fault]}).*Step 2 is saved", str(errors[0]))
+    assert re.search(f"step 3: .*the {role} .*({FAULTS[fault]}).*Step 2 is saved", str(errors[0]))
     if fault == "1 / 0":
         resumed = run("ppo", **flags("ppo", tmp_path / "out", **changes | {"reward_timeout": None}))
         assert_same_run(resumed, run("ppo", **flags("ppo", tmp_path / "unbroken", **changes)))
@@ -97,7 +98,7 @@ def test_a_failure_in_an_evaluation_keeps_that_steps_update(flags, tmp_path):
 
 
 def test_a_long_wait_is_reported_and_goes_on(monkeypatch, capfd):
-    monkeypatch.setattr(user_code, "_FIRST_REPORT", 0.1)
+    monkeypatch.setattr(calling, "_FIRST_REPORT", 0.1)
     said = []
 
     def slow():
@@ -106,5 +107,5 @@ def test_a_long_wait_is_reported_and_goes_on(monkeypatch, capfd):
             said.append(capfd.readouterr().err)
         return 3
 
-    assert user_code.run([user_code.Call("the reward slow", "for x", slow, {}, float)], 30) == [3]
+    assert calling.run([calling.Call("the reward slow", "for x", slow, {}, float, ("--limit", 30))]) == [3]
     assert re.search("warning: the reward slow has kept rank 0 waiting for .* for x", "".join(said))

@@ -31,7 +31,7 @@ def trained(flags, llama, overlap, tmp_path_factory):
 
 def score(reward, record, inputs=()):
     judges = list(rewards.load_beside(None, models.ModelArgs(""), [str(reward)], [], inputs))
-    return rewards.judge(judges, [record], [PAIR["chosen"]], [torch.zeros(1)], None).scores[0]
+    return rewards.judge(judges, [rewards.Answer(record, PAIR["chosen"])], None).scores[0]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, 
 
     def scores(prompt, *answers):
         rows = [{"prompt": prompt}] * len(answers)
-        verdict = rewards.judge(judges, rows, answers, [torch.zeros(1)] * len(answers), None)
+        verdict = rewards.judge(judges, list(map(rewards.Answer, rows, answers)), None)
         return [line["score"] for line in verdict.lines]
 
     assert scores("Q", "x" * 40, "short", "y" * 40) == [None, pytest.approx(scores("Q", "short")[0], abs=1e-5), None]
@@ -187,7 +187,7 @@ def test_an_episode_that_its_template_cannot_show_whole_has_no_score(tmp_path, c
     model = make_model(tmp_path / "m", classifier=True, num_labels=1, pad_token_id=255, score_mean=0.0)
     (tmp_path / "m/chat_template.jinja").write_text(CHATML.replace("m.content", "m.content.split('|')[0]"))
     judges = list(rewards.load_beside(None, models.ModelArgs(""), [model], [], []))
-    verdict = rewards.judge(judges, [{"prompt": chat("Q")}] * 2, ["kept", "kept|lost"], [torch.zeros(1)] * 2, None)
+    verdict = rewards.judge(judges, [rewards.Answer({"prompt": chat("Q")}, x) for x in ("kept", "kept|lost")], None)
     assert verdict.scored.tolist() == [True, False] and "leaves out an assistant's text" in capsys.readouterr().out
 
 

@@ -72,7 +72,7 @@ def test_a_classifier_reads_text_under_its_own_tokenizer_and_limit(family, token
     folder, tokenizer = make_encoder(tmp_path, family, token_types)
     prompts, completions = ["ab", "abcdefg" * 4, "c"], ["cd", "gg", ""]
     judges = list(rewards.load_beside(None, ModelArgs(""), [f"{folder}:good"], [], [input]))
-    scores = rewards.judge(judges, [{"prompt": p} for p in prompts], completions, [], 1).lines
+    scores = rewards.judge(judges, [rewards.Answer({"prompt": p}, c) for p, c in zip(prompts, completions)], 1).lines
     for prompt, completion, score in zip(prompts, completions, (line["score"] for line in scores)):
         texts = {"auto": [[prompt + completion]], "pair": [[prompt], [completion]], "completion": [[completion]]}[input]
         inputs = tokenizer(*texts, return_tensors="pt")

@@ -26,7 +26,7 @@ from own_code import write
 
 import ppo
 from plumbing.console import UserError
-from plumbing.launch import user_code
+from plumbing.launch import ending
 
 # A random model can write this form of call: "a" to "m" opens one with that name, and its arguments are empty.
 ANY_LETTER = {"open_pattern": "(?P<name>[a-m])", "close_pattern": ".", "repeats": True}
@@ -93,13 +93,6 @@ class AsyncGame(Game):
     async def close(self):
         await asyncio.sleep(0.02)
         super().close()
-
-class Unscorable(AsyncGame):
-    scored = 0
-
-    async def get_reward(self):
-        Unscorable.scored += 1
-        return 1 / (5 - self.scored)  # the last fails, while others are closing
 
 def die(completions, trainer_state):
     if trainer_state.global_step == 1 and "DIE" in os.environ:
@@ -214,10 +207,12 @@ def test_sample_scores_with_open_environments_on_one_task_a_row(agent, llama, ju
     assert json.loads((given["out"] / "summary.json").read_text())[llama]["reward/count"] > 0
 
 
-@pytest.mark.parametrize("name", ["Game", "AsyncGame", "Unscorable"])
+@pytest.mark.parametrize("name", ["Game", "AsyncGame"])
 def test_every_instance_is_closed_after_a_fault(name, agent, monkeypatch, tmp_path):
-    monkeypatch.setenv("FAULT", "" if name == "Unscorable" else "1 / 0")
-    with pytest.raises(UserError, match=r"`(step|get_reward)` of the environment .* ZeroDivisionError.*my.py:\d+"):
+    monkeypatch.setenv("FAULT", "1 / 0")
+    with pytest.raises(
+        UserError, match=r"5 of 5 episodes failed.*`step` of the environment .* ZeroDivisionError.*my.py:\d+"
+    ):
         run("sample", **agent("sample", "out", name))
     assert open_at_once(tmp_path) == 5
 
@@ -231,7 +226,7 @@ def test_every_instance_is_closed_after_a_signal_that_no_run_handles(number, age
 
 
 def test_a_rollout_that_would_outlast_sigterm_is_left_so_that_its_instances_close(agent, monkeypatch, tmp_path):
-    monkeypatch.setattr(user_code, "_GRACE", 0)
+    monkeypatch.setattr(ending, "GRACE", 0)
     monkeypatch.setenv("FAULT", "[os.kill(os.getpid(), 15) for _ in Path(__file__).parent.glob('out/*/step-1')]")
     with pytest.raises(UserError, match="told to stop.*Step 1 is saved"):
         run("grpo", **agent("grpo", "out", "Game", save_every=1))
@@ -297,7 +292,7 @@ def test_a_module_by_name_and_verls_compute_score(flags, tmp_path, monkeypatch):
         assert metrics(run("grpo", out=tmp_path / "trained", **given))[1]["score/1"] > 100
         with pytest.raises(UserError, match="needs a column `ground_truth`"):
             run("grpo", out=tmp_path / "lacking", **given | dict(data=write_rows("e.jsonl", [{"prompt": "Q"}])))
-        with pytest.raises(UserError, match="importing my_rewards.absent raised ModuleNotFoundError"):
+        with pytest.raises(UserError, match="importing my_rewards.absent failed with ModuleNotFoundError"):
             run("grpo", out=tmp_path / "absent", **given | dict(reward="my_rewards.absent:f"))
     finally:
         for name in ("my_rewards", "my_rewards.rules"):

@@ -88,7 +88,7 @@ def test_a_call_that_is_stuck_in_a_thread_still_saves_and_exits(flags, tmp_path)
     given = flags("grpo", tmp_path / "out", **with_code(tmp_path, code, max_steps=3, save_every=1, reward_timeout=1))
     process = torchrun("--standalone", "--nproc-per-node", 1, ROOT / "grpo.py", *argv(given))
     said = finish(process)
-    assert re.search("error: step 2: the environment .* no answer within .*my.py:5.*still running", said, re.S), said
+    assert re.search("error: step 2: .*the environment .* no answer within .*my.py:5.*still running", said, re.S), said
     assert process.returncode and saved(tmp_path / "out") == ["step-1"]
 
 

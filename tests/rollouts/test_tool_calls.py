@@ -2,6 +2,7 @@
 
 import functools
 import json
+import types
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from own_code import write
 from benchmarks import templates as sweep
 from plumbing.chat import templates, tokenizers
 from plumbing.console import UserError
+from plumbing.launch import calling as calls
 from plumbing.launch import user_code
+from plumbing.rewards import functions
 from plumbing.rollouts import environments, tool_calls, turns
 from plumbing.rollouts.episode import Episode, Setting
 
@@ -30,6 +33,8 @@ FAMILIES = {
     "gemma4_v10": "Gemma 4",
     "plain": "Human/Assistant",
 }
+QWEN_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n"
+QWEN_CALL += "</function>\n</tool_call><|im_end|>"
 CODE = '''
 def add(a: int, b: str) -> str:
     """Adds.
@@ -85,25 +90,20 @@ def play(family, folder, script, **flags):
     user_code.forget()
     file, tokenizer = write(folder, CODE), tokenizer_of(family)
     args = environments.EpisodeArgs(**{"tools": (f"{file}:add", f"{file}:fail")} | flags)
-    environment = environments.Environment(args)
+    environment = args.code
     options = {"tools": environment.schemas or None}
     prompt = tokenizer.apply_chat_template(chat("Q"), add_generation_prompt=True, **options)["input_ids"]
     transcript = turns.Transcript(np.array(prompt), {"prompt": chat("Q"), "chat_template_kwargs": options})
     writer = turns.Writer(tokenizer, templates.stop_ids(tokenizer), (), True)
-    episode, script, result = (
-        Episode(Setting(args, environment, writer, [], 9999, 1), transcript, 0),
-        list(script),
-        None,
-    )
-    steps = episode.play()
-    with pytest.raises(StopIteration):
-        while True:
-            if call := steps.send(result):
-                (result,) = user_code.run([call], None)
-            else:
-                text = script[0] if isinstance(script[0], str) else as_the_model_writes(family, script[0], options)
-                writer.add_turn(transcript, np.array(tokenizer.encode(text, add_special_tokens=False)))
-                script, result = script[1:], None
+    episode, script = Episode(Setting(args, writer, [], 9999, 1, calls.Calls()), transcript, None, 0), list(script)
+
+    async def draw(*_):
+        turn = script.pop(0)
+        text = turn if isinstance(turn, str) else as_the_model_writes(family, turn, options)
+        return np.array([tokenizer.encode(text, add_special_tokens=False)] * 3)
+
+    episode.setting.calls.run(episode.play(types.SimpleNamespace(draw=draw, release=id)))
+    assert not episode.failure
     assert not script
     return episode, options
 
@@ -124,8 +124,8 @@ def test_an_episode_is_the_templates_own_rendering(family, tmp_path):
     tokenizer, transcript = tokenizer_of(family), episode.transcript
     assert episode.setting.writer.parser.name == FAMILIES[family]
     for message, wanted in zip([m for m in transcript.messages if m["role"] == "assistant"], script, strict=True):
-        calls = [[call["function"] for call in each.get("tool_calls", ())] for each in (message, wanted)]
-        assert calls[0] == calls[1] and message["content"] == wanted["content"]
+        ours, theirs = ([call["function"] for call in each.get("tool_calls", ())] for each in (message, wanted))
+        assert ours == theirs and message["content"] == wanted["content"]
     assert [(m["name"], m["content"]) for m in transcript.messages if m["role"] == "tool"] == [
         ("add", "(2, '2')"),
         ("fail", "Error: KeyError: 7"),
@@ -153,6 +153,16 @@ def test_an_episode_is_the_templates_own_rendering(family, tmp_path):
         ("qwen3", '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call><|im_end|>'),
         ("qwen3", "<tool_call>12</tool_call><|im_end|>"),
         ("qwen3_5_nothink", "<tool_call>add(1)</tool_call><|im_end|>"),
+        *[
+            ("qwen3_5_nothink", QWEN_CALL.replace(tag, "", 1))
+            for tag in ("1\n</parameter>", "2\n</parameter>", "</tool_call>")
+        ],
+        ("qwen3_5_nothink", QWEN_CALL.replace("</tool_call><|im_end|>", "") + QWEN_CALL),
+        (
+            "glm4moe",
+            "<tool_call>add<arg_key>a</arg_key><arg_value>1"
+            "<arg_key>b</arg_key><arg_value>2</arg_value></tool_call><|observation|>",
+        ),
         ("llama3_1", '{"name": "add", "parameters": <|eot_id|>'),
         ("gptoss", "<|channel|>commentary to=functions.add json<|message|>{a<|call|>"),
         ("glm4moe", "<tool_call></tool_call><|observation|>"),
@@ -181,6 +191,23 @@ def test_a_malformed_call_is_an_error_that_the_model_reads(family, text, tmp_pat
 def test_reasoning_is_set_apart_and_holds_no_call(family, text, tmp_path):
     (message,) = play(family, tmp_path, [text])[0].transcript.messages
     assert message == {"role": "assistant", "content": "Done", "reasoning_content": "Why <tool_call>"}
+
+
+@pytest.mark.parametrize(
+    ("family", "opening"), [("qwen3", "<think>"), ("qwen3_5_think", ""), ("gemma4", "<|channel>thought\n")]
+)
+def test_reasoning_that_was_cut_off_is_not_the_answer(family, opening, tmp_path):
+    episode, _ = play(family, tmp_path, [f"{opening}It may be 12"])
+    assert episode.answer().completion == [{"role": "assistant", "content": "", "reasoning_content": "It may be 12"}]
+
+
+def test_verls_response_is_whole_and_a_malformed_call_keeps_its_reasoning_apart(tmp_path):
+    good = '<think>Hm</think><tool_call>{"name": "add", "arguments": {"a": 1, "b": ""}}</tool_call><|im_end|>'
+    answer = play("qwen3", tmp_path, [good, "<think>Oh</think><tool_call>?<|im_end|>", "Done<|im_end|>"])[0].answer()
+    assert answer.completion[2] == {"role": "assistant", "content": "<tool_call>?", "reasoning_content": "Oh"}
+    call = functions.call("f", lambda solution_str: {"score": 1, "seen": solution_str}, [answer], 1, ("", None))
+    seen = calls.run([call])[0][0]["columns"]["seen"]
+    assert seen.startswith(good.removesuffix("<|im_end|>")) and "(2, '')" in seen and seen.endswith("Done")
 
 
 def test_a_functions_result_gets_the_name_of_the_tool_that_was_called():

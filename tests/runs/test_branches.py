@@ -118,7 +118,7 @@ def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):
     make_model(start, seed=5)
     refused("has changed since", model=policy / step)
     shutil.rmtree(start)
-    refused("start is not there", model=policy / step)
+    refused("start has changed since, or is not there", model=policy / step)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_an_unknown_metric_is_refused_before_training(flags, tmp_path):
             run(script, **flags(script, tmp_path / "out", **changes))
     with pytest.raises(UserError, match="no eval/reward/typo"):
         run("ppo", **flags("ppo", tmp_path / "out", keep_best="reward/typo"))
-    assert not (tmp_path / "out/metrics.jsonl").exists()
+    assert [line["step"] for line in metrics(tmp_path / "out")] == [0]
     first = run("ppo", **flags("ppo", tmp_path / "first", max_steps=1))
     with pytest.raises(UserError, match="no eval/score/2.*Step 2 is saved"):
         run("ppo", **flags("ppo", tmp_path / "out", keep_best="score/2", start_from=first, eval_every=1))

@@ -42,6 +42,7 @@ import grpo
 import ppo
 from fastpath import head
 from plumbing import launch, models
+from plumbing.console import UserError
 from plumbing.rollouts import generating
 
 RECIPES = dict(re.findall(r"^\| ([\w. ]+) \(.*?\) \| `(--[^`]+)` \|", (ROOT / "docs/grpo.md").read_text(), re.M))
@@ -308,7 +309,7 @@ def test_in_warm_up_only_the_critic_learns(critic, flags, llama, two_ranks, tmp_
     assert len({line["kl_coef"] for line in metrics(one)[1:4]}) == 1
     frozen = metrics(run("ppo", **of("frozen", max_steps=4, lr=0)))
     assert metrics(one)[2]["score"] == frozen[2]["score"] and metrics(one)[2]["value_loss"] != frozen[2]["value_loss"]
-    with pytest.raises(launch.UserError, match="add its 4 steps"):
+    with pytest.raises(UserError, match="add its 4 steps"):
         run("ppo", **of("branch", max_steps=9, start_from=one) | dict(critic_warmup=3))
     assert two_ranks.call(run_until, 1, "ppo", of("resumed", max_steps=4)) == [143, 143]
     assert_same_run(one, run("ppo", **of("resumed", max_steps=4)))
@@ -316,7 +317,7 @@ def test_in_warm_up_only_the_critic_learns(critic, flags, llama, two_ranks, tmp_
 
 @pytest.mark.parametrize("changes", [dict(overlong_buffer=11), dict(resample=-1), dict(max_turns=2), dict(stop="")])
 def test_flags_that_cannot_work_are_refused(changes, flags, tmp_path):
-    with pytest.raises(launch.UserError, match="--" + next(iter(changes)).replace("_", "-")):
+    with pytest.raises(UserError, match="--" + next(iter(changes)).replace("_", "-")):
         run("grpo", **flags("grpo", tmp_path, **changes))
 
 

@@ -63,7 +63,7 @@ def test_format_1_keeps_its_keys(flags, tmp_path):
 def test_a_field_that_the_checkpoint_lacks_is_named(tmp_path):
     model = torch.nn.Linear(2, 2)
     state = checkpoints.State({"policy": model}, torch.optim.AdamW(model.parameters()), {"old": torch.ones(1)})
-    checkpoints.save(tmp_path, 1, state, keep=1)
+    checkpoints.save(tmp_path, 1, state)
     for kind in ("extra", "constants"):
         with pytest.raises(UserError, match="before the script's State had 'new'"):
             checkpoints.load(tmp_path, dataclasses.replace(state, **{kind: {"new": torch.ones(1)}}))

@@ -68,7 +68,7 @@ def resumed_and_unbroken(optimizers, folder):
     for steps in ([1], [2]):  # the second checkpoint is from a run that has resumed
         checkpoints.load(folder, state := make_state(optimizers))
         train(state, steps)
-        checkpoints.save(folder, steps[0], state, keep=1)
+        checkpoints.save(folder, steps[0], state)
     assert checkpoints.load(folder, state := make_state(optimizers)) == 2
     return train(state, [3, 4]), train(make_state(optimizers), [1, 2, 3, 4])
 
@@ -98,7 +98,7 @@ def test_extra_takes_what_torch_reads_back(tmp_path):
     state = new()
     state.extra.update(count=3, buffer=torch.arange(3.0), later=torch.tensor([7]), share=torch.tensor(0.5), added=2.5)
     state.extra["seen"]["a"], _ = [torch.ones(2), (1, "b")], state.extra["best"].fill_(-torch.inf)
-    checkpoints.save(tmp_path, 1, state, keep=1)
+    checkpoints.save(tmp_path, 1, state)
     loaded = new()
     seen, best = loaded.extra["seen"], loaded.extra["best"]
     checkpoints.load(tmp_path, loaded)

@@ -75,6 +75,7 @@ class Batch:
     sources: Tensor  # [targets] the position that predicts each, in the flattened rows
     sequences: Tensor  # [targets] which of this batch's sequences each is in
     ends: Tensor  # [sequences] each one's last position, in the flattened rows
+    share: Sequence[int]  # `examples`, on the host
     lengths: Sequence[Sequence[int]]  # on the host: of each example's prompt, then of its continuations
 
     @functools.cached_property
@@ -241,4 +242,4 @@ def pack(
     indices = dict(zip(("input_ids", "position_ids", "prompt_starts", "part_starts"), grid.reshape(4, rows, width)))
     indices |= dict(labels=input_ids[is_target], sources=sources[is_target], sequences=sequences[is_target])
     tensors = indices_to_device(indices | dict(ends=ends, examples=numbers[0], tokens=numbers[1]), device)
-    return Batch(temperature=temperature, packed=packed, lengths=lengths, **tensors)
+    return Batch(temperature=temperature, packed=packed, share=numbers[0], lengths=lengths, **tensors)

@@ -1,6 +1,7 @@
 """Teach SmolLM2-135M-Instruct to solve word problems with a calculator, by GRPO, and measure it on held-out ones.
 
     python -m examples.word_problems --seed 0 --out runs/words-0
+    python -m examples.word_problems --teacher runs/words-0/grpo/model --steps 12 --eval-every 2 --out runs/taught
 
 The numbers are too large for the model to work with by itself. It must choose the operation, write the sum down for
 the tool, and give the result. Before and after are measured alike: greedy, with the tool, and with room to finish.
@@ -18,6 +19,7 @@ import tyro
 
 _ROOT = Path(__file__).parent.parent
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_EPISODES = 32  # in a step
 _NAMES = ("Mia", "Omar", "Lena", "Raj", "Kim", "Ivan", "Ada", "Tom")
 _THINGS = ("pens", "coins", "eggs", "stamps", "books", "cards", "nails", "seeds")
 # By operation. The last wording of each is never trained on.
@@ -86,20 +88,58 @@ def _measure(samples: list[dict], rows: list[dict]) -> dict[str, float]:
     return {name: sum(values) / len(values) for name, values in columns.items()}
 
 
-def main(out: Path, seed: int = 0, steps: int = 36, sampler: Literal["own", "vllm"] = "own") -> None:
-    """Write the problems, train, and compare the model before and after. The same command again resumes."""
+def _report_pace(run: Path, goal: float = 0.8) -> None:
+    """The minutes are those of the training steps, without start-up and evaluation."""
+    seconds = 0.0
+    for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
+        seconds += line.get("time/step", 0)
+        if line.get("eval/score", 0) >= goal:
+            return print(
+                f"{goal:.0%} were right after {_EPISODES * line['step']} episodes and {seconds / 60:.1f} minutes"
+            )
+    print(f"{goal:.0%} were never right")
+
+
+def main(
+    out: Path,
+    seed: int = 0,
+    steps: int = 36,
+    sampler: Literal["own", "vllm"] = "own",
+    teacher: Path | None = None,
+    kl_estimator: Literal["k1", "full"] = "full",
+    eval_every: int = 0,
+) -> None:
+    """Write the problems, train, and compare the model before and after. The same command again resumes.
+
+    Args:
+        teacher: Distil this model, in place of GRPO.
+        eval_every: Steps between evaluations. They say how soon 80% are right, in place of the comparison.
+    """
     out.mkdir(parents=True, exist_ok=True)
     train, held_out = make_problems(2000, 200)
     for name, rows in (("train", train), ("held_out", held_out)):
         (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    flags = f"--model {_MODEL} --eval-fraction 0 --seed {seed} --max-steps {steps} --batch-size 32 --group-size 4 "
-    flags += "--lr 4e-5 --schedule constant --kl-coef 0 --temperature 0.8 --missing-eos-penalty 0.3 "
-    flags += f"--sampler {sampler} "
-    _run("grpo.py", flags + "--max-new-tokens 64 --max-turns 2", "--data", out / "train.jsonl", "--out", out / "grpo")
+    flags = f"--model {_MODEL} --seed {seed} --max-steps {steps} --batch-size {_EPISODES} --sampler {sampler} "
+    flags += "--lr 4e-5 --schedule constant --temperature 0.8 --max-new-tokens 64 --max-turns 2 "
+    flags += f"--kl-estimator {kl_estimator}" if teacher else "--group-size 4 --kl-coef 0 --missing-eos-penalty 0.3"
+    method = "distill" if teacher else "grpo"
+    places: list[str | Path] = ["--teacher", teacher] if teacher else []
+    places += ["--eval-data", out / "held_out.jsonl"] if eval_every else ["--eval-fraction", "0"]
+    _run(
+        f"{method}.py",
+        f"{flags} --eval-every {eval_every}",
+        *places,
+        "--data",
+        out / "train.jsonl",
+        "--out",
+        out / method,
+    )
+    if eval_every:
+        return _report_pace(out / method)
 
     flags = "--temperature 0 --max-new-tokens 320 --batch-size 200 --cache-gib 4"
-    models = ("--model", _MODEL, out / "grpo/model")
+    models = ("--model", _MODEL, out / method / "model")
     _run("sample.py", flags, *models, "--data", out / "held_out.jsonl", "--out", out / "compare")
     samples = [json.loads(line) for line in (out / "compare/samples.jsonl").read_text().splitlines()]
     for name, own in (("before", samples[: len(held_out)]), ("after", samples[len(held_out) :])):

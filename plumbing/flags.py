@@ -21,7 +21,9 @@ from plumbing.console import UserError
 
 _T = TypeVar("_T")
 _LARGEST = 1_000_000
-_FIRST_RUN = "model data reward out dry_run batch_size group_size max_steps lr kl_coef max_new_tokens lora_rank samples"
+_FIRST_RUN = (
+    "model teacher data reward out dry_run batch_size group_size max_steps lr kl_coef max_new_tokens lora_rank samples"
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a training script asks of its model flags: a tokenizer, data in its tokens, models to shard, and the export."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -57,11 +57,22 @@ class Loader:
         self._policy = models.load_policy(self.weights, self.tokenizer, self.longest, value_head)
         return self._policy
 
+    def require_alike(self, names: Iterable[str]) -> None:
+        """Other models must be able to read what the policy does."""
+        for weights in (replace(self.weights, model=name) for name in names):
+            is_alike = models.load_tokenizer(weights).get_vocab() == self.tokenizer.get_vocab()
+            name, own = weights.model, self.weights.model
+            flags.require(is_alike, f"{name} has other tokens than {own}: give a model with the same")
+            flags.require(
+                not models.is_classifier(name, weights.trust_remote_code), f"{name} scores text, and cannot write it"
+            )
+            positions = models.fit_length(weights, None)
+            flags.require(self.longest <= positions, f"{name} has only {positions} positions: set --max-length to that")
+
     def frozen(self, name: str | None = None) -> common.Policy:
         """The starting model again, or another with the same tokens."""
         weights = replace(self.weights, model=name or self.weights.model)
-        is_alike = not name or models.load_tokenizer(weights).get_vocab() == self.tokenizer.get_vocab()
-        flags.require(is_alike, f"{name} has other tokens than {self.weights.model}: give a model with the same")
+        self.require_alike([name] if name else [])
         known = None if name else self._policy.paths  # which spares a copy its own check
         return models.load_policy(weights, self.tokenizer, self.longest, frozen=True, paths=known)
 

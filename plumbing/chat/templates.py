@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import json
 import os
 import re
@@ -102,10 +103,18 @@ def holds(text: str, part: str) -> bool:
     return any(other in bare for other in others)
 
 
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern in the form of a tree, since a tokenizer may have thousands."""
+    if "" in (words := sorted(words)):
+        return ""
+    branches = itertools.groupby(words, lambda word: word[0])
+    return f"(?:{'|'.join(re.escape(first) + _any_of(word[1:] for word in rest) for first, rest in branches)})"
+
+
 def _starts_of(tokens: Iterable[str]) -> re.Pattern:
     tokens = [token for token in (*tokens, SEAM) if len(token.strip()) > 1]
     firsts = re.escape("".join({token[0] for token in tokens}))  # which the search skips ahead to
-    return re.compile(f"[{firsts}](?<=(?={'|'.join(map(re.escape, tokens))}).)", re.DOTALL)
+    return re.compile(f"[{firsts}](?<=(?={_any_of(tokens)}).)", re.DOTALL)
 
 
 def _seam(match: re.Match) -> str:

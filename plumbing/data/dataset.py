@@ -3,12 +3,15 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from common import Example
+from plumbing.chat.messages import as_text
+from plumbing.console import UserError
 from plumbing.data.order import in_turn
 from plumbing.data.store import FOLLOWS, PROMPT, Store
 
@@ -87,6 +90,12 @@ class Dataset:
         """A prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""
         start, end = self._all.record_bounds[self._rows[index] :][:2]
         return self._all.store.columns | json.loads(self._all.store["records"][start:end].tobytes())
+
+    def texts(self, flag: str, column: str, rows: Iterable[Any]) -> list[str]:
+        """What these prompts' rows have in the column that a flag names, with "" for nothing."""
+        if column not in self._all.store.columns:
+            raise UserError(f"{flag} {column}: no row has that column. They have {', '.join(self._all.store.columns)}")
+        return ["" if (value := self.record(row)[column]) is None else as_text(value, column) for row in rows]
 
 
 def longer_wins(pairs: Dataset, rows: np.ndarray | None = None) -> float:

@@ -12,6 +12,7 @@ from plumbing.console import printable
 from plumbing.storage import model_names, records
 
 _METHODS = {"sft": "supervised fine-tuning", "reward": "reward modelling", "dpo": "DPO", "ppo": "PPO", "grpo": "GRPO"}
+_METHODS["distill"] = "on-policy distillation"
 
 
 def _origin(start: str) -> dict[str, str]:

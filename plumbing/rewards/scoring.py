@@ -79,7 +79,7 @@ def _model_scores(reward: Reward, answers: dict[int, Answer], title: str) -> dic
 
 
 @torch.no_grad()
-def conclude(rewards: Sequence[Reward], answers: Sequence[Answer], step: int | None) -> Verdict:
+def conclude(rewards: Sequence[Reward], answers: Sequence[Answer], step: int | None, needs_all: bool = True) -> Verdict:
     """Add the models' scores to the functions'. A model may be sharded, so all ranks run it together.
 
     As in TRL, a function may return None for an episode that it does not apply to, which counts as 0. An episode
@@ -100,7 +100,9 @@ def conclude(rewards: Sequence[Reward], answers: Sequence[Answer], step: int | N
             prompt = functions.tail(answers[i].record["prompt"])
             raise user_code.Failure(f"{title} gave {scores[i]} for the prompt {prompt}; it must give a finite number")
     scored = is_read & np.array([not rewards or any(row[i] is not None for row in table) for i in numbers])
-    if unscored := [functions.tail(answer.record["prompt"]) for i, answer in whole.items() if not scored[i]]:
+    if unscored := [
+        functions.tail(answer.record["prompt"]) for i, answer in whole.items() if needs_all and not scored[i]
+    ]:
         warn(f"{len(unscored)} of {len(answers)} episodes have no score for the means (the first is for {unscored[0]})")
     by_reward = np.array([[value or 0 for value in row] for row in table], np.float32).reshape(-1, len(answers))
     by_reward *= scored

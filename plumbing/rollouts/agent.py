@@ -89,14 +89,14 @@ class AgentEpisode(Episode):
         try:
             if request.most_calls != 0:
                 _ = self.setting.writer.parser
-            sequence = self.setting.writer.begin(request.chat, options, self._max_length)
+            ids = self.setting.writer.prompt_ids(request.chat, options, self._max_length)
         except (Unusable, UserError) as error:
             raise Refusal(str(error), "messages") from None
-        if sequence is None:
+        if not ids:
             limit = f"This model's maximum context length is {self._max_length} tokens"  # as clients look for it
             raise self._lack_of_room(f"{limit}, and the messages leave no room. --max-length sets it")
-        self.sequences.append(sequence)
-        return sequence
+        self.sequences.append(Transcript(np.array(ids, np.int32), {"prompt": request.chat, TEMPLATE_KWARGS: options}))
+        return self.sequences[-1]
 
     def _new_uniforms(self) -> Uniforms:
         """They follow from the episode's own, and from the number of the request that begins a sequence."""

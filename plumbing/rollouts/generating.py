@@ -43,13 +43,13 @@ class _Share:
     seconds: dict[str, float]
 
 
-def _writer(tokenizer: Any, stop_ids: Sequence[int], args: EpisodeArgs) -> turns.Writer:
+def writer_for(tokenizer: Any, stop_ids: Sequence[int], args: EpisodeArgs) -> turns.Writer:
     return turns.Writer(tokenizer, stop_ids, args.stop, bool(args.stop or args.has_turns), args.response_template)
 
 
 def additions(args: EpisodeArgs, tokenizer: Any, max_new_tokens: int) -> data.Additions:
     """What the user's code adds to the prompts, for `data.load`. Calls that cannot be read are refused."""
-    code, writer = args.code, _writer(tokenizer, (), args)
+    code, writer = args.code, writer_for(tokenizer, (), args)
     if code.schemas:
         say(f"tools: {', '.join(code.tool_names)}. Calls are read as: {writer.parser.name}")
 
@@ -111,17 +111,22 @@ def _play(
 
 def _trajectory(episode: Episode) -> Trajectory:
     parts = [each for each in episode.sequences if each.measures] or [episode.transcript]
-    sequences, measures = [], []
+    sequences, measures, openings = [], [], []
     for each in parts:
         sampled, drawn = np.array(each.sampled, bool), np.hstack([np.zeros((4, 0)), *each.measures])
         sequences.append(common.Example(each.prompt, (np.array(each.ids, np.int32),), (sampled,)))
+        openings.append((each.record["prompt"], template_options(each.record), int(drawn[0, :1].sum())))
         measures.append(drawn[1:, sampled[drawn[0].astype(int)]])
     turn, *others = np.hstack(measures)
     turn_rewards = np.zeros(len(turn))
     for number, reward in episode.turn_rewards.items():
         turn_rewards[np.flatnonzero(turn <= number)[-1:]] += reward
     return Trajectory(
-        tuple(sequences), np.array([turn, *others, turn_rewards], np.float32), episode.line(), episode.is_out_of_room
+        tuple(sequences),
+        np.array([turn, *others, turn_rewards], np.float32),
+        episode.line(),
+        episode.is_out_of_room,
+        openings,
     )
 
 
@@ -140,6 +145,7 @@ def generate(
     scores_later: bool = False,
     top_k: int | None = None,
     top_p: float | None = None,
+    needs_scores: bool = True,
 ) -> Rollout:
     """Sample and score. Every rank passes all the rows. After a failure, save and then call `episode.code.close_all`.
 
@@ -154,7 +160,7 @@ def generate(
     if episode.sampler != "vllm":
         probe.confirm_sampler(policy, compile)
     writer, judges = (
-        _writer(tokenizer, models.stop_ids(policy.lm, tokenizer), episode),
+        writer_for(tokenizer, models.stop_ids(policy.lm, tokenizer), episode),
         environments.with_own_reward(judges, episode),
     )
     must_close = bool(code.factory or code.agent)
@@ -192,9 +198,11 @@ def generate(
                 [replace(x, line=x.line | {"_early": y}) for x, y in zip(played, results)],
                 [replace(x, results={}) for x in answers],
             )
-        verdict = rewards.conclude([] if scores_later else judges, answers, step)
+        verdict = rewards.conclude([] if scores_later else judges, answers, step, needs_scores)
 
     trajectories = [replace(each, line=each.line | scored) for each, scored in zip(played, verdict.lines)]
+    is_kept = verdict.scored if needs_scores else [not each.has_failed for each in answers]
+    trajectories = [each if kept else each.without_targets() for each, kept in zip(trajectories, is_kept)]
     metrics |= _times(metrics, shares, episode.has_turns) | _means(trajectories, verdict, episode.has_turns)
     places = sum(share.places for share in shares)
     metrics["decode_occupancy"] = sum(each.line["length"] for each in played) / max(places, 1)

@@ -17,12 +17,15 @@ from fastpath.transfer import indices_to_device
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """One episode on the host. If it failed, or no reward scored it, a `Rollout` takes its targets away."""
+    """One episode on the host. If it failed, or lacks a score that the script needs, it has no targets."""
 
     sequences: tuple[Example, ...]  # each with one continuation, whose targets are the tokens that were sampled
     measures: np.ndarray  # [4, targets] each one's turn, log-prob, entropy, and any reward for ending its turn
     line: dict[str, Any]  # as samples.jsonl has it
     is_out_of_room: bool = False  # in --max-new-tokens
+    openings: Sequence[
+        tuple[Any, dict, int]
+    ] = ()  # a sequence's prompt, its template's options, its first turn's place
 
     @property
     def score(self) -> float:
@@ -62,6 +65,7 @@ class RolloutBatch(Batch):
 
     episodes: Tensor  # [targets] whose each is, among the rollout's
     whole_groups: Tensor | None
+    members: Sequence[int]  # on the host: its episodes, unless groups are cut
 
     @property
     def groups(self) -> Tensor:
@@ -86,7 +90,6 @@ class Rollout:
     are_weights_unchanged: Callable[[], bool] = lambda: True
 
     def __post_init__(self) -> None:
-        self.trajectories = [x.without_targets() if math.isnan(x.score) else x for x in self.trajectories]
         self.num_episodes, self.num_groups = len(self.trajectories), len(self.trajectories) // self.group_size
         self._counts = np.array([each.measures.shape[1] for each in self.trajectories])
         self.num_scored = int(np.count_nonzero(self._counts))
@@ -108,9 +111,11 @@ class Rollout:
     def summed_up(self) -> "Rollout":
         """With the metrics of the episodes that have a score."""
         scored = [each for each in self.trajectories if each.measures.size]
-        facts = [(each.score, each.measures.shape[1], each.line["finished"], each.measures[2].sum()) for each in scored]
-        score, length, eos_rate, entropy = np.mean(facts or [(0, 0, 0, 0)], axis=0).tolist()
-        self.metrics |= {"score": score, "entropy": entropy / (length or 1), "length": length, "eos_rate": eos_rate}
+        facts = [(each.measures.shape[1], each.line["finished"], each.measures[2].sum()) for each in scored]
+        length, eos_rate, entropy = np.mean(facts or [(0, 0, 0)], axis=0).tolist()
+        if "score" in self.lines[0]:
+            self.metrics["score"] = float(np.mean([x.score for x in scored if not math.isnan(x.score)] or [0]))
+        self.metrics |= {"entropy": entropy / (length or 1), "length": length, "eos_rate": eos_rate}
         self.metrics["tokens"] = sum(example.num_tokens for example in self.examples)
         return self
 
@@ -199,7 +204,14 @@ class Rollout:
                 None if cut_groups else index["groups"][batch.examples],
             )
             fields: dict[str, Any] = vars(batch) | {"tokens": places, "episodes": self.episode[places]}
-            yield RolloutBatch(**fields, whole_groups=whole_groups)
+            starts = [] if cut_groups else groups[list(batch.share)] * self.group_size
+            members = [i for start in starts for i in range(start, start + self.group_size) if is_run[i]]
+            yield RolloutBatch(**fields, whole_groups=whole_groups, members=members)
+
+    def batch_like(self, other: RolloutBatch) -> Batch:
+        """The same targets as a batch of another rollout, which has these episodes after other prompts."""
+        examples = _joined([self.trajectories[i] for i in other.members])
+        return common.pack(examples, other.packed, self.device, self.temperature)
 
     def replace_groups(self, unwanted: np.ndarray, others: "Rollout", wanted: np.ndarray) -> "Rollout":
         """`unwanted` groups give way to the `wanted` ones of `others`, as far as those go.

@@ -18,7 +18,7 @@ from plumbing.launch import user_code
 from plumbing.loader import Loader
 from plumbing.models import sampling
 from plumbing.rewards import functions
-from plumbing.rollouts import environments, generating, token_page
+from plumbing.rollouts import environments, generating, hints, token_page
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.rollout import Rollout
 from plumbing.rollouts.uniforms import Uniforms
@@ -53,20 +53,20 @@ class Sampler:
         rewards.require(*self._named, loader.weights.trust_remote_code, loader.inputs.dry_run, is_optional)
         self.rewards: list[rewards.Reward] = []
         self._more: dict[int, np.random.Generator] = {}  # this step's stream for `sample_more`
-        self._idle_steps = 0
+        self._idle_steps, self._needs_reward, self._hint_column = 0, needs_reward, ""
 
-    def load_prompts(self) -> tuple[data.Dataset, data.Dataset]:
-        """To train on, and held out."""
+    def load_prompts(self, hint_column: str | None = None) -> tuple[data.Dataset, data.Dataset]:
+        """To train on, and held out. `hint_column` is for `with_hints`."""
         loader, new_tokens = self._loader, self._args.max_new_tokens
         room = sampling.prompt_room(loader.max_length, new_tokens)
         tools = generating.additions(self._own, loader.tokenizer, new_tokens)
         train, held_out = data.load(
             loader.inputs, loader.tokenizer, room, self._args.seed, 0, shared=True, additions=tools
         )
-        limits = loader.max_length, loader.inputs.max_length is not None
-        loader.expect(
-            train, held_out, self._own.after_prompts(max(train.longest, held_out.longest), new_tokens, *limits)
-        )
+        longest, self._hint_column = max(train.longest, held_out.longest), hint_column or ""
+        after = self._own.after_prompts(longest, new_tokens, loader.max_length, loader.inputs.max_length is not None)
+        after += max(hints.longest(each, hint_column) for each in (train, held_out)) if hint_column else 0
+        loader.expect(train, held_out, min(after, loader.max_length - longest))
         return train, held_out
 
     def load_rewards(self, beside: Any = None) -> Iterator[rewards.Classifier]:
@@ -110,7 +110,7 @@ class Sampler:
         if len(self.rewards) < len(self._own.reward):
             raise UserError("this script must go through `sampler.load_rewards` before it samples")
         run, loader, updates = weakref.proxy(self._run), self._loader, self._run.updates  # a rollout keeps no model
-        how = self._args.temperature, run.step, self._own, loader.memory.compile
+        how = self._args.temperature, run.step, self._own, loader.memory.compile, False, None, None, self._needs_reward
         with self._in_this_step():
             rollout = generating.generate(policy, loader.tokenizer, self.rewards, prompts, rows, uniforms, *how)
         rollout.are_weights_unchanged = lambda: run.updates == updates
@@ -145,6 +145,25 @@ class Sampler:
         rollout = self._generate(policy, held_out, rows, every.of(rows))
         rollout.metrics = {name: x for name, x in rollout.metrics.items() if not name.startswith(_NOT_EVALUATED)}
         return rollout
+
+    def with_hints(self, rollout: Rollout, prompts: data.Dataset, rows: np.ndarray) -> tuple[Rollout, np.ndarray]:
+        """With each row's hint after its question; and [episodes], true at those that have tokens and still fit."""
+        is_read = np.array([each.measures.size > 0 for each in rollout.trajectories])
+        if not self._hint_column:
+            return rollout, is_read
+        writer, hinted = generating.writer_for(self._loader.tokenizer, (), self._own), list(rollout.trajectories)
+        for i, hint in enumerate(prompts.texts(hints.FLAG, self._hint_column, rows.repeat(rollout.group_size))):
+            if is_read[i] and hint.strip():
+                found = hints.added(writer, hinted[i], hint, self._loader.longest)
+                hinted[i], is_read[i] = found or hinted[i], found is not None
+        if unread := rollout.num_scored - is_read.sum():
+            line = (
+                f"step {self._run.step}: {unread} episodes do not fit --max-length with their hints, and are left out"
+            )
+            if not is_read.any():
+                raise user_code.Failure(line)
+            warn(line)
+        return replace(rollout, trajectories=hinted), is_read
 
     def check_gap(self, rollout: Rollout, gap: Tensor) -> None:
         """Before its first update, stop if the sampler's log-probs are further from the trainer's than rounding is."""

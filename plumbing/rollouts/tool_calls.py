@@ -1,6 +1,8 @@
 """Reading the tool calls in a sampled turn, with transformers' `parse_response` and a response template."""
 
 import contextlib
+import copy
+import functools
 import json
 import os
 import re
@@ -76,11 +78,20 @@ class Parser:
     tokenizer: Any
     template: dict[str, Any]
 
+    @functools.cached_property
+    def _reader(self) -> Any:
+        """transformers goes through all added tokens at each parse. This one shows only those that could be marks."""
+        whole, reader = self.tokenizer, copy.copy(self.tokenizer)
+        marks = f"{whole.chat_template} {json.dumps(self.template, ensure_ascii=False)}".replace("\\", "")
+        few = {number: token for number, token in whole.added_tokens_decoder.items() if token.content in marks}
+        reader.__class__ = type("Reader", (type(whole),), {"added_tokens_decoder": few})
+        return reader
+
     def _parse(self, before: list[int], ids: list[int], calls: dict[str, Any] | None, schemas: Any = ()) -> Any:
         """With `calls` as that field of the template."""
         fields = {name: x for name, x in (self.template["fields"] | {"tool_calls": calls}).items() if x is not None}
         template = self.template | {"fields": fields}
-        return self.tokenizer.parse_response(ids, template, prefix=before, tools=schemas) if ids else {}
+        return self._reader.parse_response(ids, template, prefix=before, tools=schemas) if ids else {}
 
     def _require_whole(self, before: list[int], ids: list[int], field: dict[str, Any]) -> None:
         """transformers takes the arguments in tags that it finds, and passes over the rest of a call."""

@@ -153,13 +153,15 @@ class Writer:
     def _prompt(self, chat: Any, options: dict[str, Any]) -> str:
         return self._style.prompt(self._style.quoted_chat(chat), self._style.quoted(options))
 
-    def begin(self, chat: Chat, options: dict[str, Any], limit: int) -> Transcript | None:
-        """A sequence that has this chat as its prompt. None if that has `limit` tokens or more."""
+    def as_text(self, text: str) -> list[int]:
+        """After other tokens, and with no control token."""
+        return self._ids(self._style.quoted(text))
+
+    def prompt_ids(self, chat: Any, options: dict[str, Any], limit: int) -> list[int]:
+        """None of them, if there are `limit` or more."""
         text = self._prompt(chat, options)
-        if self.is_far_longer(text, limit, is_quoted=True) or len(ids := self._style.ids(text)) >= limit:
-            return None
-        kwargs = {name: value for name, value in options.items() if name != "tools"}
-        return Transcript(np.array(ids, np.int32), {"prompt": chat, TEMPLATE_KWARGS: kwargs})
+        ids = [] if self.is_far_longer(text, limit, is_quoted=True) else self._style.ids(text)
+        return ids if len(ids) < limit else []
 
     def _shared(self, record: dict[str, Any], prompt: np.ndarray) -> tuple[int, int]:
         """How many of a chat's tokens its episodes share whatever each observes, and how many characters that is."""
@@ -273,7 +275,7 @@ class Writer:
         """The ids that follow the last turn, and the reply as messages."""
         is_raw, closed = isinstance(transcript.record["prompt"], str), transcript.ids[-1] in self.stop_ids
         if isinstance(reply, str) and (is_raw or not (closed or transcript.was_cut)):
-            return self._ids(self._style.quoted(reply)), [{"role": "tool", "content": reply, "inline": True}]
+            return self.as_text(reply), [{"role": "tool", "content": reply, "inline": True}]
         if is_raw:
             raise UserError("returned messages, but the prompt is raw text; return text, or give the prompt as a chat")
         messages = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply

@@ -16,7 +16,6 @@ from helpers import (
     assert_same_run,
     load_file_as_module,
     load_lm,
-    make_model,
     make_tokenizer,
     metrics,
     own_logprobs,
@@ -30,7 +29,7 @@ from examples.exercises import refresh
 from plumbing.rollouts import generating
 
 SCRIPTS = dict(orpo="dpo", kto="dpo", ptx="ppo") | dict.fromkeys(
-    ["entropy", "gspo", "cispo", "distil", "muon", "replay", "turns"], "grpo"
+    ["entropy", "gspo", "cispo", "muon", "replay", "turns"], "grpo"
 )
 
 
@@ -42,8 +41,7 @@ def forks(tmp_path_factory):
 @pytest.fixture
 def own_flags(tmp_path):
     texts = write_rows(tmp_path / "texts.jsonl", [{"text": "Some text"}])
-    teacher = make_model(tmp_path / "teacher", seed=2, vocab_size=260)
-    return {"ptx": dict(ptx_data=texts, ptx_rows=3), "distil": dict(teacher=teacher, reward=None)}
+    return {"ptx": dict(ptx_data=texts, ptx_rows=3)}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -160,7 +158,7 @@ def test_a_replayed_rollout_is_clipped_against_the_policy_that_sampled_it(forks,
     assert line["clip_fraction"] > 0
 
 
-@pytest.mark.parametrize("name", ["ptx", "entropy", "distil"])
+@pytest.mark.parametrize("name", ["ptx", "entropy"])
 def test_the_added_term_and_its_gradient(name, forks, flags, own_flags, llama, tmp_path, monkeypatch):
     """With a reward of 0 and no KL penalty there is no advantage, so the term is the whole loss."""
     seen = watch(monkeypatch, generating, "generate")
@@ -170,14 +168,10 @@ def test_the_added_term_and_its_gradient(name, forks, flags, own_flags, llama, t
     line = read_rows(run(forks[name], **flags(SCRIPTS[name], tmp_path / "out", **changes)) / "metrics.jsonl")[1]
     policy, ids = load_lm(llama), [*make_tokenizer().encode("Some text"), EOS]
     sequences = [(e.prompt, response) for e in seen[1][-1].examples for response in e.continuations]
-    log_p, log_q = (
-        torch.cat([naive.distribution(lm, *sequence)[:, :257].log_softmax(1) for sequence in sequences])
-        for lm in (policy, load_lm(own_flags["distil"]["teacher"]))
-    )
+    log_p = torch.cat([naive.distribution(policy, *sequence).log_softmax(1) for sequence in sequences])
     loss = {
         "ptx": -3 * own_logprobs(policy, ids[:1], ids[1:]).mean(),
         "entropy": 3 * (log_p.exp() * log_p).sum(1).mean(),
-        "distil": (log_p.exp() * (log_p - log_q)).sum(1).mean(),
     }[name]
     loss.backward()
     norm = torch.cat([weight.grad.flatten() for weight in policy.parameters()]).norm()

@@ -11,8 +11,8 @@ import tyro
 from helpers import ROOT, SCRIPTS
 
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
-HEADERS = [ROOT / f"{script}.py" for script in (*SCRIPTS, "sample", "grpo", "plumbing/export/__init__")]
-OURS = r"(?:sft|reward|dpo|ppo|grpo|sample)(?:\.py)?|(?:examples|benchmarks|plumbing)\.[\w.]+"
+HEADERS = [ROOT / f"{script}.py" for script in (*SCRIPTS, "sample", "grpo", "distill", "plumbing/export/saving")]
+OURS = r"(?:sft|reward|dpo|ppo|grpo|distill|sample)(?:\.py)?|(?:examples|benchmarks|plumbing)\.[\w.]+"
 COMMAND = re.compile(
     rf"(?:^ *|`|srun )(?:\S*python|torchrun)(?: --\S+ \S+)*(?: +-m)? +({OURS})(?=[ `]|$)([^`\n]*)", re.M
 )

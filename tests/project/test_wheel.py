@@ -24,7 +24,9 @@ def test_the_console_scripts_ignore_the_users_own_reward_py(flags, tmp_path):
     subprocess.run([*pip, "install", *offline, "--target", site, *tmp_path.glob("*.whl")], check=True)
     shutil.rmtree(source)
     (wheel,) = importlib.metadata.distributions(path=[str(site)])
-    names = {f"plain-rlhf-{name}" for name in ("sft", "reward", "dpo", "ppo", "grpo", "sample", "export", "plot")}
+    names = {
+        f"plain-rlhf-{name}" for name in ("sft", "reward", "dpo", "ppo", "grpo", "distill", "sample", "export", "plot")
+    }
     assert {entry.name for entry in wheel.entry_points} == names == {path.name for path in (site / "bin").iterdir()}
     assert all(callable(entry.load()) for entry in wheel.entry_points)
     modules = [site / entry.module.replace(".", "/") for entry in wheel.entry_points]

@@ -250,3 +250,20 @@ def test_a_group_shares_a_prompt_whatever_each_episode_observes(question, metasp
         assert transcript.context.tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
         assert observation == "<|im_end|>" or transcript.context.tolist() == tokens(chat(question + observation))
     assert len(shared) == 1
+
+
+def test_a_turn_does_not_go_through_all_of_a_tokenizers_added_tokens(monkeypatch):
+    tokenizer = sweep.make_tokenizer(TRL["qwen3"].read_text())
+    tokenizer.add_tokens([f"<unused{n}>" for n in range(300)], special_tokens=True)
+    writer = turns.Writer(tokenizer, templates.stop_ids(tokenizer), (), True)
+    ids = np.array(tokenizer.encode('<unused7><tool_call>{"name": "add"}</tool_call><|im_end|>'))
+
+    def turn():
+        writer.add_turn(transcript := turns.Transcript(np.arange(3), {"prompt": chat("Q")}), ids)
+        assert len(writer.parse_last_turn(transcript, [], 1)) == 1 and transcript.messages[0]["content"] == "<unused7>"
+        assert ids[0] not in writer.encode(transcript, [{"role": "tool", "content": "<unused7>"}])[0]
+
+    turn()
+    monkeypatch.setattr(type(tokenizer), "added_tokens_decoder", None)
+    turn()
+    assert len(writer.parser._reader.added_tokens_decoder) < 20

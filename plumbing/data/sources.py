@@ -213,7 +213,7 @@ class Source:
             what = "over a tenth of it is unusable" if kept else f"no rows are left of {read:,}"
             causes = [line for event, line in events.items() if event.startswith((_UNUSABLE, _LEFT_OUT))]
             raise UserError(f"{self._title}: {what}: {'; '.join(causes[:3])}. Mend those rows, or skip them by --map")
-        unread = f"; not read: {', '.join(made.unread)[:400]}" * bool(made.unread)
+        unread = f"; not read: {', '.join(made.unread)[:400]}" * bool(made.unread and not self._recipe.observes)
         cache = ", from the cache" * is_cached
         say(f"{self._title}: {read:,} rows read, {kept:,} {KINDS[self._recipe.answers]} kept{cache}{unread}")
         for event, line in events.items():

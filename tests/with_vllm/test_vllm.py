@@ -115,6 +115,26 @@ def test_the_engine_follows_the_weights(script, family, changes, given, tmp_path
     assert_on_policy(run(script, **given(script, model=model, **changes)))
 
 
+@pytest.mark.parametrize("script", ["grpo", "distill"])
+def test_an_agent_trains(script, given, model, tmp_path):
+    code = """
+    import openai
+
+    def play(base_url, api_key, prompt):
+        client, chat = openai.OpenAI(base_url=base_url, api_key=api_key), []
+        for text, stop in ((prompt, ["a", "b", "c"]), ("More", None)):
+            chat.append({"role": "user", "content": text})
+            answer = client.chat.completions.create(model="", messages=chat, max_tokens=12, stop=stop)
+            chat.append(answer.choices[0].message)
+        return len(chat[1].content + chat[3].content)
+    """
+    (folder := tmp_path / "agent").mkdir()
+    flags = given(script, agent=f"{write(folder, code).rename(folder / 'mine.py')}:play", reward=None, max_new_tokens=24)
+    flags |= dict(kl_coef=None, teacher=make_model(tmp_path / "other", seed=3, **SIZES)) if script == "distill" else {}
+    assert_on_policy(out := run(script, **flags))
+    assert all((line["turns"], line["sequences"]) == (2, 1) for line in metrics(out)[1:])
+
+
 def test_a_resumed_run_and_a_branch_sample_from_the_checkpoint(given, tmp_path):
     assert run_until(2, "grpo", given("grpo")) == 143
     gc.collect()

@@ -69,8 +69,6 @@ class Batch:
     packed: bool  # into one row. If not, each row is a sequence padded on the right, which suits any causal model.
     input_ids: Tensor  # [rows, width]
     position_ids: Tensor  # [rows, width]
-    prompt_starts: Tensor  # [rows, width] where a token's prompt starts, which tells examples apart
-    part_starts: Tensor  # [rows, width] where its own prompt or continuation starts
     labels: Tensor  # [targets] their ids
     sources: Tensor  # [targets] the position that predicts each, in the flattened rows
     sequences: Tensor  # [targets] which of this batch's sequences each is in
@@ -219,18 +217,16 @@ def pack(
     sizes = [sum(each) for each in lengths]
     rows, width = (1, sum(sizes)) if packed else (len(sizes), max(sizes))
 
-    input_ids, position_ids, prompt_starts, part_starts = grid = np.zeros((4, rows * width), np.int64)
-    grid[2:] = -1  # padding is an example of its own
+    input_ids, position_ids = grid = np.zeros((2, rows * width), np.int64)
     is_target, sources, sequences = np.zeros(rows * width, bool), np.arange(rows * width) - 1, grid[0].copy()
     ends: list[int] = []
     at = 0  # in the flattened rows
     for i, example in enumerate(examples):
         at = at if packed else i * width
         prompt_end = at + len(example.prompt) - 1
-        prompt_starts[at : at + sizes[i]] = at
         for p, part in enumerate((example.prompt, *example.continuations)):
             here, first_position = slice(at, at + len(part)), len(example.prompt) if p else 0
-            input_ids[here], position_ids[here], part_starts[here] = part, first_position + np.arange(len(part)), at
+            input_ids[here], position_ids[here] = part, first_position + np.arange(len(part))
             if p:
                 is_target[here] = True if example.targets is None else example.targets[p - 1]
                 if example.follows and example.follows[p - 1]:  # a later turn, which a template asks for afresh
@@ -239,7 +235,7 @@ def pack(
                 ends.append(here.stop - 1 if len(part) else prompt_end)
             at = here.stop
 
-    indices = dict(zip(("input_ids", "position_ids", "prompt_starts", "part_starts"), grid.reshape(4, rows, width)))
+    indices = dict(zip(("input_ids", "position_ids"), grid.reshape(2, rows, width)))
     indices |= dict(labels=input_ids[is_target], sources=sources[is_target], sequences=sequences[is_target])
     tensors = indices_to_device(indices | dict(ends=ends, examples=numbers[0], tokens=numbers[1]), device)
     return Batch(temperature=temperature, packed=packed, share=numbers[0], lengths=lengths, **tensors)

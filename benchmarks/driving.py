@@ -13,6 +13,7 @@ import torch
 import common
 from plumbing import data, launch, runs
 from plumbing.loader import Loader
+from plumbing.models import probe
 
 
 class Rows:
@@ -90,6 +91,11 @@ def drive(
         optimizers.append(make(*inputs, **options))
         return optimizers[-1]
 
+    def rehearse(loader: Loader) -> None:
+        if getattr(getattr(loader._args, "rollout", None), "sampler", None) == "own":  # before any clock starts
+            probe.check_sampler(loader._policy, loader.memory.compile)
+        ready(loader._placed, optimizers[0])
+
     module, load = importlib.import_module(script), mock.Mock(return_value=(rows, Rows([])))
     own = ["--data", "unread", "--out", "unused", "--schedule", "constant", "--warmup-ratio", "0"]
     with (
@@ -99,7 +105,7 @@ def drive(
             runs, Run=Run, State=lambda _, optimizer, *__, **___: SimpleNamespace(optimizers=[optimizer], extra={})
         ),
         mock.patch.object(torch.optim, "AdamW", adamw),
-        mock.patch.object(Loader, "rehearse", lambda loader: ready(loader._placed, optimizers[0])),
+        mock.patch.object(Loader, "rehearse", rehearse),
         contextlib.suppress(_Done),
     ):
         module.main(launch.parse(module.Args, [*own, "--max-steps", str(len(batches)), *flags]))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 import transformers
 import tyro
 
@@ -52,7 +53,7 @@ def _one_pass(model: str, replies: tuple[int, ...]) -> tuple[float, float]:
     config = transformers.AutoConfig.for_model(family, vocab_size=257, max_position_embeddings=2**15, **shape)
     policy = common.Policy(transformers.AutoModelForCausalLM.from_config(config)).eval()
     with contextlib.redirect_stdout(io.StringIO()):
-        probe.choose_paths(policy, 2**15, model)
+        probe.choose_paths(policy, 2**15, model, torch.float32)
     rng = np.random.default_rng(0)
 
     def run(lengths: tuple[int, ...]) -> None:

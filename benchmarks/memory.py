@@ -260,7 +260,7 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         patch.object(rewards, "require", lambda *_: None),
         patch.object(launch, "device", lambda: device),
         patch.object(probe, "choose_paths", _fast_paths),
-        patch.multiple(probe, confirm=lambda *_: None, confirm_sampler=lambda *_: None),
+        patch.object(probe, "check_sampler", lambda *_: None),
         patch.object(rewards.loading, "with_model", load_reward),
         patch.object(templates, "stop_ids", lambda _: [2]),
         patch.object(templates, "Style", lambda _: None),

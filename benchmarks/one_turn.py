@@ -7,7 +7,7 @@ from torch import Tensor
 
 import common
 from fastpath.decoding import Draws, HasEnded
-from plumbing.models import sampling
+from plumbing.models import probe, sampling
 
 
 def sample_once(
@@ -23,6 +23,7 @@ def sample_once(
     has_ended: HasEnded | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Tokens, their log-probs and the entropy at each, all shaped as `uniforms`, with zeros after a turn's end."""
+    probe.check_sampler(policy, compile)
     most = np.array([uniforms.shape[1]] * len(prompts) if limits is None else limits, int)
     draws, lengths = (
         Draws(uniforms.cpu().numpy(), temperature, stop_ids),

@@ -60,13 +60,13 @@ async def slow_once(messages: Sequence[Any], number: int) -> str:
     return "done"
 
 
-def _step(args: Args, lengths: Sequence[int], turns: int = 1, flags: Sequence[str] = ()) -> collections.Counter[str]:
+def one_step(args: Args, lengths: Sequence[int], turns: int = 1, flags: Sequence[str] = ()) -> collections.Counter[str]:
     """Counts for one step at --kl-coef 0, in which each episode's turns have one of `lengths`."""
     if not (args.out / "tokenizer.json").exists():
         make_random_model(args.out, tiny=True)
-    flags = [*speed_ours.fixed_flags("grpo"), *speed_ours.episode_flags(max(lengths), turns), *flags]
-    flags += f"--kl-coef 0 --missing-eos-penalty 0 --micro-batch-tokens 8192 --group-size {_GROUP}".split()
-    flags += ["--model", str(args.out), "--reward", f"{__file__}:half_equal"]
+    usual = [*speed_ours.fixed_flags("grpo"), *speed_ours.episode_flags(max(lengths), turns)]
+    usual += f"--kl-coef 0 --missing-eos-penalty 0 --micro-batch-tokens 8192 --group-size {_GROUP}".split()
+    flags = [*usual, "--model", str(args.out), "--reward", f"{__file__}:half_equal", *flags]
     ids = np.random.default_rng(0).integers(2, 1000, (args.prompts, args.prompt_tokens)).tolist()
     rows = [dict(prompt=p, answers=[], targets=[], record={"prompt": "w2", "number": n}) for n, p in enumerate(ids)]
     counts, draw = collections.Counter[str](), decoding._draw_from
@@ -92,8 +92,8 @@ def counts(args: Args) -> dict[str, float]:
     episodes, config = args.prompts * _GROUP, config_of("Llama-3.2-1B", tiny=True)
     lengths = np.random.default_rng(0).permutation(long_tailed(episodes, args.max_new_tokens, args.mean_reply)).tolist()
     gib = args.cache_tokens * 4 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim / 2**30
-    one_turn = functools.partial(_step, args, lengths, 1)
-    roomy, crowded, turns = one_turn(), one_turn(["--cache-gib", str(gib)]), _step(args, [_TURN] * episodes, 20)
+    one_turn = functools.partial(one_step, args, lengths, 1)
+    roomy, crowded, turns = one_turn(), one_turn(["--cache-gib", str(gib)]), one_step(args, [_TURN] * episodes, 20)
     return {
         "Times that a token is computed without gradients": roomy["without"] / roomy["tokens"],
         "Share of the tokens that get a backward pass, when half the groups have equal scores": (
@@ -110,7 +110,7 @@ def main(args: Args) -> None:
     if launch.start(0).type != "cpu":
         raise UserError("a CUDA graph's replays cannot be counted here: set CUDA_VISIBLE_DEVICES=''")
     lines = [[work, f"{count:.2f}"] for work, count in counts(args).items()]
-    waiting = _step(args, [_TURN] * args.prompts * _GROUP, 6, ["--environment", f"{__file__}:slow_once"])
+    waiting = one_step(args, [_TURN] * args.prompts * _GROUP, 6, ["--environment", f"{__file__}:slow_once"])
     work = f"Six turns, in which each episode waits {_WAIT:g} s for a tool once, at a turn of its own"
     print("\n" + speed.table(["Work", "Result"], [*lines, [work, f"{waiting['milliseconds'] / 1000:.1f} s"]]))
 

@@ -67,12 +67,14 @@ def _exactness(job: Job, device: torch.device) -> dict[str, Any]:
 
 
 def _start_up(job: Job, device: torch.device) -> dict[str, Any]:
-    """`job.model` is a shape. The weights start on the host, as a loaded model's do."""
+    """`job.model` is a shape. Both the trunk and the sampler are tried."""
     dtype = models.ModelArgs(job.model).dtype
     with device:
         lm = transformers.AutoModelForCausalLM.from_config(config_of(job.model, "tiny" in job.options), dtype=dtype)
-    policy, started = common.Policy(lm.cpu()).eval(), now()
+    policy, started = common.Policy(lm).eval(), now()
+    policy.device = device
     print(probe.choose_paths(policy, 4096, job.model, dtype))
+    print(probe.choose_sampler(policy, 4096, job.model, compile=False))
     return {"seconds": now() - started}
 
 

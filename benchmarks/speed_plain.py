@@ -167,11 +167,11 @@ def config_of(shape: str, tiny: bool) -> Any:
     return transformers.AutoConfig.for_model(family, **sizes | usual | others)
 
 
-def make_random_model(folder: Path, tiny: bool, shape: str = "Llama-3.2-1B") -> None:
+def make_random_model(folder: Path, tiny: bool, shape: Any = "Llama-3.2-1B") -> None:
     """Random weights in a real model's shape, and a tokenizer of made-up words. Nothing is downloaded."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    config = config_of(shape, tiny)
+    config = config_of(shape, tiny) if isinstance(shape, str) else shape
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -4,10 +4,11 @@ The layout travels as the mask, not as a keyword. Some families drop keywords on
 state their sliding window only when they ask for a mask. A call with no layout, such as `generate`, runs as before.
 """
 
+import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -69,8 +70,24 @@ class Layout(Protocol):
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
 
+    def mix(self, mixer: Any, hidden: Tensor) -> Tensor: ...  # see recurrent.py
+
 
 current_layout: contextvars.ContextVar[Any] = contextvars.ContextVar("layout", default=None)
+
+
+@contextlib.contextmanager
+def _within(layout: Layout | None) -> Iterator[None]:
+    before = current_layout.set(layout)
+    try:
+        yield
+    finally:
+        current_layout.reset(before)
+
+
+def same_layout_again() -> tuple[Any, Any]:
+    """For `checkpoint`'s `context_fn`. A recurrent layer gets no mask, so it finds its layout only here."""
+    return contextlib.nullcontext(), _within(current_layout.get())
 
 
 @dataclass(frozen=True)
@@ -140,12 +157,13 @@ def use_kernel(lm: Any, kernel: str | None) -> None:
         raise NotImplementedError("it does not use transformers' attention interface")
 
 
+def trunk_of(lm: Any) -> Any:
+    return getattr(lm, "model", lm) if lm.base_model is lm else lm.base_model  # Llama 4 misnames its own
+
+
 def trunk(lm: Any, input_ids: Tensor, position_ids: Tensor, layout: Layout, **options: Any) -> Tensor:
     """The ids and positions are [1, tokens]. Returns [tokens, hidden]."""
     # Given no mask, transformers would read the positions on the host to look for packed sequences.
     inputs = {"position_ids": position_ids, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool)}
-    before = current_layout.set(layout)
-    try:
-        return lm.base_model(input_ids=input_ids, **inputs, **{"use_cache": False} | options)[0].squeeze(0)
-    finally:
-        current_layout.reset(before)
+    with _within(layout):
+        return trunk_of(lm)(input_ids=input_ids, **inputs, **{"use_cache": False} | options)[0].squeeze(0)

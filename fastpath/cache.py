@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastpath import attention
+from fastpath import attention, recurrent
 from fastpath.attention import Layer
 from fastpath.schedule import Move
 from fastpath.segments import Segments
@@ -22,6 +22,7 @@ class Step:
     tokens: Tensor
     positions: Tensor
     running: Tensor  # a row that is not reads one key
+    states: Tensor  # where each row's recurrent state lies
     bounds: Tensor  # each row's first slot, in rising order, and then the end of the last
     width: int | None  # if all rows have this much room, and are read together under a mask. Else varlen_attn reads.
     longest: int  # no position is this or more
@@ -34,6 +35,7 @@ class Piece:
     start: int
     cached: int
     ids: np.ndarray
+    state: int = 0
 
 
 def _zeros(count: int, like: Tensor) -> Tensor:
@@ -44,8 +46,9 @@ def _zeros(count: int, like: Tensor) -> Tensor:
 
 
 class Slots:
-    def __init__(self, count: int, device: torch.device) -> None:
+    def __init__(self, count: int, device: torch.device, states: int = 0) -> None:
         self._count, self._device = count, device
+        self.states = recurrent.States(states, device) if states else None
         self.buffers: list[tuple[Tensor, Tensor]] = []  # by call, since a family may run one module several times
 
     def move(self, moves: Sequence[Move]) -> None:
@@ -75,6 +78,8 @@ class Slots:
             index = indices_to_device(arrays, self._device)
             parts.append((index["ids"], index["positions"], index["slots"]))
             self._segments = Segments.over([len(piece.ids) for piece in pieces], keys, self._device)
+        if self.states:
+            self.states.prepare(step, pieces)
         ids, places, self._targets = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts))
         return attention.trunk(lm, ids[None], places[None], self)
 
@@ -86,6 +91,10 @@ class Slots:
             self._bounds = (queries, step.bounds.int(), used.int())
         else:
             self._behind = used[:, None, None] - 1 - torch.arange(min(step.longest, step.width), device=self._device)
+
+    def mix(self, mixer: recurrent.Mixer, hidden: Tensor) -> Tensor:
+        assert self.states
+        return self.states.mix(mixer, hidden)
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and layer.eager is None:

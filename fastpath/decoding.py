@@ -23,7 +23,7 @@ from fastpath.transfer import to_device
 
 HasEnded = Callable[[np.ndarray, np.ndarray], bool]  # asked every few tokens, of what came before a turn and the turn
 _SMALLEST_GRAPH = 4  # rows. A smaller one would be no quicker.
-_FIELDS = ("start", "position", "token", "running", "last_position", "column")
+_FIELDS = ("start", "position", "token", "running", "last_position", "column", "state")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Engine:
         self.capacity, self.places, self.prefill_tokens = capacity, capacity.places, prefill_tokens
         steps = steps_between_checks(self._device)
         self._schedule = Schedule(self._rows, capacity, self._paths.sampler == "ragged", steps)
-        self._cache = Slots(capacity.slots + capacity.places, self._device)  # an empty place has a slot to write to
+        # An empty place has a slot to write to.
+        self._cache = Slots(capacity.slots + capacity.places, self._device, capacity.states)
         self._graphs: dict[tuple[int, int], Any] = {}
         self._batch = torch.zeros(len(_FIELDS), capacity.places + 1, dtype=torch.long, device=self._device)
         self._uniforms = torch.zeros(capacity.places, steps, device=self._device)
@@ -102,7 +103,8 @@ class Engine:
         differing = np.flatnonzero(following != ids)
         following[:] = ids
         row.turn_start = row.length = row.prompt_length + len(ids)
-        row.cached = min(row.cached, row.length - 1, *(row.prompt_length + differing[:1]).tolist())
+        kept = min(row.cached, row.length - 1, *(row.prompt_length + differing[:1]).tolist())
+        row.cached = 0 if self.capacity.states and kept < row.cached else kept  # a state cannot go back
         row.turn_end = min(len(row.tokens), row.length + (most or len(row.tokens)))
         row.is_paused, row.has_ended = False, has_ended
 
@@ -116,6 +118,9 @@ class Engine:
         """
         rows, moves = self._schedule.plan()
         steps = min(self._drawn.shape[2], max(row.turn_end - row.length for row in rows))
+        if self._cache.states:
+            steps = 1 if any(row.has_ended for row in rows) else steps  # so that no state runs past a stop string
+            self._cache.states.copy([None] * len(new := [row.state for row in rows if not row.cached]), new)
         self._cache.move(moves)
         pieces, size = self._catch_up(rows), self._send(rows)
         # A graph freezes this number.
@@ -137,7 +142,7 @@ class Engine:
         pieces = []
         for row, end in zip(rows, ends):
             if row.cached < end:
-                pieces.append(Piece(row.start, row.cached, row.tokens[row.cached : end]))
+                pieces.append(Piece(row.start, row.cached, row.tokens[row.cached : end], row.state))
                 row.cached = end
         groups = dealing.even_groups([len(piece.ids) for piece in pieces], self.prefill_tokens, 1) if pieces else []
         return [[pieces[i] for i in group] for group in groups]
@@ -147,11 +152,14 @@ class Engine:
         if new := [row for row in rows if row.cached < row.prompt_length - 1]:
             # A prompt is computed once, and copied for as long as any row holds it.
             holders = {row.prompt: row for row in self._rows.values() if row.cached >= row.prompt_length - 1}
+            holders = {} if self._cache.states else holders  # whose states have gone on
             firsts = [row for row in new if holders.setdefault(row.prompt, row) is row]
             for pieces in self._in_passes(firsts, [row.prompt_length - 1 for row in firsts]):
                 self._cache.forward(self._lm, None, pieces)
             copies = [row for row in new if holders[row.prompt] is not row]
             self._cache.move([(holders[row.prompt].start, row.start, row.prompt_length - 1) for row in copies])
+            if self._cache.states:
+                self._cache.states.copy([holders[row.prompt].state for row in copies], [row.state for row in copies])
             for row in copies:
                 row.cached = row.prompt_length - 1
         *earlier, last = self._in_passes(rows, [row.length - 1 for row in rows]) or [[]]
@@ -171,7 +179,7 @@ class Engine:
         batch[len(rows) :, 0] = slots + np.arange(size + 1 - len(rows))
         uniforms = np.zeros((size, self._uniforms.shape[1]), np.float32)
         for place, row in enumerate(rows):
-            batch[place] = row.start, row.length - 1, row.tokens[row.length - 1], 1, row.turn_end - 1, 0
+            batch[place] = row.start, row.length - 1, row.tokens[row.length - 1], 1, row.turn_end - 1, 0, row.state
             first = row.length - row.prompt_length
             last = min(first + uniforms.shape[1], len(row.tokens) - row.prompt_length)
             if last > len(row.uniforms):
@@ -182,8 +190,10 @@ class Engine:
         return size
 
     def _decode(self, size: int, longest: int, pieces: Sequence[Piece] = ()) -> None:
-        _, positions, tokens, running, last_positions, column = self._batch[:, :size]
-        step = Step(tokens, positions, running, self._batch[0, : size + 1], self._schedule.width or None, longest)
+        _, positions, tokens, running, last_positions, column, states = self._batch[:, :size]
+        step = Step(
+            tokens, positions, running, states, self._batch[0, : size + 1], self._schedule.width or None, longest
+        )
         hidden = self._cache.forward(self._lm, step, pieces)[:size]
         uniforms = self._uniforms[:size].gather(1, column[:, None])[:, 0]
         draws = self._draws
@@ -216,8 +226,9 @@ def capacity_for_all(rooms: np.ndarray, ragged: bool) -> Capacity:
     return Capacity(int(rooms.sum() / FILL) + 1 if ragged else longest * len(rooms), len(rooms), longest)
 
 
-def cache_width(lm: Any, device: torch.device) -> int:
-    """The numbers that a token leaves in the cache. A config does not say, for latent or repeated attention."""
-    cache = Slots(1, device)
+def cache_sizes(lm: Any, device: torch.device) -> tuple[int, int]:
+    """The numbers that a token leaves in the cache, and the bytes of a row's state. A config does not always say."""
+    cache = Slots(1, device, states=1)
     cache.forward(lm, None, [Piece(0, 0, np.array([0]))])
-    return sum(keys.numel() + values.numel() for keys, values in cache.buffers)
+    states = [buffer[0].nbytes for each in (cache.states.buffers if cache.states else ()) for buffer in each.values()]
+    return sum(keys.numel() + values.numel() for keys, values in cache.buffers), sum(states)

@@ -23,10 +23,11 @@ def _keep_whole(model: Any, keeps: bool) -> None:
 def gathered_once(batches: Iterable[_Batch], models: Sequence[Any]) -> Iterator[_Batch]:
     """The same batches. FSDP gathers a model that `stays_whole` at the first, and reduces its gradients at the last.
 
-    Otherwise it gathers twice and reduces once for each.
+    Otherwise it gathers twice and reduces once for each. The machines of a replicated one sum only at the last.
     """
     whole = [root for root in dict.fromkeys(model.root for model in models) if root.stays_whole]
-    if not whole:
+    replicated = [model.root for model in models if model.root.is_replicated]
+    if not (whole or replicated):
         yield from batches
         return
     try:
@@ -36,12 +37,16 @@ def gathered_once(batches: Iterable[_Batch], models: Sequence[Any]) -> Iterator[
         batch = next(remaining, None)
         while batch is not None:
             following = next(remaining, None)
+            for model in replicated:
+                model.set_requires_all_reduce(following is None)
             for model in whole if following is None else ():
                 model.set_requires_gradient_sync(True)
                 model.set_reshard_after_backward(True)
             yield batch
             batch = following
     finally:
+        for model in replicated:
+            model.set_requires_all_reduce(True)
         for model in whole:
             _keep_whole(model, False)
             reshard(model)

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fastpath import attention
+from fastpath import attention, recurrent
 
-Attention = Literal["varlen", "sdpa", "eager", "mask", "rows"]
+Attention = Literal["varlen", "sdpa", "eager", "rows"]
 Sampler = Literal["ragged", "even", "padded", "single"]
 
 
@@ -17,11 +17,12 @@ Sampler = Literal["ragged", "even", "padded", "single"]
 class Paths:
     """The defaults take no fast path, and are right for any causal LM."""
 
-    attention: Attention = "rows"  # by segments with one of three kernels, packed under a dense mask, or unpacked
+    attention: Attention = "rows"  # by segments with one of three kernels, or unpacked
     head: Literal["chunks", "whole"] = "whole"  # our chunks at the targets, or the model's own logits
     sampler: Sampler = "single"  # our cache with ragged or even rows; `generate` padded, or a prompt at a time
     graph: bool = False  # replay the decode step as a CUDA graph
     cache_width: int | None = None  # numbers that our cache holds for a token, over all layers
+    state_bytes: int = 0  # of a row's recurrent state there
 
 
 class WithPaths(nn.Module):
@@ -31,11 +32,11 @@ class WithPaths(nn.Module):
         super().__init__()
         self.lm = lm
         self.paths = Paths()
-        # The checks still to repeat once it is placed, each with the model's name
-        self.unconfirmed: dict[str, str] = {}
+        # The parts that the start-up check has yet to try, each with the longest row and the model's name
+        self.unchecked: dict[str, tuple[int, str]] = {}
         # These are set as it is placed.
         self.device, self.micro_batch_tokens = torch.device("cpu"), 512
-        self.stays_whole = False  # see gathering.py
+        self.stays_whole = self.is_replicated = False  # see gathering.py
 
     @property
     def root(self) -> "WithPaths":
@@ -52,6 +53,7 @@ class WithPaths(nn.Module):
 
     def take(self, paths: Paths) -> None:
         attention.use_kernel(self.lm, paths.attention if paths.attention in attention.KERNELS else None)
+        recurrent.use_layouts(self.lm)
         self.paths = paths
 
     @property

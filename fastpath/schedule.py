@@ -16,6 +16,7 @@ class Capacity:
     places: int  # rows in a decode step
     longest: int  # tokens that a row can reach, its prompt included
     spare: int = 64  # a row is given at least this much room to grow into
+    states: int = 0  # rows that it can hold, if each has a recurrent state
 
 
 @dataclass(eq=False)
@@ -35,7 +36,8 @@ class Row:
     is_paused: bool = False  # between two turns
     start: int = 0  # its first slot in the cache
     room: int = 0  # how many slots it has there
-    cached: int = 0  # how many of them hold keys and values
+    cached: int = 0  # how many of them hold keys and values. A recurrent state has read just those tokens.
+    state: int = 0  # where that lies
 
 
 class Schedule:
@@ -56,7 +58,7 @@ class Schedule:
         """From the first on, and at least that one."""
         rooms = np.array([self._wanted(row) for row in rows])
         totals = rooms.cumsum() if self._ragged else np.maximum.accumulate(rooms) * np.arange(1, len(rows) + 1)
-        return rows[: max(1, (totals <= slots).sum())]
+        return rows[: max(1, (totals <= slots).sum())][: self._capacity.states or None]
 
     def plan(self) -> tuple[list[Row], list[Move]]:
         """The rows to decode, in the order of their addresses, and the copies to make first, all at once."""
@@ -74,7 +76,9 @@ class Schedule:
                 evicted.room = evicted.cached = 0
             held = kept
         running = held[: min(len(going), places)]
-        moves = []
+        moves, free = [], iter(set(range(self._capacity.states)) - {row.state for row in held if row.room})
+        for row in (row for row in held if not row.room):
+            row.state = next(free, 0)
         for row, start, room in list(self._ragged_rooms(held) if self._ragged else self._even_rooms(held, running)):
             moves += [(row.start, start, row.cached)] if row.cached and start != row.start else []
             row.start, row.room = start, room

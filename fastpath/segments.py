@@ -7,6 +7,7 @@ The first continuation follows its prompt in the row, so those two are one segme
     keys      How are you fine . | How are you bad . | Hi hello .
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastpath import dealing
+from fastpath import dealing, recurrent
 from fastpath.attention import Layer
 from fastpath.transfer import indices_to_device, to_device
 
@@ -28,7 +29,7 @@ class Segments:
         """Each example is the length of its prompt, then those of its continuations."""
         queries: list[int] = []
         keys: list[np.ndarray] = []  # each segment's, as places in the row
-        at = 0
+        self._examples, self._device, at = examples, device, 0
         for prompt, *continuations in examples:
             first, *others = [length for length in continuations if length] or [0]
             shared = np.arange(at, at + prompt)
@@ -60,6 +61,13 @@ class Segments:
         self._first = np.repeat(bounds[1, :-1], queries)
         self._last = np.arange(sum(queries)) + np.repeat(bounds[1, 1:] - bounds[0, 1:], queries)
         self._on_device = indices_to_device({"first": self._first, "last": self._last}, device)
+
+    @functools.cached_property
+    def _branches(self) -> recurrent.Branches:
+        return recurrent.Branches(self._examples, self._device)
+
+    def mix(self, mixer: recurrent.Mixer, hidden: Tensor) -> Tensor:
+        return self._branches.mix(mixer, hidden)
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self._index is not None:

@@ -4,19 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fastpath import attention, masked, positions
+from fastpath import attention, positions
 
 
 def hidden_states(lm: Any, batch: Any, **kwargs: Any) -> Tensor:
     """Run a transformers model's trunk. Returns [rows * width, hidden]."""
-    if not batch.packed:
-        with positions.each_row_alone(lm, [sum(lengths) for lengths in batch.lengths]):
-            trunk = getattr(lm, "model", lm) if lm.base_model is lm else lm.base_model  # Llama 4 misnames its own
-            return trunk(input_ids=batch.input_ids, **{"use_cache": False} | kwargs)[0].flatten(0, 1)
-    if batch.lengths and attention.takes_layouts(lm):
+    if batch.packed:
         return attention.trunk(lm, batch.input_ids, batch.position_ids, batch.segments, **kwargs)
-    tokens = (batch.input_ids, batch.position_ids, batch.prompt_starts, batch.part_starts)
-    return masked.trunk(lm, tokens, [sum(lengths) for lengths in batch.lengths], **kwargs)
+    with positions.each_row_alone(lm, [sum(lengths) for lengths in batch.lengths]):
+        return attention.trunk_of(lm)(input_ids=batch.input_ids, **{"use_cache": False} | kwargs)[0].flatten(0, 1)
 
 
 class _WithItsHead:

@@ -9,6 +9,7 @@ from torch import nn
 import common
 from plumbing import data, export, flags, launch, models, runs
 from plumbing.models import headroom, memory
+from plumbing.storage.state import local
 
 
 class Loader:
@@ -91,9 +92,9 @@ class Loader:
 
     def rehearse(self) -> None:
         """Once all models are sharded: on a GPU, find out now whether the largest micro-batch fits."""
-        trained = sum(x.numel() for model in self._placed for x in model.parameters() if x.requires_grad and x.is_cuda)
-        for model in self._placed:
-            vars(model)["optimised_on_the_gpu"] = trained  # vLLM's cache must leave room for Adam's state
+        trained = [local(x) for model in self._placed for x in model.parameters() if x.requires_grad and x.is_cuda]
+        for model in self._placed:  # for vLLM, which sizes its cache once
+            vars(model).update(adam_bytes_to_come=2 * sum(x.nbytes for x in trained), batch_size=self._args.batch_size)
         if self._args.max_steps != 0:
             largest = max(self._largest, key=lambda example: example.num_tokens)
             headroom.rehearse(self._placed, largest, self._args.batch_size, self.weights.dtype, self.memory.cpu_offload)

@@ -96,9 +96,11 @@ def _write_notes(folder: Path, run: Path, **more: Any) -> None:
 def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs, dtype: str = "fp32") -> None:
     whole = lm if hasattr(lm, "score") else families.as_its_source(lm, start.model, start.trust_remote_code)
     if dtype == "bf16":
-        for parameter in whole.parameters():
-            parameter.data = parameter.data.bfloat16()
-    whole.save_pretrained(folder)
+        exact = whole._keep_in_fp32_modules_strict or ()  # such as a router's bias, as transformers would load it
+        for name, parameter in whole.named_parameters():
+            parameter.data = parameter.data if any(part in name for part in exact) else parameter.data.bfloat16()
+    others = {} if hasattr(lm, "score") else families.unloaded_tensors(whole, start.model)
+    whole.save_pretrained(folder, state_dict=whole.state_dict() | others if others else None)
     source_files.keep_config(folder, start.model, start.trust_remote_code)
     source_files.save_tokenizer(tokenizer, folder, start.model, start.trust_remote_code)
     families.copy_processor_files(start.model, folder)

@@ -29,7 +29,8 @@ from plumbing.console import UserError, printable
 OUT_OF_MEMORY = (
     "out of memory. These flags leave the result as it is, and the run resumes with them: a lower "
     "--micro-batch-tokens, and --cache-gib if it samples; if it trains, --activation-checkpointing, --cpu-offload, or "
-    "more ranks. For a new training run, try --lora-rank 16 and --quantize, --train-top-layers or a lower --max-length."
+    "more ranks. For a new training run, try --lora-rank 16 and --quantize, "
+    "--train-top-layers, or a lower --max-length or --max-new-tokens. A sampler's cache also grows with --batch-size."
 )
 GRACE = 10.0  # seconds for a step to end after SIGTERM. torchrun waits 30, and the save needs some.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -111,6 +112,12 @@ def exit_after(seconds: float, line: str) -> threading.Timer:
     return timer
 
 
+def out_of_memory(error: BaseException) -> str:
+    """With torch's own account of the sizes."""
+    sizes = re.search(r"Tried to allocate.*?(?= If reserved|$)", str(error), re.DOTALL)
+    return OUT_OF_MEMORY + (f" torch says: {sizes[0]}" if sizes else "")
+
+
 def describe(error: Exception) -> str:
     """Of what the user can fix. Anything else is raised again."""
     if isinstance(error, UserError):
@@ -157,7 +164,9 @@ def clean_exit() -> Iterator[None]:
         if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
             sys.exit(f"{rank}another rank has ended, so this one does")
         is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-        message = ("" if isinstance(error, UserError) else rank) + (OUT_OF_MEMORY if is_memory else describe(error))
+        message = ("" if isinstance(error, UserError) else rank) + (
+            out_of_memory(error) if is_memory else describe(error)
+        )
         sys.exit("error: " + printable(" ".join(message.splitlines())))
     while at_the_end:
         at_the_end.pop()()

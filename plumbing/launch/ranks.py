@@ -3,8 +3,12 @@
 import atexit
 import contextlib
 import datetime
+import fcntl
 import functools
+import glob
 import os
+import socket
+import struct
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,6 +23,7 @@ from plumbing.console import UserError
 from plumbing.launch import ending, user_code
 
 _Result = TypeVar("_Result")
+_GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
 def device() -> torch.device:
@@ -47,10 +52,47 @@ def _name_of_attempt(store: Any, rank: int, ranks: int) -> str:
     return word
 
 
+def _refuse_an_idle_gpu() -> None:
+    """With too old a driver, or a build for CPUs, torch would quietly train on the CPU."""
+    if glob.glob("/dev/nvidia[0-9]*") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        raise UserError(
+            f"this machine has a GPU, and torch {torch.__version__} cannot use it. Install a build of torch for your "
+            "driver, whose CUDA version `nvidia-smi` shows. To train on the CPU all the same, set CUDA_VISIBLE_DEVICES="
+        )
+
+
+def _interface_towards(address: str) -> str | None:
+    """The one that would carry a packet there. None is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as own:
+        own.connect((address, 9))
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # it has no address
+                answer = fcntl.ioctl(own, _GET_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == own.getsockname()[0]:
+                    return name
+    return None
+
+
+def _choose_interface(store: Any, rank: int, ranks: int) -> None:
+    """gloo binds to where the host's name resolves, which is often loopback. So may the first machine's own name.
+
+    Each takes the interface that leads to the first machine, as the last one knows it.
+    """
+    if rank == ranks - 1:
+        found = "nowhere"
+        with contextlib.suppress(OSError):
+            found = socket.gethostbyname(os.environ["MASTER_ADDR"])
+        store.set("master's address", found)
+    if (address := store.get("master's address").decode()) != "nowhere" and (name := _interface_towards(address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
 def start(seed: int) -> torch.device:
     """Join torchrun's ranks, or form a group of one. Returns this rank's device."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: on a CPU, large new tensors cost far fewer faults
+    if not any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # our shapes change at every step
     transformers.logging.set_verbosity_error()  # what its load reports say is checked, and refused, by our loaders
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
@@ -64,11 +106,15 @@ def start(seed: int) -> torch.device:
             raise UserError(f"this machine shows {count} GPUs: set --nproc-per-node to at most that")
         backend = "cuda:nccl,cpu:gloo"  # gloo serves --cpu-offload
         torch.cuda.set_device(index)
+    else:
+        _refuse_an_idle_gpu()
     if dist.is_initialized():
         return device()
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
         store, rank, ranks = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(_name_of_attempt(store, rank, ranks), store)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < ranks:
+            _choose_interface(store, rank, ranks)
     else:
         store, rank, ranks = dist.HashStore(), 0, 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)

@@ -1,11 +1,14 @@
 """What differs among checkpoints: their class, a vision tower, quantised storage, and settings that will not save."""
 
 import copy
+import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from transformers.initialization import no_init_weights
@@ -98,6 +101,21 @@ def as_its_source(lm: Any, name: str, trust_remote_code: bool) -> Any:
         places[key].data = weight.data
     whole.generation_config = lm.generation_config
     return whole
+
+
+def unloaded_tensors(lm: Any, name: str) -> dict[str, torch.Tensor]:
+    """The layers of the source that transformers passes over, such as those that predict several tokens."""
+    root, found = model_names.root_of(name), dict[str, torch.Tensor]()
+    index = model_names.file(root, "model.safetensors.index.json")
+    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
+    opened = [safetensors.safe_open(path, "pt") for file in sorted(files) if (path := model_names.file(root, file))]
+    sources, own = {key: file for file in opened for key in file.keys()}, lm.state_dict()  # noqa: SIM118
+    for pattern in lm._keys_to_ignore_on_load_unexpected or ():
+        keys = [key for key in sources if re.search(pattern, key) and key not in own]
+        is_plain = all(sources[key].get_slice(key).get_dtype() in ("F32", "F16", "BF16") for key in keys)
+        if is_plain and any(key.endswith(".weight") for key in keys):  # and not an old buffer, or quantised
+            found |= {key: sources[key].get_tensor(key) for key in keys}
+    return found
 
 
 def copy_processor_files(name: str, folder: Path) -> None:

@@ -67,8 +67,8 @@ def _halve_until_it_fits(models: Sequence[Any], largest: common.Example, batch_s
 
 def _bytes_to_keep_whole(model: nn.Module, dtype: torch.dtype) -> float:
     """Beyond a rank's shards: the gathered weights, and gradients in fp32."""
-    of_others = 1 - 1 / dist.get_world_size()
-    return sum(each.numel() * (dtype.itemsize + 4 * of_others * each.requires_grad) for each in model.parameters())
+    of_others = sum(each.numel() - local(each).numel() for each in model.parameters() if each.requires_grad)
+    return sum(each.numel() for each in model.parameters()) * dtype.itemsize + 4 * of_others
 
 
 def rehearse(

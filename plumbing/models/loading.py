@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from fastpath.positions import max_positions, stated_positions
 from plumbing.chat import templates, tokenizers
 from plumbing.console import UserError, say, say_once, warn
 from plumbing.flags import Count, Fixed, MayChange, Needs, Place, Positive
-from plumbing.models import adapters, families, overlays, probe, quantize, token_rows
+from plumbing.models import adapters, families, overlays, quantize, token_rows
 from plumbing.models.adapters import import_peft
 from plumbing.models.overlays import as_list
 from plumbing.storage import model_names
@@ -273,12 +274,22 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
         lm.score.requires_grad_(True)
 
 
+def _check_room_to_export(lm: Any, name: str) -> None:
+    """Or else that would show only after the last step."""
+    needed = 4 * sum(weight.numel() for weight in lm.parameters() if not weight.is_meta) / 2**30
+    if needed > (there := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30):
+        warn(
+            f"exporting {name} takes {needed:.3g} GiB of the host's memory, and it has {there:.3g}. "
+            "The last checkpoint can be exported on a larger machine, by `python -m plumbing.export`"
+        )
+
+
 def _take_paths(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
+    model.unchecked = dict.fromkeys(["sampler", *["trunk"] * (known is None)], (max_length, args.model))
     if known is not None:
         return model.take(known)
     if torch.cuda.is_available() and args.precision == "auto" and args.dtype == torch.float32:
         warn(f"this GPU has no native bf16, so {args.model} computes in fp32, which takes more time and memory")
-    say(probe.choose_paths(model, max_length, args.model, args.dtype))
 
 
 def load_policy(
@@ -289,7 +300,7 @@ def load_policy(
     frozen: bool = False,
     paths: Paths | None = None,
 ) -> common.Policy:
-    """The starting model on the host, with the fast paths that are exact for it up to `max_length`.
+    """The starting model on the host. Once placed, it takes the fast paths that are exact up to `max_length`.
 
     `paths` are those of a copy that is already loaded, and spare a second check.
     """
@@ -300,6 +311,7 @@ def load_policy(
     _take_paths(policy, args, max_length, paths)
     if frozen:
         return policy.requires_grad_(False)
+    _check_room_to_export(lm, args.model)
     families.rehearse_export(lm, tokenizer, args.model)
     choose_trainable(lm, args)
     stops_on_terminator = templates.stop_ids(tokenizer)[0] in as_list(lm.generation_config.eos_token_id)
@@ -322,7 +334,7 @@ def load_scorer(
     scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain, for_device=True), offset).eval()
     quantize.mark(scorer.lm, args.quantize, args.model)
     _take_paths(scorer, args, max_length, paths)
-    scorer.unconfirmed = {"trunk": args.model}  # even with the paths of a frozen copy, since this one trains
+    _check_room_to_export(scorer.lm, args.model)
     families.rehearse_export(scorer.lm, tokenizer, args.model)
     choose_trainable(scorer.lm, args)
     return scorer

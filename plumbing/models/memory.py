@@ -1,22 +1,24 @@
 """Put a model on its device a block at a time, with the options that trade time for memory."""
 
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import common
-from fastpath import products
+from fastpath import attention, products
 from fastpath.paths import blocks
-from plumbing.flags import MayChange, Positive
+from plumbing import launch
+from plumbing.flags import MayChange, Positive, require
 from plumbing.models import probe, quantize
 
 
@@ -30,15 +32,33 @@ class MemoryArgs:
     """Keep only each block's input, and compute the rest again in the backward pass."""
     cpu_offload: MayChange[bool] = False
     """Keep weights, gradients and Adam's state on the host, and bring each block over when it runs."""
+    shard_over: MayChange[Literal["all", "machine"]] = "all"
+    """With machine, each machine has a whole sharded copy, and only a step's gradient goes between machines."""
     compile: MayChange[bool] = False
     """torch.compile the blocks, the LM head, and the sampler's decode step."""
 
 
+def _machines(args: MemoryArgs) -> int:
+    """That each have a copy of the model."""
+    ranks = dist.get_world_size()
+    sizes = (
+        set(launch.gather(int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))) if args.shard_over == "machine" else {ranks}
+    )
+    require(len(sizes) == 1, "--shard-over machine needs the same number of ranks on every machine")
+    return ranks // sizes.pop()
+
+
+def _mesh(args: MemoryArgs, device: torch.device) -> DeviceMesh:
+    world: Any = dist.group.WORLD
+    if (machines := _machines(args)) == 1:
+        return DeviceMesh.from_group(world, device.type)
+    return init_device_mesh(device.type, (machines, world.size() // machines), mesh_dim_names=("replicate", "shard"))
+
+
 def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """Arguments for `fully_shard`: compute in `dtype`, sum gradients in fp32, and free what was gathered."""
-    world: Any = dist.group.WORLD
     return {
-        "mesh": DeviceMesh.from_group(world, device.type),
+        "mesh": _mesh(args, device),
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if args.cpu_offload else OffloadPolicy(),
         "reshard_after_forward": True,
@@ -62,7 +82,8 @@ def apply_checkpointing(model: nn.Module, args: MemoryArgs) -> None:
     """With --activation-checkpointing. transformers' own switch works only in training mode, which has dropout."""
     if args.activation_checkpointing and any(parameter.requires_grad for parameter in model.parameters()):
         for block in blocks(model):
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+            options = {"use_reentrant": False, "preserve_rng_state": False, "context_fn": attention.same_layout_again}
+            block.forward = functools.partial(checkpoint, block.forward, **options)
 
 
 def _needs_fsdp(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> bool:
@@ -107,7 +128,6 @@ def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: tor
 
     If FSDP has nothing to do, the model is moved and nothing is yielded. Every rank must call this.
     """
-    probe.agree(model)
     _reach_every_expert(model)
     if _needs_fsdp(model, args, dtype):
         for module in (*blocks(model), model):  # frozen blocks too: the root would gather them all at once
@@ -122,9 +142,10 @@ def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: tor
 
 def _settle(model: Any, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> None:
     model.device, model.micro_batch_tokens = device, args.micro_batch_tokens
+    model.is_replicated = isinstance(model, FSDPModule) and _machines(args) > 1
     if not args.compile:
         products.use_in(model)
-    probe.confirm(model, dtype, args.compile)
+    probe.check(model, dtype, args.compile)
 
 
 def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
@@ -136,7 +157,6 @@ def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.
 
 def place_whole(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> None:
     """For a model that only samples or scores: a copy on each device. Every rank must call this."""
-    probe.agree(model)
     apply_compile(model, args)
     _move(model, dtype, device)
     _settle(model, args, dtype, device)

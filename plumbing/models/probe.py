@@ -1,79 +1,55 @@
-"""The start-up check: choose a model's fast paths, by trying each on the run's device at the run's precision.
+"""The start-up check: choose a model's fast paths by trying each, once, on the model as it will run.
 
-It chooses on the weights as they are loaded. It confirms the choice on the model as it will run, after LoRA,
-quantising, compiling and sharding.
+That is on its device and at its precision, after LoRA, quantising, compiling and sharding. Every rank must take part,
+and all come to one choice. From then on `sampler_gap` watches.
 """
 
 import contextlib
 import functools
+import importlib.util
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 import common
-from fastpath import attention, decoding
+from fastpath import attention, decoding, recurrent
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import launch
-from plumbing.console import UserError, warn
-from plumbing.models import adapters, quantize, sampling, trials
+from plumbing.console import UserError, say, warn, warn_once
+from plumbing.models import adapters, sampling, trials
 
-_ATTENTION = {
-    "varlen": "attention by segments (varlen_attn)",
-    "sdpa": "attention by segments (SDPA)",
-    "eager": "attention by segments (the family's own function)",
-    "mask": "attention packed under a dense mask",
-    "rows": "attention on one padded sequence a row",
+_BATCHES = {
+    "varlen": "packed batches with flash attention",
+    "sdpa": "packed batches",
+    "eager": "packed batches with the model's own attention",
+    "rows": "padded batches",
 }
-_HEAD = {"chunks": "head in chunks at the targets", "whole": "head with whole logits"}
 _SAMPLER = {
-    "ragged": "sampler with a ragged KV cache",
-    "even": "sampler with an even KV cache",
-    "padded": "sampler on `generate`",
-    "single": "sampler on `generate`, one prompt at a time",
+    "ragged": "our engine with flash attention",
+    "even": "our engine",
+    "padded": "transformers' `generate`",
+    "single": "transformers' `generate`, one prompt at a time",
 }
+_PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
 _SHORT_WINDOW = 4
+_ATTEMPTS = 3  # rounding can send a token to another expert, but a fault shows every time
 
 
 @contextlib.contextmanager
-def _on_device(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """Lend the model frozen copies of its weights, as it will compute with them.
-
-    Once they fill half of a GPU's free memory, later blocks share an earlier one's. Every layer still runs.
-    """
-    room = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else float("inf")
-    alike: dict[tuple[str, torch.Size], Tensor] = {}
-    with contextlib.ExitStack() as undo:
-        for name, parameter in model.named_parameters():
-            undo.callback(parameter.requires_grad_, parameter.requires_grad)
-            undo.callback(setattr, parameter, "data", parameter.data)
-            kind = (re.sub(r"\d+", "", name, count=1), parameter.shape)
-            if room > 0 or kind not in alike:
-                alike[kind] = parameter.data.to(device, dtype)
-                room -= alike[kind].nbytes
-            parameter.requires_grad_(False).data = alike[kind]
-        for owner in model.modules():
-            for name, buffer in owner.named_buffers(recurse=False):
-                undo.callback(setattr, owner, name, buffer)
-                setattr(owner, name, buffer.to(device))
-        yield
-
-
-@contextlib.contextmanager
-def _short_window(config: Any, max_length: int) -> Iterator[bool]:
-    """If the run can reach the sliding window, shorten it so that a trial does. Yields whether it can."""
+def _short_window(config: Any, max_length: int) -> Iterator[None]:
+    """If the run can reach the sliding window, shorten it so that a trial does."""
     window = getattr(config, "sliding_window", None)
     with contextlib.ExitStack() as undo:
-        if reached := bool(window and window < max_length):
+        if window and window < max_length:
             undo.callback(setattr, config, "sliding_window", window)
             config.sliding_window = _SHORT_WINDOW
-        yield reached
+        yield
 
 
 def _changes_frequencies(config: Any, max_length: int) -> bool:
@@ -94,178 +70,136 @@ def _unknown_window(config: Any, max_length: int) -> str | None:
     return None
 
 
-def _fault(model: WithPaths, paths: Paths, trial: Callable[[Any], None]) -> Exception | None:
+def _fault(model: WithPaths, paths: Paths, trial: Callable[[int], None], is_gathered: bool = False) -> str | None:
     """Switch to `paths`, or return why not."""
     before = model.paths
-    try:
-        model.take(paths)
-        trial(model)
-    except Exception as error:  # a family or a kernel that cannot take our layout fails in a way of its own
-        model.take(before)
-        if isinstance(error, torch.OutOfMemoryError):
+    for attempt in range(_ATTEMPTS):
+        fault = None
+        try:
+            model.take(paths)
+            trial(attempt)
+        except torch.OutOfMemoryError:
             raise
-        return error
-    return None
+        except Exception as error:  # a family or a kernel that cannot take our layout fails in a way of its own
+            is_ours, reason = isinstance(error, trials.Mismatch | NotImplementedError), str(error).strip()
+            reason = f"it raised {type(error).__name__}: " * (not is_ours) + reason.partition("\n")[0][:200]
+            fault = reason, isinstance(error, trials.TooFar)
+            if isinstance(model, FSDPModule) and not is_gathered:
+                model.reset_iter_state()
+        if not (faults := list(filter(None, launch.gather(fault)))):
+            return None
+        if not all(may_be_chance for _, may_be_chance in faults):
+            break
+    model.take(before)
+    return faults[0][0]
 
 
-def _no(path: str, error: Exception) -> str:
-    is_ours = isinstance(error, trials.Mismatch | NotImplementedError)
-    reason = str(error).strip().partition("\n")[0][:200]
-    return f"no {path}, because {reason if is_ours else f'it raised {type(error).__name__}: {reason}'}"
-
-
-def _varlen_obstacle(lm: Any) -> str | None:
+def _varlen_obstacle(lm: Any, dtype: torch.dtype) -> str | None:
     if attention.own_kernel(lm) != "sdpa":
         return "the family's attention has more than the fused kernels compute, such as a soft cap or sinks"
-    return "it needs bf16" if lm.get_input_embeddings().weight.dtype == torch.float32 else None
+    return "it needs bf16" if dtype == torch.float32 else None
 
 
 def _has_varlen(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _choose_attention(model: WithPaths, own: trials.Own, windowed: bool, device: torch.device) -> Iterator[str]:
+def _choose_attention(model: WithPaths, own: trials.Own, dtype: torch.dtype) -> Iterator[str]:
     """Take the fastest that is right, and yield a warning for each that is not."""
     candidates: list[Any] = ["eager" if attention.own_kernel(model.lm) == "eager" else "sdpa"]
     if getattr(model.lm.config.get_text_config(), "index_topk", None):  # too many keys for a trial to show it
         candidates = []
-        yield "no attention by segments, because its indexer picks each query's keys"
-    elif _has_varlen(device) and (obstacle := _varlen_obstacle(model.lm)):
-        yield f"no {_ATTENTION['varlen']}, because {obstacle}"
-    elif _has_varlen(device):
+        yield "no packed batches, because its indexer picks each query's keys"
+    elif _has_varlen(model.device) and (obstacle := _varlen_obstacle(model.lm, dtype)):
+        yield f"no flash attention, because {obstacle}"
+    elif _has_varlen(model.device):
         candidates.insert(0, "varlen")
-    error = None
     for candidate in candidates:
-        if not (error := _fault(model, replace(model.paths, attention=candidate), own.check_attention)):
+        if not (reason := _fault(model, replace(model.paths, attention=candidate), own.check_trunk)):
             return
-        yield _no(_ATTENTION[candidate], error)
-    # A dense mask is for families that segments cannot reach. It has no window, and stops no leak between examples.
-    if windowed or isinstance(error, trials.Mismatch):
-        return
-    if error := _fault(model, replace(model.paths, attention="mask"), own.check_attention):
-        yield _no(_ATTENTION["mask"], error)
+        yield f"no {'flash attention' if candidate == 'varlen' else 'packed batches'}, because {reason}"
 
 
-def _choose_sampler(policy: common.Policy, device: torch.device, trial: Callable[[Any], None]) -> Iterator[str]:
-    policy.take(replace(policy.paths, sampler="single", graph=False))
-    candidates: list[Any] = ["padded"]
-    if policy.paths.attention in attention.KERNELS:
-        candidates = ["ragged"] * (policy.paths.attention == "varlen") + ["even", "padded"]
-    else:
-        yield "no sampler with our KV cache, because that needs attention by segments"
-    for candidate in candidates:
-        if not (error := _fault(policy, replace(policy.paths, sampler=candidate), trial)):
-            break
-        yield _no(_SAMPLER[candidate], error)
-    if not policy.own_cache:
-        return
-    policy.take(replace(policy.paths, cache_width=decoding.cache_width(policy.lm, device)))
-    with_graph = replace(policy.paths, graph=True)
-    if decoding.has_graphs(device) and (error := _fault(policy, with_graph, trial)):
-        yield _no("CUDA graph for the decode step", error)
-
-
-def _refuse_unless_causal(own: trials.Own, name: str, lm: Any) -> None:
+def _refuse_unless_causal(own: trials.Own, name: str, dtype: torch.dtype) -> None:
     try:
         if own.sees_later_tokens():
             raise UserError(f"{name} lets a token see later ones: give a causal LM")
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and lm.get_input_embeddings().weight.dtype != torch.float32:
+        if not isinstance(error, torch.OutOfMemoryError) and dtype != torch.float32:
             raise UserError(f"{name} cannot compute in bf16: add --precision fp32 ({error})") from None
         raise
 
 
-def _choose(model: WithPaths, max_length: int, name: str, device: torch.device) -> Iterator[str]:
-    config = model.lm.config.get_text_config()
-    with _short_window(config, max_length) as windowed:
-        own = trials.Own(model.lm)
-        _refuse_unless_causal(own, f"{name} ({model.lm.config.model_type})", model.lm)
-        is_policy = isinstance(model, common.Policy)
-        if is_policy and (error := _fault(model, Paths(head="chunks"), trials.check_head)):
-            yield _no(f"{_HEAD['chunks']}, and so no packing", error)
-        elif reason := _unknown_window(config, max_length):
-            yield f"no packing, because {reason}"
-        else:
-            yield from _choose_attention(model, own, windowed, device)
-        if isinstance(model, common.Policy) and not _changes_frequencies(config, max_length):
-            yield from _choose_sampler(model, device, trials.check_sampler)
+def _choose(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, compile: bool) -> Iterator[str]:
+    config, own = model.lm.config.get_text_config(), trials.Own(model, dtype)
+    _refuse_unless_causal(own, f"{name} ({model.lm.config.model_type})", dtype)
+    head_trial = functools.partial(trials.check_head, model)
+    if isinstance(model, common.Policy) and (reason := _fault(model, Paths(head="chunks"), head_trial)):
+        yield f"no logits in chunks, and so no packed batches, because {reason}"
+    elif reason := _unknown_window(config, max_length):
+        yield f"no packed batches, because {reason}"
+    else:
+        yield from _choose_attention(model, own, dtype)
+    if compile and not model.packed and (reason := _fault(model, model.paths, own.check_trunk)):
+        raise UserError(f"compiled, {name} is wrong even in padded batches ({reason}): leave out --compile")
 
 
-def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtype | None = None) -> str:
-    """Set `model.paths`, warn of each fast path that is left off, and return a line that names those in use.
-
-    It runs before sharding, with no collective, and leaves the weights as it found them. `dtype` is the precision
-    of computation; by default, that of the weights.
-    """
-    device = launch.device()
-    model.take(Paths())
-    with _on_device(model, dtype or model.lm.get_input_embeddings().weight.dtype, device), torch.no_grad():
-        for slower in _choose(model, max_length, name, device):
-            warn(f"{name} takes a slower path: {slower}")
-    paths, is_policy = model.paths, isinstance(model, common.Policy)
-    model.unconfirmed = {"trunk": name, "sampler": name}
-    parts = [_ATTENTION[paths.attention], "a score head, no sampler"]
-    if is_policy:
-        parts[1:] = [_HEAD[paths.head], _SAMPLER[paths.sampler] + " in a CUDA graph" * paths.graph]
-    is_fast = paths.attention in attention.KERNELS and (model.own_cache or not is_policy)
-    return f"{'fast' if is_fast else 'plain'} path for {name}: {', '.join(parts)}"
+def _missing_kernels(lm: Any) -> list[str]:
+    """The packages that transformers would take a recurrent layer's kernels from."""
+    files = {inspect.getmodule(type(mixer)) for mixer in recurrent.mixers(lm)}
+    wanted = re.findall(r'with_fallback\(\s*"\w+",\s*"(\w+)"', "".join(inspect.getsource(x) for x in files if x))
+    return sorted({_PACKAGES.get(name, name) for name in wanted if importlib.util.find_spec(name) is None})
 
 
-def agree(model: nn.Module) -> None:
-    """Ranks that packed differently would deal a batch differently, and wait for each other for ever.
-
-    Those that sampled differently would round differently, and wait for the slowest. So all take its paths.
-    """
-    if not isinstance(model, WithPaths) or len(set(chosen := launch.gather(model.paths))) == 1:
-        return
-    differed = f"the start-up check differed among the {dist.get_world_size()} ranks"
-    if len({(paths.attention, paths.head) for paths in chosen}) > 1:
-        warn(f"{differed}, so all take the plain path")
-        return model.take(Paths())
-    model.take(max(chosen, key=lambda paths: (list(_SAMPLER).index(paths.sampler), not paths.graph)))
-    warn(f"{differed}, so each takes a slower path: a {_SAMPLER[model.paths.sampler]}")
-
-
-def _is_as_loaded(model: nn.Module, compile: bool) -> bool:
-    return not (compile or isinstance(model, FSDPModule) or adapters.layers_with(model) or quantize.is_applied(model))
-
-
-@torch.no_grad()
-def confirm(model: nn.Module, dtype: torch.dtype, compile: bool) -> None:
-    """Try the trunk and the head again, on the placed model. Every rank must call this."""
-    if not isinstance(model, WithPaths) or not (name := model.unconfirmed.pop("trunk", None)):
-        return
-    if _is_as_loaded(model, compile):
-        return
+def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, compile: bool = False) -> str:
+    """Set the trunk's and the head's, and warn of each fast path that is left off. Returns the start-up line."""
     register_fsdp_forward_method(model, "inside")
-    own = trials.Own(model.lm, model, dtype)
-    with adapters.disturbed(model):
-        while True:
-            try:
-                own.check_trunk(model)
-                if compile and isinstance(model, common.Policy) and model.direct_head:
-                    trials.check_placed_head(model)
-                return
-            except trials.Mismatch as error:
-                if not model.packed:
-                    advice = "leave out --compile" if compile else "try --precision fp32"
-                    raise UserError(f"as it will run, {name} is wrong even unpacked ({error}): {advice}") from None
-                warn(f"{name} takes a slower path as it will run: {_no(_ATTENTION[model.paths.attention], error)}")
-            if model.paths.attention == "varlen":
-                sampler = "even" if model.own_cache else model.paths.sampler
-                model.take(replace(model.paths, attention="sdpa", sampler=sampler))
-            else:
-                model.take(Paths(head=model.paths.head, sampler="padded" if model.own_cache else model.paths.sampler))
+    model.take(Paths())
+    with _short_window(model.lm.config.get_text_config(), max_length), adapters.disturbed(model), torch.no_grad():
+        for slower in _choose(model, max_length, name, dtype, compile):
+            warn(f"{name} takes a slower path: {slower}")
+    if (is_gpu := model.device.type == "cuda") and (missing := _missing_kernels(model.lm)):
+        warn_once(f"{name}'s recurrent layers run slowly without their kernels: pip install {' '.join(missing)}")
+    place, precision = (
+        torch.cuda.get_device_name() if is_gpu else "the CPU",
+        "fp32" if dtype == torch.float32 else "bf16",
+    )
+    logits = ", with all logits" * (isinstance(model, common.Policy) and not model.direct_head)
+    path = "fast" if model.packed else "plain"
+    return f"{path} path for {name}, on {place} in {precision}: {_BATCHES[model.paths.attention]}{logits}"
 
 
-@torch.no_grad()
-def confirm_sampler(policy: common.Policy, compile: bool) -> None:
-    """Before the first rollout, since only a script that samples can gather the policy. Every rank must call this."""
-    if not (name := policy.unconfirmed.pop("sampler", None)) or _is_as_loaded(policy, compile):
-        return
-    trial = functools.partial(trials.check_sampler, compile=compile)
-    with adapters.disturbed(policy), sampling.gathered(policy):
-        if policy.paths.sampler != "single" and _fault(policy, policy.paths, trial):
-            for slower in _choose_sampler(policy, launch.device(), trial):
-                warn(f"{name} takes a slower path as it will run: {slower}")
-    agree(policy)
+def check(model: WithPaths, dtype: torch.dtype, compile: bool = False) -> None:
+    """Once it is placed."""
+    if given := model.unchecked.pop("trunk", None):
+        say(choose_paths(model, *given, dtype, compile))
+
+
+def _samplers(policy: common.Policy, trial: Callable[[int], None]) -> Iterator[str]:
+    fault = functools.partial(_fault, policy, trial=trial, is_gathered=True)
+    kinds: list[Any] = ["ragged"] * (policy.paths.attention == "varlen") + ["even"] * policy.packed + ["padded"]
+    if policy.packed:
+        width, state = decoding.cache_sizes(policy.lm, policy.device)
+        policy.take(replace(policy.paths, cache_width=width, state_bytes=state))
+    for kind in kinds:
+        if not (reason := fault(replace(policy.paths, sampler=kind))):
+            break
+        yield f"no {'batches in `generate`' if kind == 'padded' else 'sampling by ' + _SAMPLER[kind]}, because {reason}"
+    if policy.own_cache and decoding.has_graphs(policy.device) and (reason := fault(replace(policy.paths, graph=True))):
+        yield f"no CUDA graph for the decode step, because {reason}"
+
+
+def choose_sampler(policy: common.Policy, max_length: int, name: str, compile: bool) -> str:
+    config = policy.lm.config.get_text_config()
+    policy.take(replace(policy.paths, sampler="single", graph=False))
+    with _short_window(config, max_length), adapters.disturbed(policy), sampling.gathered(policy), torch.no_grad():
+        trial = functools.partial(trials.check_sampler, policy, compile)
+        for slower in () if _changes_frequencies(config, max_length) else _samplers(policy, trial):
+            warn(f"{name} takes a slower path: {slower}")
+    return f"{name} samples with {_SAMPLER[policy.paths.sampler]}" + ", in a CUDA graph" * policy.paths.graph
+
+
+def check_sampler(policy: common.Policy, compile: bool = False) -> None:
+    """Before the first rollout, since only a script that samples can gather the policy."""
+    if given := policy.unchecked.pop("sampler", None):
+        say(choose_sampler(policy, *given, compile))

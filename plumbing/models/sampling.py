@@ -114,7 +114,8 @@ def _bytes(policy: common.Policy) -> tuple[int, int]:
         head_size = vars(config).get("head_dim") or config.hidden_size // heads
         width = 2 * config.num_hidden_layers * (vars(config).get("num_key_value_heads") or heads) * head_size
     pools = 3 if policy.paths.graph else 1  # the allocator has one for each of two streams, and one for the graphs
-    return width * embeddings.element_size(), pools * 20 * len(embeddings)
+    state = policy.paths.state_bytes * 3 // 2  # with the copies that one layer makes of its part
+    return max(1, width * embeddings.element_size()), pools * 20 * len(embeddings) + state
 
 
 def _capacity(policy: common.Policy, lengths: np.ndarray, limits: np.ndarray, budget: int) -> Capacity:
@@ -138,7 +139,10 @@ class _Engine(decoding.Engine):
                 if capacity.slots == capacity.longest and capacity.places == 1:
                     raise
             slots, places = max(capacity.slots // 2, capacity.longest), max(capacity.places // 2, 1)
-            self.start_afresh(replace(capacity, slots=slots, places=places), max(self.prefill_tokens // 2, 1))
+            self.start_afresh(
+                replace(capacity, slots=slots, places=places, states=capacity.states and places),
+                max(self.prefill_tokens // 2, 1),
+            )
             torch.cuda.empty_cache()  # a recording cannot reclaim the old cache's memory by itself
             warn_from_any_rank(
                 f"out of memory: trying again with a cache of {slots} tokens, which gives the same result. "
@@ -166,6 +170,7 @@ def sampler(
         size = budget(cache_gib, device)
         if policy.own_cache:
             capacity = capacity or _capacity(policy, lengths, limits, size)
+            capacity = replace(capacity, states=capacity.places * bool(policy.paths.state_bytes))
             engine = _Engine(lm, policy.paths, draws, capacity, prefill_tokens, compile)
             with contextlib.closing(engine):
                 yield engine

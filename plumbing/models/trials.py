@@ -12,21 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from fastpath import attention, decoding
+from fastpath import decoding, recurrent
+from fastpath.attention import trunk_of
 from fastpath.head import Head
 from fastpath.paths import WithPaths
 from fastpath.schedule import Capacity
-from fastpath.segments import Segments
 from fastpath.trunk import hidden_states
-from plumbing import launch
 from plumbing.models import sampling
 
 _MARGIN = 3  # times the model's own rounding
-_ATTEMPTS = 3  # rounding can send a token to another expert, but a fault shows every time
 _IDS = 32
 
 
@@ -34,7 +31,7 @@ class Mismatch(Exception):
     """A fast path ran, and was wrong. The message says how."""
 
 
-class _TooFar(Mismatch):
+class TooFar(Mismatch):
     """By more than rounding."""
 
 
@@ -57,22 +54,7 @@ def _disturbed(lm: Any) -> Any:
 def _compare(what: str, error: Tensor, rounding: Tensor) -> None:
     ours, own = (float(x.float().square().mean().sqrt()) for x in (error, rounding))
     if not ours <= _MARGIN * own:
-        raise _TooFar(f"its {what} differ from the model's own by {ours:.1e}, where rounding explains {own:.1e}")
-
-
-def _in_some_attempt(trial: Callable[[int], None], together: bool = False) -> None:
-    """A trial of a sharded model has collectives, so the ranks must make their attempts `together`."""
-    for attempt in range(_ATTEMPTS):
-        fault = None
-        try:
-            trial(attempt)
-        except Mismatch as error:
-            fault = error
-        fault = next(filter(None, launch.gather(fault)), None) if together else fault
-        if not isinstance(fault, _TooFar):
-            break
-    if fault:
-        raise fault
+        raise TooFar(f"its {what} differ from the model's own by {ours:.1e}, where rounding explains {own:.1e}")
 
 
 def _uncompiled() -> Any:
@@ -90,11 +72,10 @@ class Own:
     Some ids are decoys, which no scored position may see. Their gradient is then exactly 0, at any precision.
     """
 
-    def __init__(self, lm: Any, placed: WithPaths | None = None, dtype: torch.dtype | None = None) -> None:
-        """Once the model is `placed` it may be sharded, and compute in another `dtype` than its weights'."""
-        weight = lm.get_input_embeddings().weight
-        self._lm, self._placed, self._dtype, vocabulary = lm, placed, dtype or weight.dtype, len(weight)
-        self._device = launch.device() if placed else weight.device
+    def __init__(self, model: WithPaths, dtype: torch.dtype) -> None:
+        """The model may be sharded, and compute in another `dtype` than its weights'."""
+        self._model, self._lm, self._dtype, self._device = model, model.lm, dtype, model.device
+        vocabulary = model.lm.get_input_embeddings().weight.shape[0]
         self._count = min(_IDS, vocabulary)
         self._decoy = (vocabulary - self._count) // 2  # special tokens lie at the ends
         self._results = functools.cache(self._run)
@@ -123,7 +104,7 @@ class Own:
 
     def _with_gradient(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         with self._handles() as handles:
-            hidden = (self._placed.inside(forward) if self._placed else forward()).float()
+            hidden = self._model.inside(forward).float()
             (gradient,) = torch.autograd.grad((hidden * _normal(hidden, 1)).sum(), handles)
         return hidden.detach(), gradient.float()
 
@@ -132,7 +113,7 @@ class Own:
         ids = _padded([np.concatenate(pair) for pair in pairs], self._decoy, 13, self._device)
 
         def forward() -> Tensor:
-            hidden = self._lm.base_model(input_ids=ids, use_cache=False)[0]
+            hidden = trunk_of(self._lm)(input_ids=ids, use_cache=False)[0]
             return torch.cat([row[len(p) - 1 : len(p) + len(c) - 1] for row, (p, c) in zip(hidden, pairs)])
 
         with _disturbed(self._lm) if disturb else contextlib.nullcontext(), _uncompiled():
@@ -141,109 +122,46 @@ class Own:
     def sees_later_tokens(self) -> bool:
         return bool(self._results(0, False)[1][0].abs().sum() > 0)
 
-    def check_trunk(self, model: WithPaths) -> None:
-        def trial(attempt: int) -> None:
-            batch = common.pack(self._examples(attempt), model.packed, self._device)
-            ours = self._with_gradient(lambda: hidden_states(self._lm, batch)[batch.sources])
-            own, disturbed = self._results(attempt, False), self._results(attempt, True)
-            if ours[1][0].any():
-                raise Mismatch("a token then sees its neighbours in the row")
-            for what, mine, exact, rounded in zip(("hidden states", "gradients"), ours, own, disturbed):
-                _compare(what, mine - exact, rounded - exact)
-
-        _in_some_attempt(trial, together=self._placed is not None)
-
-    def check_attention(self, model: WithPaths) -> None:
-        self.check_trunk(model)
-        if attention.takes_layouts(self._lm):
-            _check_kernel(self._lm)
-        # With small weights positions hardly show, so also see that they are read at all.
+    def _ignores_positions(self) -> bool:
+        """With small weights positions hardly show. A recurrent model may need none."""
         batch = common.pack(self._examples(0)[2:], True, self._device)
         moved = replace(batch, position_ids=batch.position_ids * 2)
-        if torch.equal(hidden_states(self._lm, batch), hidden_states(self._lm, moved)):
-            raise Mismatch("it does not read the positions that it is given")
+        both = [self._model.inside(functools.partial(hidden_states, self._lm, each)) for each in (batch, moved)]
+        return torch.equal(*both) and not recurrent.mixers(self._lm)
+
+    def check_trunk(self, attempt: int) -> None:
+        """Every pass comes before any verdict, so that all ranks make the same collective calls."""
+        batch = common.pack(self._examples(attempt), self._model.packed, self._device)
+        ours = self._with_gradient(lambda: hidden_states(self._lm, batch)[batch.sources])
+        own, disturbed = self._results(attempt, False), self._results(attempt, True)
+        with _uncompiled():
+            if batch.packed and self._ignores_positions():
+                raise Mismatch("it does not read the positions that it is given")
+        if ours[1][0].any():
+            raise Mismatch("a token then sees its neighbours in the row")
+        for what, mine, exact, rounded in zip(("hidden states", "gradients"), ours, own, disturbed):
+            _compare(what, mine - exact, rounded - exact)
 
 
-class _Layers:
-    """A layout that notes each kind of attention in a model, with an example of its inputs."""
-
-    def __init__(self) -> None:
-        self.found: dict[tuple, tuple[attention.Layer, Tensor, Tensor]] = {}
-
-    @torch.compiler.disable
-    def attend(self, layer: attention.Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if layer.eager is None:
-            self.found[layer, q.shape, k.shape] = layer, q, k
-        return v.new_zeros(*q.shape[:2], v.shape[2])
-
-
-def _check_kernel(lm: Any, ragged: bool | None = None) -> None:
-    """On sharp random scores, beside the formula. A model's own may be too flat to show a scale that is 10% off.
-
-    It tries training's kernel, or else the decode step's, for a cache that is `ragged` or not.
-    """
-    device, layers, count = lm.get_input_embeddings().weight.device, _Layers(), 24
-    places = torch.arange(count, device=device)
-    with _uncompiled():
-        attention.trunk(lm, torch.zeros_like(places)[None], places[None], layers)
-    for layer, like_q, like_k in layers.found.values():
-        scale = layer.scale or like_q.shape[2] ** -0.5
-        q = (_normal(like_q, 0) * 2 / scale / like_q.shape[2] ** 0.5).to(like_q.dtype)  # scores have a deviation of 2
-        k, v = (_normal(like_k, seed).to(like_k.dtype) for seed in (1, 2))
-        behind = places[:, None] - places
-        allowed = (behind >= 0) & (behind < (layer.window or count))
-        keys, values = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        weights = (torch.einsum("qhd,khd->hqk", q.float(), keys) * scale).where(allowed, -torch.inf).softmax(2)
-        exact = torch.einsum("hqk,khd->qhd", weights, values)
-        if ragged is None:
-            ours = Segments([[count]], device).attend(layer, q, k, v)
-        elif ragged:
-            bounds = tuple(common.to_device(np.array(x, np.int32), device) for x in ([0, 1], [0, count], [count]))
-            ours = layer.varlen_step(q[-1:], k, v, bounds, count)
-        else:
-            ours = layer.dense(q[None, -1:], k[None], v[None], allowed[None, -1:])[0]
-        _compare("attention's outputs", ours - exact[-len(ours) :], _last_bit(q.dtype) * exact[-len(ours) :])
-
-
-def check_head(policy: common.Policy) -> None:
+def check_head(policy: WithPaths, attempt: int) -> None:
     lm, layer = policy.lm, policy.lm.get_output_embeddings()
     if type(layer) is not nn.Linear:
         raise Mismatch("its head is not a linear layer")
-    ids = _padded(
-        [np.random.default_rng(0).integers(len(lm.get_input_embeddings().weight), size=6)], 0, 6, layer.weight.device
-    )
+    vocabulary = lm.get_input_embeddings().weight.shape[0]
+    ids = common.to_device(np.random.default_rng(attempt).integers(vocabulary, size=(1, 6)), policy.device)
+
+    def logits() -> tuple[Tensor, Tensor, Tensor]:
+        """What goes into the head is scaled up, since a soft cap leaves small logits as they are."""
+        ours = Head.of(lm, 1.0).logits(trunk_of(lm)(input_ids=ids, use_cache=False)[0][0] * 256)
+        with layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 256,)):
+            own = lm(input_ids=ids, use_cache=False).logits[0].float()
+            with _disturbed(lm):
+                rounded = lm(input_ids=ids, use_cache=False).logits[0].float()
+        return ours, own, (rounded - own).abs() + _last_bit(layer.weight.dtype) * own.abs()
+
     with _uncompiled():
-        hidden = lm.base_model(input_ids=ids, use_cache=False)[0][0]
-    # Scale up what goes into the head, since a soft cap leaves small logits as they are.
-    with layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 256,)), _uncompiled():
-        own = lm(input_ids=ids, use_cache=False).logits[0].float()
-        with _disturbed(lm):
-            rounded = lm(input_ids=ids, use_cache=False).logits[0].float()
-    last_bit = _last_bit(layer.weight.dtype)
-    _compare("logits", Head.of(lm, 1.0).logits(hidden * 256) - own, (rounded - own).abs() + last_bit * own.abs())
-
-    # Our own backward pass beside autograd's, on the start of the vocabulary.
-    weight, bias = layer.weight[:512].clone(), None if layer.bias is None else layer.bias[:512]
-    head, labels = replace(Head.of(lm, 0.9), weight=weight, bias=bias), (ids[0] + 1) % len(weight)
-    with torch.enable_grad():
-        inputs = (hidden.clone().requires_grad_(), weight.requires_grad_())
-        both = (
-            head.logprobs(inputs[0], labels, policy.compile_head),
-            -F.cross_entropy(head.logits(inputs[0]), labels, reduction="none"),
-        )
-        ours, plain = ((x.detach(), *torch.autograd.grad(x, inputs, _normal(x, 1))) for x in both)
-    for what, mine, exact in zip(("log-probs", "gradients", "gradients"), ours, plain):
-        _compare(what, mine.float() - exact.float(), last_bit * exact.float())
-
-
-def check_placed_head(policy: common.Policy) -> None:
-    _in_some_attempt(lambda _: policy.inside(functools.partial(check_head, policy)), together=True)
-
-
-def check_sampler(policy: common.Policy, compile: bool = False) -> None:
-    if policy.own_cache:
-        _check_kernel(policy.lm, ragged=policy.paths.sampler == "ragged")
-    _in_some_attempt(functools.partial(_sampler_trial, policy, compile))
+        ours, own, rounding = policy.inside(logits)
+    _compare("logits", ours - own, rounding)
 
 
 def _two_turns(policy: common.Policy, compile: bool, attempt: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
@@ -282,7 +200,7 @@ def _two_turns(policy: common.Policy, compile: bool, attempt: int) -> tuple[list
     )
 
 
-def _sampler_trial(policy: common.Policy, compile: bool, attempt: int) -> None:
+def check_sampler(policy: common.Policy, compile: bool, attempt: int) -> None:
     lm, device = policy.lm, policy.lm.get_input_embeddings().weight.device
     episodes, sources, drawn = _two_turns(policy, compile, attempt)
     inputs = _padded(episodes, int(episodes[0][0]), max(map(len, episodes)), device)

@@ -11,9 +11,9 @@ from fastpath.paths import Paths
 from fastpath.positions import max_positions
 from plumbing import models
 from plumbing.chat import tokenizers
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, warn
 from plumbing.launch import user_code
-from plumbing.models import probe, quantize
+from plumbing.models import quantize
 from plumbing.rewards import reading, shared_base
 from plumbing.rewards.classifiers import Classifier, longest_text
 from plumbing.rewards.reading import Input
@@ -149,7 +149,7 @@ def with_model(reward: Reward, dtype: torch.dtype, trust_remote_code: bool, bits
         warn(fault)  # a reward decodes nothing, so it may yet be right
     model = Classifier(lm, _find_label(lm.config, name, label), reads_last_token=mean is not None)
     if mean is not None:
-        say(probe.choose_paths(model, longest_text(lm, tokenizer), name, dtype))
+        model.unchecked["trunk"] = longest_text(lm, tokenizer), name
     adds_eos = mean is None and reward.input == "auto" and reading.was_trained_with_eos(name)
     if reward.input == "joined-eos" and tokenizer.eos_token is None:
         raise UserError(f"--reward-inputs joined-eos: {name} has no EOS token; use joined")

@@ -158,7 +158,7 @@ def generate(
     if code.schemas and "tools" not in template_options(records[0]):
         raise UserError("the prompts lack the tools: this script must read them with `sampler.load_prompts`")
     if episode.sampler != "vllm":
-        probe.confirm_sampler(policy, compile)
+        probe.check_sampler(policy, compile)
     writer, judges = (
         writer_for(tokenizer, models.stop_ids(policy.lm, tokenizer), episode),
         environments.with_own_reward(judges, episode),

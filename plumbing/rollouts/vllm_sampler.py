@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import gc
+import hashlib
 import importlib.util
 import itertools
 import os
@@ -13,6 +14,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,12 +46,15 @@ def check(ranks: int, weights: models.ModelArgs | None) -> None:
     if weights and weights.quantize:
         raise UserError("--sampler vllm would hold a copy of the weights that is not quantised: leave out --quantize")
     if importlib.util.find_spec("vllm") is None:
-        raise UserError('--sampler vllm needs vLLM: pip install "vllm>=0.32,<0.34"')
+        raise UserError("--sampler vllm needs vLLM: pip install vllm==0.32.0")
 
 
 def _describe(error: BaseException, what: str) -> str:
     reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
-    advice = "If memory is short, lower --cache-gib. VLLM_LOGGING_LEVEL=INFO shows its log"
+    change = (
+        "Lower --cache-gib" if "out of memory" in reason.lower() else "If its cache is too small, raise --cache-gib"
+    )
+    advice = f"{change}. VLLM_LOGGING_LEVEL=INFO shows its log"
     return f"vLLM failed {what} on rank {dist.get_rank()} ({reason}). {advice}"
 
 
@@ -100,12 +105,23 @@ def _forget_expert_kernels(model: torch.nn.Module) -> None:
 def _cache_bytes(policy: common.Policy, dtype: torch.dtype, ranks: int, cache_gib: float | None) -> int:
     """vLLM sizes its cache once. So what is free must leave out its own weights, and Adam's state, which may follow."""
     own = sum(weight.numel() for weight in policy.lm.parameters()) * dtype.itemsize // ranks
-    adam = 8 * getattr(policy, "optimised_on_the_gpu", 0) // dist.get_world_size()
+    adam = getattr(policy, "adam_bytes_to_come", 0)
     return min(launch.gather(sampling.budget(cache_gib, launch.device(), reserved=own + adam)))
 
 
+def _folder_for(config: Any) -> str:
+    """The same for the same config, since vLLM's cache of compiled code goes by it."""
+    text, cache = config.to_json_string(), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "plain-rlhf" / "vllm" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as own:  # other ranks write it too
+        config.save_pretrained(own)
+        Path(own, "config.json").replace(folder / "config.json")
+    return str(folder)
+
+
 class _Engine:
-    def __init__(self, policy: common.Policy, ranks: int, cache_gib: float | None) -> None:
+    def __init__(self, policy: common.Policy, ranks: int, cache_gib: float | None, episodes: int) -> None:
         args, self.max_length = vars(policy)["loaded_with"]
         check(ranks, args)
         is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == dist.get_world_size()
@@ -124,18 +140,16 @@ class _Engine:
         say(f"starting vLLM, with {cache / 2**30:.3g} GiB of cache on each rank")
         if not (on_gpu or on_cpu["enable_prefix_caching"]):
             say("on a CPU this model gets no prefix cache, so vLLM computes each turn's whole context")
-        with (
-            _on_all_ranks("to start"),
-            tempfile.TemporaryDirectory() as folder,
-            warnings.catch_warnings(action="ignore"),
-        ):
+        # A hybrid needs a block of state for each, or vLLM will not start.
+        most = max(*launch.gather(episodes), -(-getattr(policy, "batch_size", 1) // dist.get_world_size()))
+        with _on_all_ranks("to start"), warnings.catch_warnings(action="ignore"):
             import vllm.distributed
 
             if not _engines:  # a mixture of experts needs other groups than the model before it had
                 vllm.distributed.destroy_model_parallel()
-            config.save_pretrained(folder)
             self.llm = vllm.LLM(
-                folder,
+                _folder_for(config),
+                max_num_seqs=min(most * ranks, 1024),
                 load_format="dummy",  # so a weight that we failed to send is wrong, and the trial shows it
                 skip_tokenizer_init=True,
                 generation_config="vllm",  # nothing of the checkpoint's
@@ -328,8 +342,8 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         self._new, self._is_done = {}, True
         while not self._all_are_done and (kind is None or issubclass(kind, Exception)):
             self.step()
-        if not self._fault:
-            self._engine.llm.llm_engine.abort_request(list(self._open))
+        for name in () if self._fault else self._open:
+            self._engine.llm.llm_engine.abort_request([name])
 
 
 @contextlib.contextmanager
@@ -338,7 +352,7 @@ def sampler(
 ) -> Iterator[Sampler]:
     """For so many `episodes`. `prompt` is any, for the trial at start-up. Every rank must call this."""
     if (engine := _engines.get(policy)) is None:
-        engine = _engines[policy] = _Engine(policy, ranks, cache_gib)
+        engine = _engines[policy] = _Engine(policy, ranks, cache_gib, episodes)
         engine.prove(policy, prompt, draws.temperature or 1.0)
     if engine.trains:
         engine.load(policy)

@@ -207,7 +207,7 @@ class Run(contextlib.ExitStack):
             if (is_out_of_memory or isinstance(error, user_code.Failure)) and (step := self._save_what_is_done()):
                 what = f"Step {step} is saved" + ", without its evaluation" * (step == self.step)
                 if is_out_of_memory:
-                    raise UserError(f"{ending.OUT_OF_MEMORY} {what}.")
+                    raise UserError(f"{ending.out_of_memory(error)} {what}.")
                 raise user_code.Failure(f"{error}. {what}: the same command resumes from it.")
         finally:
             super().__exit__(kind, error, traceback)
@@ -252,6 +252,8 @@ class Run(contextlib.ExitStack):
         files = provenance.files_of(sys.modules[type(self._flags).__module__])
         launch.on_rank_zero(provenance.record, out, files, self._settings, 0 if self.is_new else done)
         self._follow(state)
+        for model in state.models.values() if any(each.state for each in state.optimizers) else ():
+            vars(model)["adam_bytes_to_come"] = 0
         lacks_evaluation = last and len(self._held_out) and not any(name.startswith("eval/") for name in last[0])
         self._owes_evaluation = bool(done and lacks_evaluation and self._is_due(done, self._args.eval_every))
         self._first_step = done + 1

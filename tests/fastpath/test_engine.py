@@ -15,7 +15,7 @@ from plumbing.models import sampling
 
 
 def new_row(number, length, limit):
-    return Row(number, b"", np.zeros(length + limit), np.zeros(0), length, length, length, np.zeros(0))
+    return Row(number, b"", np.zeros(length + limit), np.zeros(0), length, length, length, np.zeros(0), length + limit)
 
 
 @pytest.mark.parametrize("ragged", [False, True])
@@ -87,7 +87,11 @@ def plain_turn(lm, context, uniforms, stops):
         *[("llama", False, seed) for seed in range(3)],
         ("gemma3_text", False, 3),
         ("llama", True, 4),
-        *(pytest.param(family, True, 5, marks=pytest.mark.thorough) for family in ("gpt2", "mistral", "gemma2")),
+        *[(family, False, 6) for family in ("lfm2", "qwen3_5_text", "nemotron_h")],
+        *(
+            pytest.param(family, True, 5, marks=pytest.mark.thorough)
+            for family in ("gpt2", "mistral", "gemma2", "qwen3_5_text")
+        ),
     ],
 )
 @torch.no_grad()

@@ -17,11 +17,11 @@ from transformers import Conv1D
 import common
 from benchmarks.memory import LiveBytes
 from benchmarks.one_turn import sample_once
-from fastpath import dealing, drawing, masked, products, segments
+from fastpath import dealing, drawing, products, segments
 from plumbing import console, launch
 from plumbing.models import sampling
 
-OTHER_ATTENTION = {"gpt_oss": "eager", "gemma2": "eager", "xglm": "mask"}
+OTHER_ATTENTION = {"gpt_oss": "eager", "gemma2": "eager", "xglm": "rows"}
 
 
 @pytest.mark.parametrize("family", ODD_FAMILIES)
@@ -29,7 +29,7 @@ def test_odd_families_pack_and_are_exact(family, tmp_path):
     folder = make_model(tmp_path, family)
     policy, lm = load(folder), load_lm(folder)
     assert policy.paths.attention == OTHER_ATTENTION.get(family, "sdpa")
-    assert policy.paths.sampler == ("padded" if policy.paths.attention == "mask" else "even")
+    assert policy.paths.sampler == ("padded" if policy.paths.attention == "rows" else "even")
     assert_matches_own_forward(policy, lm)
     assert_samples_are_own(policy, lm)
 
@@ -60,15 +60,14 @@ def test_the_cuda_branch_gives_the_same_run_on_two_ranks(script, changes, flags,
     said, _ = two_ranks.call(
         run_as_gpu, script, flags(script, tmp_path / "two", activation_checkpointing=True, **changes)
     )
-    assert "slower path" not in said and "ragged KV cache in a CUDA graph" in said
+    assert "slower path" not in said and "engine with flash attention, in a CUDA graph" in said
     assert_same_run(tmp_path / "two", run(script, **flags(script, tmp_path / "one", **changes)))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "xglm"])
-def test_texts_longer_than_a_tile_or_a_folded_row_are_exact(family, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "lfm2"])
+def test_texts_longer_than_a_tile_are_exact(family, tmp_path, monkeypatch):
     monkeypatch.setattr(segments, "_TILE_QUERIES", 16)
     monkeypatch.setattr(segments, "_KEPT_KEYS", 40)
-    monkeypatch.setattr(masked, "_NARROWEST", 8)
     rng, folder = np.random.default_rng(0), make_model(tmp_path, family)
     lengths = [(150, 9, 30, 170), (3, 140), (2, 1, 1), (20, 5, 0, 7), (9, 9), (90, 100, 1)]
     examples = [

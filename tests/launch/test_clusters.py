@@ -126,10 +126,10 @@ def test_two_agents_resume_after_a_worker_is_killed_under_one(flags, tmp_path):
     (tmp_path / "uneven.py").write_text(UNEVEN)
     settings, port, agents = flags("dpo", tmp_path / "two", save_every=1), free_port(), []
     with two_machines() as machines:
-        for number, (prefix, address, interface) in enumerate(machines):
+        for number, (prefix, address, _) in enumerate(machines):
             launcher = f"--nnodes 2 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint {machines[0][1]}:{port}"
             launcher += f" --local-addr {address} --rdzv-conf is_host={int(number == 0)}"
-            own = dict(prefix=prefix, GLOO_SOCKET_IFNAME=interface, MACHINE=str(number))
+            own = dict(prefix=prefix, GLOO_SOCKET_IFNAME=None, MACHINE=str(number))
             agents.append(torchrun(*launcher.split(), tmp_path / "uneven.py", *argv(settings), **own))
         output = "".join(map(finish, agents))
     assert [agent.returncode for agent in agents] == [0, 0] and "resuming after step 1" in output, output

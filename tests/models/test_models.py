@@ -26,7 +26,7 @@ from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import memory
 
-PLAIN = {"bloom", "lfm2", "mpt", "mamba"}
+PLAIN = {"bloom", "mpt"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -116,7 +116,7 @@ def test_the_packer_gives_each_target_once_within_the_budget(seed, monkeypatch):
         batches = list(common.micro_batches([model], examples))
         counts.add(len(batches))
         for batch in batches:
-            assert (batch.prompt_starts >= 0).sum() <= budget or len(batch.examples) == 1
+            assert sum(map(sum, batch.lengths)) <= budget or len(batch.examples) == 1
             ids, positions = batch.input_ids.flatten(), batch.position_ids.flatten()
             owners, ends = batch.examples[batch.sequences // sides], positions[batch.ends[batch.sequences]]
             facts = torch.stack([owners, batch.labels, ids[batch.sources], positions[batch.sources], ends], 1)

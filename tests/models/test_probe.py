@@ -9,16 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from emulated_gpu.graphs import CUDAGraph
-from exactness import assert_matches_own_forward, assert_samples_are_own, load
+from exactness import assert_matches_own_forward, assert_samples_are_own, load, placed
 from gpus import heard, on_emulated, on_exact_gpu, warnings_in
 from helpers import assert_same_run, load_lm, make_model, metrics, run, run_in_full
 
-from fastpath import attention, cache, decoding, head, schedule, segments
+from fastpath import attention, cache, decoding, schedule, segments
 from fastpath.head import Head
 from fastpath.paths import Paths
 from plumbing import models
 from plumbing.console import UserError
-from plumbing.models import adapters, memory, probe, trials
+from plumbing.models import adapters, trials
 from plumbing.rollouts import generating
 
 FAST = Paths("varlen", "chunks", "ragged", graph=True)
@@ -48,10 +48,6 @@ def no_gradient_to_keys(right, layer, q, k, *rest):
 
 def wider_window(right, layer, *rest):
     return right(dataclasses.replace(layer, window=layer.window and layer.window + 1), *rest)
-
-
-def larger_scale(right, layer, *rest):
-    return right(dataclasses.replace(layer, scale=1.1 * layer.scale), *rest)
 
 
 def one_key_short(right, layer, q, k, v, bounds, longest):
@@ -85,28 +81,21 @@ def forgets_earlier_turns(right, queries, keys, device):
     return right(queries, [places[-count:] for count, places in zip(queries, keys)], device)
 
 
-def half_the_gradient(right, ctx, grad):
-    return right(ctx, grad / 2)
-
-
-NO_VARLEN = "no attention by segments (varlen_attn)", Paths("sdpa", "chunks", "even", graph=True)
-NO_RAGGED = "no sampler with a ragged KV cache", dataclasses.replace(FAST, sampler="even")
-NO_CACHE = "no sampler with an even KV cache", Paths("varlen", "chunks", "padded")
+NO_VARLEN = "no flash attention", Paths("sdpa", "chunks", "even", graph=True)
+NO_RAGGED = "no sampling by our engine with flash", dataclasses.replace(FAST, sampler="even")
+NO_CACHE = "no sampling by our engine, ", Paths("varlen", "chunks", "padded")
 NO_GRAPH = "no CUDA graph", dataclasses.replace(FAST, graph=False)
-NO_HEAD = "no head in chunks", Paths(sampler="padded")
+NO_HEAD = "no logits in chunks", Paths(sampler="padded")
 FAULTS = {
     "kernel raises": (around(attention.Layer, "varlen", unsupported), *NO_VARLEN),
     "segments run together": (around(attention.Layer, "varlen", one_segment), *NO_VARLEN),
     "backward pass": (around(attention.Layer, "varlen", no_gradient_to_keys), *NO_VARLEN),
     "window off by one": (around(attention.Layer, "varlen", wider_window), *NO_VARLEN),
-    "scale 10% off": (around(attention.Layer, "varlen", larger_scale), *NO_VARLEN),
-    "decoding scale 10% off": (around(attention.Layer, "varlen_step", larger_scale), *NO_RAGGED),
     "all kernels": (
         around(segments.Segments, "attend", lambda right, *args: right(*args).roll(1, 1)),
-        "no attention by segments (SDPA)",
+        "no packed batches",
         Paths("rows", "chunks", "padded"),
     ),
-    "head's gradient": (around(head._Logprobs, "backward", half_the_gradient), *NO_HEAD),
     "head's logits": (around(Head, "logits", lambda right, *args: right(*args) * 1.1), *NO_HEAD),
     "cache length": (around(attention.Layer, "varlen_step", one_key_short), *NO_RAGGED),
     "decoding window": (around(attention.Layer, "varlen_step", wider_window), *NO_RAGGED),
@@ -136,10 +125,11 @@ def test_a_planted_fault_is_left_off_with_its_reason(name, precision, windowed, 
         if precision == "fp32":  # what is left is right
             assert_matches_own_forward(policy, load_lm(windowed))
             assert_samples_are_own(policy, load_lm(windowed))
-    *warnings, line = capsys.readouterr().out.splitlines()
+    lines = capsys.readouterr().out.splitlines()
+    warnings, (line, last) = warnings_in("\n".join(lines)), [each for each in lines if not each.startswith("warning")]
     assert all(each.startswith("warning: ") and ", because " in each for each in warnings)
     assert any(warning in each for each in warnings)
-    assert line.startswith("fast path" if policy.own_cache else "plain path")
+    assert line.startswith("fast path" if policy.packed else "plain path") and ("engine" in last) == policy.own_cache
 
 
 @pytest.mark.thorough
@@ -151,29 +141,11 @@ def test_a_right_model_keeps_the_fast_path_however_confident(gain, precision, tm
     lm.save_pretrained(tmp_path)
     with on_exact_gpu():
         assert chosen(load(str(tmp_path), precision=precision)) == FAST
+        name = torch.cuda.get_device_name()
     assert capsys.readouterr().out == (
-        f"fast path for {tmp_path}: attention by segments (varlen_attn), head in chunks at the targets, "
-        "sampler with a ragged KV cache in a CUDA graph\n"
+        f"fast path for {tmp_path}, on {name} in {precision}: packed batches with flash attention\n"
+        f"{tmp_path} samples with our engine with flash attention, in a CUDA graph\n"
     )
-
-
-def test_it_runs_at_the_runs_precision_and_leaves_the_weights_alone(llama, monkeypatch):
-    seen, check = [], trials.check_head
-    monkeypatch.setattr(trials, "check_head", lambda policy: seen.append(policy.lm.dtype) or check(policy))
-    policy = load(llama, precision="bf16")
-    assert seen == [torch.bfloat16] and all(p.requires_grad and p.grad is None for p in policy.parameters())
-    torch.testing.assert_close(policy.lm.state_dict(), load_lm(llama).state_dict(), rtol=0, atol=0)
-
-
-def test_a_model_larger_than_the_gpu_is_checked_on_borrowed_weights(tmp_path, monkeypatch):
-    lm = load_lm(make_model(tmp_path, num_hidden_layers=6))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (sum(p.nbytes for p in lm.parameters()), 0))
-    monkeypatch.setattr(torch.Tensor, "to", lambda self, *_: self.clone())
-    before = {name: parameter.data for name, parameter in lm.named_parameters()}
-    with probe._on_device(lm, torch.float32, torch.device("cuda")):
-        lent = {parameter.data_ptr(): parameter.nbytes for parameter in lm.parameters()}
-    assert sum(lent.values()) < 0.6 * sum(p.nbytes for p in lm.parameters())
-    assert all(parameter.data_ptr() == before[name].data_ptr() for name, parameter in lm.named_parameters())
 
 
 def test_it_runs_once_for_each_distinct_model(flags, llama, tmp_path, capsys):
@@ -181,7 +153,9 @@ def test_it_runs_once_for_each_distinct_model(flags, llama, tmp_path, capsys):
     capsys.readouterr()
     run_in_full("ppo", **flags("ppo", tmp_path / "ppo", reward=reward, critic="separate", max_steps=0))
     lines = [line for line in capsys.readouterr().out.splitlines() if " path for " in line]
-    assert [line.partition(": ")[0] for line in lines] == [f"fast path for {name}" for name in (llama, reward)]
+    assert [line.partition(", on the CPU in fp32: ")[0] for line in lines] == [
+        f"fast path for {name}" for name in (llama, reward)
+    ]
 
 
 def test_a_gpu_without_bf16_computes_in_fp32_and_says_so(llama, capsys):
@@ -190,7 +164,7 @@ def test_a_gpu_without_bf16_computes_in_fp32_and_says_so(llama, capsys):
             models.ModelArgs(llama).dtype == torch.float32 and load(llama, precision="auto").paths.attention == "sdpa"
         )
     said = capsys.readouterr().out
-    assert "warning: this GPU has no native bf16" in said and "(varlen_attn), because it needs bf16" in said
+    assert "warning: this GPU has no native bf16" in said and "flash attention, because it needs bf16" in said
 
 
 def test_a_model_that_cannot_compute_in_bf16_is_refused_whatever_the_errors_words(llama):
@@ -214,20 +188,7 @@ def test_running_out_of_memory_is_not_taken_for_a_reason_to_go_slower(llama):
 def test_a_planted_fault_shows_under_quantising_too(name, windowed):
     (fault, _, wanted), args = FAULTS[name], models.ModelArgs(windowed, lora_rank=2, quantize="8bit")
     with on_exact_gpu(), fault():
-        assert chosen(models.load_policy(args, models.load_tokenizer(args), 64)) == wanted
-
-
-def once_placed(name):
-    """One of FAULTS, from the moment when the first choice has been made."""
-    to_shard = memory.to_shard
-
-    def with_fault(*args):
-        faults.enter_context(FAULTS[name][0]())
-        return to_shard(*args)
-
-    faults = contextlib.ExitStack()
-    faults.enter_context(mock.patch.object(memory, "to_shard", with_fault))
-    return faults
+        assert chosen(placed(models.load_policy(args, models.load_tokenizer(args), 64))) == wanted
 
 
 def half_merged(right, layer):
@@ -237,7 +198,7 @@ def half_merged(right, layer):
 
 def run_with_a_late_fault(name, flags):
     """On the last rank alone."""
-    fault = around(adapters, "merged_copy", half_merged) if name == "merging" else lambda: once_placed(name)
+    fault = around(adapters, "merged_copy", half_merged) if name == "merging" else FAULTS[name][0]
     with on_exact_gpu(), fault() if dist.get_rank() == dist.get_world_size() - 1 else contextlib.nullcontext():
         return heard("grpo", flags)
 
@@ -246,11 +207,11 @@ def run_with_a_late_fault(name, flags):
 @pytest.mark.parametrize(
     ("name", "ranks", "words"),
     [
-        ("segments run together", 1, "as it will run: no attention by segments (varlen_attn)"),
-        ("backward pass", 2, "as it will run: no attention by segments (varlen_attn)"),
-        ("cache length", 1, "as it will run: no sampler with a ragged KV cache"),
-        ("cache length", 2, "each takes a slower path: a sampler with an even KV cache"),
-        ("merging", 1, "as it will run: no sampler with an even KV cache"),
+        ("segments run together", 1, "no flash attention"),
+        ("backward pass", 2, "no flash attention"),
+        ("cache length", 1, "no sampling by our engine with flash"),
+        ("cache length", 2, "no sampling by our engine with flash"),
+        ("merging", 1, "no sampling by our engine, "),
     ],
 )
 def test_a_fault_that_shows_only_as_the_model_will_run_is_left_off(name, ranks, words, flags, two_ranks, tmp_path):

@@ -45,7 +45,7 @@ def test_the_packing_tables_are_what_pack_gives():
     variables, rows = read_section("Packing")
     batch = variables["batch"]
     logprobs = torch.tensor(rows.pop("Log-prob, made up")).flatten()
-    expected = {name: getattr(batch, name)[0] for name in ("input_ids", "position_ids", "part_starts")}
+    expected = {name: getattr(batch, name)[0] for name in ("input_ids", "position_ids")}
     expected |= {name: getattr(batch, name) for name in ("labels", "sources", "sequences", "ends")}
     expected |= {"Index in the row": torch.arange(5), "Attends to": attended_keys(batch)}
     assert_rows_are(rows, expected | {"Their sum": batch.sum_by_sequence(logprobs)})

@@ -89,7 +89,7 @@ def test_an_agent_trains_alike_on_two_ranks_and_after_a_kill(script, given, two_
     assert_same_run(one, run(script, **of("killed")))
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_request_that_continues_keeps_the_sampled_ids_and_the_cache(family, given, llama, monkeypatch, tmp_path):
     rollouts, passes = watch(monkeypatch, generating, "generate"), watch(monkeypatch, decoding.Engine, "_in_passes")
     model, other = make_model(tmp_path / "model", family), load_lm(llama)
@@ -105,7 +105,7 @@ def test_a_request_that_continues_keeps_the_sampled_ids_and_the_cache(family, gi
     assert [message["content"][:4] for message in line["messages"][1::2]] == ["More", "Summ"]
     passes = [each for each in passes if isinstance(each[0]._draws.uniforms, generating.Rows)]  # not at start-up
     computed = sum(len(piece.ids) for *_, groups in passes for group in groups for piece in group)
-    assert family == "lfm2" or 0 < computed <= sum(len(prompt) + (~mask).sum() for prompt, _, mask in sequences)
+    assert family == "bloom" or 0 < computed <= sum(len(prompt) + (~mask).sum() for prompt, _, mask in sequences)
 
 
 def test_requests_may_come_at_once_and_share_the_episodes_tokens(given):

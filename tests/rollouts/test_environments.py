@@ -56,7 +56,7 @@ def seen(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("family", "cadence"), [("llama", 1), ("gpt2", 8), ("lfm2", 1)])
+@pytest.mark.parametrize(("family", "cadence"), [("llama", 1), ("gpt2", 8), ("bloom", 1)])
 def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(decoding, "steps_between_checks", lambda _: cadence)
     model, tokenizer = make_model(tmp_path / "model", family), make_tokenizer()

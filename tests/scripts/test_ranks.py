@@ -21,7 +21,7 @@ def test_two_ranks_and_any_micro_batch_equal_one_process(script, changes, flags,
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_rank_with_no_rows_keeps_in_step_on_the_plain_path(script, flags, two_ranks, tmp_path):
-    changes = dict(model=make_model(tmp_path / "model", "lfm2"), batch_size=1)
+    changes = dict(model=make_model(tmp_path / "model", "bloom"), batch_size=1)
     one = run(script, **flags(script, tmp_path / "one", **changes))
     assert_same_run(one, two_ranks.run(script, **flags(script, tmp_path / "two", **changes)))
 

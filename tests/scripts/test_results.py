@@ -74,7 +74,7 @@ def test_truncation_is_transformers(top_k, top_p):
     torch.testing.assert_close(drawing.truncated(logits, top_k, top_p).softmax(1), wanted.softmax(1))
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_sample_draws_within_top_k_and_gives_a_paired_error(family, flags, tmp_path):
     models = [make_model(tmp_path / str(seed), family, seed=seed) for seed in (0, 1)]
     reward = function(

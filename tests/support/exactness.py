@@ -7,7 +7,7 @@ from helpers import EOS, batches_of, own_logprobs
 import common
 from benchmarks.one_turn import sample_once
 from plumbing import launch, models
-from plumbing.models import sampling
+from plumbing.models import memory, probe, sampling
 
 
 def random_examples(rng, count, continuations=2, longest=24):
@@ -19,8 +19,16 @@ def random_examples(rng, count, continuations=2, longest=24):
 
 def load(folder, max_length=64, precision="fp32", **kwargs):
     args = models.ModelArgs(folder, precision=precision)
-    policy = models.load_policy(args, models.load_tokenizer(args), max_length, **kwargs)
-    return policy.to(launch.device()) if torch.cuda.is_available() else policy
+    policy = models.load_policy(
+        args, models.load_tokenizer(args), max_length, **{"frozen": precision == "bf16"} | kwargs
+    )
+    return placed(policy, args.dtype)
+
+
+def placed(policy, dtype=torch.float32):
+    memory.place_whole(policy, memory.MemoryArgs(), dtype, launch.device())
+    probe.check_sampler(policy)
+    return policy
 
 
 def assert_matches_own_forward(policy, lm, temperature=0.7, examples=None, max_tokens=150):

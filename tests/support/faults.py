@@ -41,6 +41,7 @@ def saved(out):
 def torchrun(*words, prefix=(), **variables):
     command = [*prefix, PYTHON, "-m", "torch.distributed.run", *map(str, words)]
     environment = importing(ROOT) | {"GLOO_SOCKET_IFNAME": "lo"} | variables
+    environment = {name: value for name, value in environment.items() if value is not None}
     return subprocess.Popen(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

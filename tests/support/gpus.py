@@ -12,7 +12,6 @@ import torch
 from emulated_gpu import emulated
 from helpers import Ranks, run, run_in_full
 
-from fastpath import attention
 from plumbing.models import probe
 
 _VISIBLE = os.environ["TESTS_CUDA_DEVICES"]
@@ -32,7 +31,7 @@ def on_exact_gpu():
     obstacle = probe._varlen_obstacle
     with (
         on_emulated(capability=(9, 0), flash_in_fp32=True) as gpu,
-        mock.patch.object(probe, "_varlen_obstacle", lambda lm: attention.own_kernel(lm) != "sdpa" and obstacle(lm)),
+        mock.patch.object(probe, "_varlen_obstacle", lambda lm, _: obstacle(lm, torch.bfloat16)),
     ):
         yield gpu
 
@@ -90,7 +89,7 @@ class Gpus:
         """It fails at any warning that is not `expected`, since a CUDA fault shows as a slower path and exit code 0."""
         said = self.call(ranks, heard, script, flags)
         if self.capability(ranks) < (8, 0) or flags.get("precision") == "fp32":
-            expected = [*expected, "no native bf16", "(varlen_attn), because it needs bf16"]
+            expected = [*expected, "no native bf16", "no flash attention, because it needs bf16"]
         assert all(any(words in line for words in expected) for line in warnings_in(said)), said
         return said
 

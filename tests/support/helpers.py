@@ -69,6 +69,17 @@ ODD_FAMILIES = {
     | dict(num_key_value_heads=4, kv_lora_rank=8, q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=8),
     "xglm": dict(d_model=32, ffn_dim=48, num_layers=2, attention_heads=4),  # its attention cannot be replaced
 }
+_MIXED = _LLAMA | dict(head_dim=8, layer_types=["linear_attention", "full_attention"])
+HYBRIDS = {
+    "lfm2": FAMILIES["lfm2"],
+    "qwen3_5_text": _MIXED
+    | dict(linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4),
+    "nemotron_h": _LLAMA
+    | dict(head_dim=8, hybrid_override_pattern="M*", mamba_num_heads=4, mamba_head_dim=8)
+    | dict(n_groups=2, ssm_state_size=4, chunk_size=16),
+    "granitemoehybrid": _MIXED
+    | dict(mamba_n_heads=8, mamba_d_state=4, mamba_chunk_size=16, num_local_experts=0, shared_intermediate_size=16),
+}
 
 
 def make_tokenizer():
@@ -83,7 +94,9 @@ def make_model(folder, family="llama", dtype=torch.float32, generation=None, cla
     """Besides EOS it stops on 24 ids, so that random responses differ in length."""
     torch.manual_seed(seed)
     usual = dict(vocab_size=257, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=None, initializer_range=0.1)
-    config = transformers.AutoConfig.for_model(family, **usual | (FAMILIES | ODD_FAMILIES).get(family, {}) | changes)
+    config = transformers.AutoConfig.for_model(
+        family, **usual | (FAMILIES | ODD_FAMILIES | HYBRIDS).get(family, {}) | changes
+    )
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     model = kind.from_config(config).to(dtype)
     if not classifier:

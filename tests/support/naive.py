@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from exactness import placed
 from helpers import CPU, ROOT, load_lm
 
 import common
@@ -22,7 +23,7 @@ def load(script, llama, flags):
     args, plain = launch.parse(script.Args, words.split()), load_lm(llama)
     tokenizer, has_values = models.load_tokenizer(args.weights), hasattr(args, "critic")
     policy, reference = (
-        models.load_policy(args.weights, tokenizer, 64, has_values, frozen) for frozen in (False, True)
+        placed(models.load_policy(args.weights, tokenizer, 64, has_values, frozen)) for frozen in (False, True)
     )
     policy.micro_batch_tokens = reference.micro_batch_tokens = 20
     for ours, theirs in zip(policy.lm.parameters(), plain.parameters()):

@@ -10,11 +10,12 @@ import docstring_parser
 import pytest
 import torch
 
-from plumbing import models
+from plumbing import launch, models
 from plumbing.models import loading, probe
 
 UNCHANGING = "unchanging"  # a file of this name marks the models beside it
 _PARSE, _CHOOSE, _FIND_SOURCE = docstring_parser.parse_from_object, probe.choose_paths, inspect.findsource
+_CHOOSE_SAMPLER = probe.choose_sampler
 _parsed, _source_of, _chosen = functools.cache(_PARSE), functools.cache(_FIND_SOURCE), {}
 
 
@@ -22,18 +23,21 @@ def _device_kind():
     return probe._has_varlen, probe._varlen_obstacle, torch.cuda.is_available() and torch.cuda.get_device_capability()
 
 
-def _choose_paths_once(model, max_length, name, dtype=None):
+def _once(choose):
     """The real start-up check runs once in this process for each architecture that takes the fast path."""
-    config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
-    key = (type(model), type(model.lm), repr(config), max_length, dtype, _device_kind())
-    if key in _chosen:
-        paths, line = _chosen[key]
-        model.take(paths)
-        return f"fast path for {name}{line}"
-    line = _CHOOSE(model, max_length, name, dtype)
-    if line.startswith(f"fast path for {name}"):
-        _chosen[key] = model.paths, line.removeprefix(f"fast path for {name}")
-    return line
+
+    def remembered(model, max_length, name, *others):
+        config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
+        key = (choose, type(model), type(model.lm), repr(config), max_length, others, model.paths, _device_kind())
+        if all(launch.gather(key in _chosen)):
+            model.take(_chosen[key][0])
+            return _chosen[key][1].format(name)
+        line = choose(model, max_length, name, *others)
+        if model.packed and (model.own_cache or choose is _CHOOSE):
+            _chosen[key] = model.paths, line.replace(name, "{0}")
+        return line
+
+    return remembered
 
 
 def _once_for_the_usual_models(load):
@@ -53,9 +57,8 @@ _LOADERS = {name: _once_for_the_usual_models(getattr(models, name)) for name in 
 @contextlib.contextmanager
 def quickly():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probe, "choose_paths", _choose_paths_once)
-        for name in ("confirm", "confirm_sampler"):
-            patch.setattr(probe, name, lambda *_: None)
+        patch.setattr(probe, "choose_paths", _once(_CHOOSE))
+        patch.setattr(probe, "choose_sampler", _once(_CHOOSE_SAMPLER))
         for name, (load, copied) in _LOADERS.items():
             for owner in (models, loading) if getattr(loading, name) is load else ():  # unless a test has put its own
                 patch.setattr(owner, name, copied)

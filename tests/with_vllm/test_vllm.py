@@ -129,7 +129,9 @@ def test_an_agent_trains(script, given, model, tmp_path):
         return len(chat[1].content + chat[3].content)
     """
     (folder := tmp_path / "agent").mkdir()
-    flags = given(script, agent=f"{write(folder, code).rename(folder / 'mine.py')}:play", reward=None, max_new_tokens=24)
+    flags = given(
+        script, agent=f"{write(folder, code).rename(folder / 'mine.py')}:play", reward=None, max_new_tokens=24
+    )
     flags |= dict(kl_coef=None, teacher=make_model(tmp_path / "other", seed=3, **SIZES)) if script == "distill" else {}
     assert_on_policy(out := run(script, **flags))
     assert all((line["turns"], line["sequences"]) == (2, 1) for line in metrics(out)[1:])

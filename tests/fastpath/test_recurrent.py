@@ -1,0 +1,76 @@
+"""Families that mix attention with convolutions or a recurrent state, on the fast path."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from exactness import assert_matches_own_forward, assert_samples_are_own, load
+from gpus import heard, on_exact_gpu
+from helpers import HYBRIDS, assert_same_run, load_lm, make_model, metrics, run, watch
+from own_code import STOP, write
+
+import common
+from fastpath import attention, decoding
+from fastpath.paths import Paths
+from plumbing.models import probe
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_gradients_and_samples_are_the_models_own(family, on_gpu, tmp_path, capsys):
+    rng, folder = np.random.default_rng(0), make_model(tmp_path, family)
+    lengths = [(20, 9, 1, 70), (20, 3, 0, 2), (1, 1), (1, 2, 2), (7, 1, 1), (9, 50)]
+    examples = [
+        common.Example(rng.integers(256, size=p), tuple(rng.integers(256, size=n) for n in c)) for p, *c in lengths
+    ]
+    with on_exact_gpu() if on_gpu else contextlib.nullcontext():
+        policy, lm = load(folder), load_lm(folder)
+        assert policy.packed and policy.own_cache and policy.paths.state_bytes and policy.paths.graph == on_gpu
+        assert_matches_own_forward(policy, lm, examples=examples, max_tokens=1000)
+        assert_samples_are_own(policy, lm)
+    assert ("without their kernels: pip install causal-conv1d" in capsys.readouterr().out) == on_gpu
+
+
+def with_turns(flags, folder, family, out, **changes):
+    file = write(
+        folder, "def tool(completion): return '[ok]'\ndef score(completions): return list(map(len, completions))"
+    )
+    given = dict(environment=f"{file}:tool", reward=f"{file}:score", stop=STOP, max_new_tokens=40, max_steps=2)
+    model = folder / "model" if (folder / "model").exists() else make_model(folder / "model", family)
+    return flags("grpo", folder / out, model=model, batch_size=8, group_size=4, ppo_epochs=1, **given | changes)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_a_run_is_the_plain_paths_with_evictions_lora_checkpointing_and_two_ranks(family, flags, two_ranks, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(probe, "check", lambda *_: None)
+        patch.setattr(probe, "check_sampler", lambda policy, _: policy.take(Paths(sampler="padded")))
+        plain = run("grpo", **with_turns(flags, tmp_path, family, "plain", lora_rank=2))
+    tight = dict(lora_rank=2, activation_checkpointing=True, cache_gib=4e-5)
+    assert_same_run(plain, two_ranks.run("grpo", **with_turns(flags, tmp_path, family, "fast", **tight)))
+    assert metrics(plain)[1]["turns"] > 2 and metrics(plain)[1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("cadence", [1, 8])
+def test_each_token_goes_through_the_model_once_to_sample_and_once_to_train(cadence, flags, tmp_path, monkeypatch):
+    given = with_turns(flags, tmp_path, "qwen3_5_text", "out", max_steps=1, eval_data=None, eval_fraction=0)
+    run("grpo", **given | {"out": tmp_path / "checked"})
+    monkeypatch.setattr(decoding, "steps_between_checks", lambda _: cadence)
+    passes = watch(monkeypatch, attention, "trunk")
+    line = metrics(run("grpo", **given))[1]
+    sampled = sum(ids.numel() for _, ids, _, layout, _ in passes if isinstance(layout, decoding.Slots))
+    trained = sum(ids.numel() for _, ids, _, _, hidden in passes if hidden.requires_grad)
+    assert 0.9 < sampled / line["tokens"] <= 1.05 and 0.5 < trained / line["tokens"] <= 1
+
+
+def run_on_the_gpu(flags):
+    with on_exact_gpu():
+        return heard("grpo", flags | {"precision": "fp32"})
+
+
+@pytest.mark.thorough
+def test_a_run_in_a_graph_is_the_cpus(flags, tmp_path):
+    said = run_on_the_gpu(with_turns(flags, tmp_path, "qwen3_5_text", "gpu", stop=None))
+    assert "in a CUDA graph" in said and not torch.cuda.is_available()
+    assert_same_run(tmp_path / "gpu", run("grpo", **with_turns(flags, tmp_path, "qwen3_5_text", "cpu", stop=None)))

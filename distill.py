@@ -120,7 +120,7 @@ def within_vocabulary(batch: common.Batch, teacher: Any) -> common.Batch:
 
 def assess(
     args: Args, sampler: Sampler, policy: Any, teachers: list[Any], rollout: Rollout, prompts: data.Dataset, rows: Any
-) -> tuple[Tensor, list[tuple[runs.Metrics, int]]]:
+) -> tuple[Tensor, list[tuple[dict[str, Tensor], int]]]:
     """[tokens] The KL. Then metrics, each with its number of episodes. `kl` is in nats an episode."""
     hinted, is_read = sampler.with_hints(rollout, prompts, rows)
     whose = np.where(is_read, teachers_of(args, prompts, rows), -1)

@@ -93,7 +93,12 @@ def best_of_n_kl(scores: np.ndarray, kl: np.ndarray, n: int) -> np.ndarray:
 
 def win_rate(scores: np.ndarray, first_scores: np.ndarray) -> np.ndarray:
     """Each of a prompt's samples against each of the first model's. A tie is half, and NaN is no score."""
-    return np.array([_mean(np.sign(ours[:, None] - theirs) + 1) / 2 for ours, theirs in zip(scores, first_scores)])
+    rates = []
+    for ours, theirs in zip(scores, first_scores):
+        ours, theirs = ours[~np.isnan(ours)], np.sort(theirs[~np.isnan(theirs)])
+        beaten = (theirs.searchsorted(ours, "left") + theirs.searchsorted(ours, "right")) / 2
+        rates.append(beaten.mean() / len(theirs) if len(ours) and len(theirs) else math.nan)
+    return np.array(rates)
 
 
 def _mean(values: np.ndarray) -> float:

@@ -95,6 +95,12 @@ class _Mask:
     layout: Layout
     window: int | None
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
+        """Gemma 4 cuts its mask down to the queries that need logits, which for us are all."""
+        if any(each.start or each.stop is not None for each in index):
+            raise NotImplementedError("it takes a part of the attention mask")
+        return self
+
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     """[rows, queries, keys] booleans as the 4D mask that transformers uses as given."""

@@ -95,7 +95,9 @@ class Branches:
 
     def __init__(self, examples: Sequence[Sequence[int]], device: torch.device) -> None:
         """Each example is the length of its prompt, then those of its continuations."""
-        prompts, alone, branches, at = [], [], [], 0  # each has a start and a length, and a branch its prompt's number
+        # Each has a start and a length, and a branch has its prompt's number.
+        prompts, alone, branches = (list[tuple[int, int, int]]() for _ in range(3))
+        at = 0
         for prompt, *continuations in examples:
             if len(sizes := [size for size in continuations if size]) < 2:
                 alone.append((at, prompt + sum(sizes), 0))

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,9 +139,8 @@ class Stage:
     """
 
     def __init__(self, out: Path, work: str, model: Contestant, code: str = "") -> None:
-        name = f"{work}-{model.number}" + f"-{zlib.crc32(code.encode()):08x}" * bool(code)
-        self._path, self._title = out / "progress" / f"{name}.jsonl", f"{work} of {model.weights.model}"
-        self._samples, self._done = model.samples, 0
+        self._path, self._title = out / "progress" / f"{work}-{model.number}.jsonl", f"{work} of {model.weights.model}"
+        self._samples, self._code, self._done = model.samples, code, 0
         self._merge([line["samples"] for line in launch.on_rank_zero(self._recover)])
         if self._done:
             say(f"resuming: {self._title}, with {self._done:,} of {len(self._samples):,} prompts done")
@@ -153,6 +151,7 @@ class Stage:
         if not self._path.exists():
             return []
         found = list(itertools.takewhile(bool, (line for _, line in disk.read_lines(self._path))))
+        found = [line for line in found if line["version"] == self._code]
         disk.replace(self._path, disk.as_lines(found))
         return found
 
@@ -173,7 +172,7 @@ class Stage:
         """New fields for each response of the batch."""
         size = len(self._samples[0])
         groups = [fields[start : start + size] for start in range(0, len(fields), size)]
-        launch.on_rank_zero(disk.append, self._path, [{"samples": each} for each in groups])
+        launch.on_rank_zero(disk.append, self._path, [{"version": self._code, "samples": each} for each in groups])
         self._merge(groups)
 
     def _merge(self, groups: Sequence[Sequence[dict[str, Any]]]) -> None:

@@ -88,7 +88,7 @@ def is_code(name: str) -> bool:
     """Is this FILE.py or package.module, and not a model?"""
     if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
         return name.endswith(".py")
-    if Path(name).is_dir():
+    if Path(name).exists():
         return Path(name, "__init__.py").exists()
     return "." in name or Path(f"{name}.py").exists() or importlib.util.find_spec(name) is not None
 

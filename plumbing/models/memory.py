@@ -82,8 +82,8 @@ def apply_checkpointing(model: nn.Module, args: MemoryArgs) -> None:
     """With --activation-checkpointing. transformers' own switch works only in training mode, which has dropout."""
     if args.activation_checkpointing and any(parameter.requires_grad for parameter in model.parameters()):
         for block in blocks(model):
-            options = {"use_reentrant": False, "preserve_rng_state": False, "context_fn": attention.same_layout_again}
-            block.forward = functools.partial(checkpoint, block.forward, **options)
+            again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+            block.forward = functools.partial(again, block.forward, context_fn=attention.same_layout_again)
 
 
 def _needs_fsdp(model: nn.Module, args: MemoryArgs, dtype: torch.dtype) -> bool:

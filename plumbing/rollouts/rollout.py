@@ -204,7 +204,7 @@ class Rollout:
                 None if cut_groups else index["groups"][batch.examples],
             )
             fields: dict[str, Any] = vars(batch) | {"tokens": places, "episodes": self.episode[places]}
-            starts = [] if cut_groups else groups[list(batch.share)] * self.group_size
+            starts = groups[[] if cut_groups else list(batch.share)] * self.group_size
             members = [i for start in starts for i in range(start, start + self.group_size) if is_run[i]]
             yield RolloutBatch(**fields, whole_groups=whole_groups, members=members)
 

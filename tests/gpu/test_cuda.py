@@ -13,8 +13,8 @@ def all_but_first_thorough(*values):
 
 
 def assert_fastest_for_the_card(said, capability):
-    attention, cache = ("(varlen_attn)", "a ragged") if capability >= (8, 0) else ("(SDPA)", "an even")
-    assert f"{attention}, head in chunks at the targets, sampler with {cache} KV cache in a CUDA graph" in said
+    flash = " with flash attention" * (capability >= (8, 0))
+    assert f": packed batches{flash}\n" in said and f"samples with our engine{flash}, in a CUDA graph" in said
 
 
 @pytest.mark.parametrize("family", all_but_first_thorough("llama", "gpt2", "qwen3", "mistral", "gemma3_text"))
@@ -57,7 +57,7 @@ def test_grpo_takes_turns_with_a_tool(ranks, flags, gpus, tmp_path):
     (tmp_path / "my.py").write_text(TOOL)
     turns = dict(environment=f"{tmp_path}/my.py:tool", stop=list("abcdefghijklmnopqrstuvwxyz"), max_turns=3)
     changes = turns | dict(max_new_tokens=24, max_steps=1, ppo_epochs=1, lora_rank=2)
-    said = gpus.run(ranks, "grpo", flags("grpo", tmp_path / "out", **changes), ["does not fit in --max-new-tokens"])
+    said = gpus.run(ranks, "grpo", flags("grpo", tmp_path / "out", **changes), ["does not fit --max-new-tokens"])
     assert_fastest_for_the_card(said, gpus.capability(ranks))
     line = metrics(tmp_path / "out")[1]
     assert line["turns"] > 1 and line["sampler_gap"] < 0.05 and line["grad_norm"] > 0

@@ -154,7 +154,7 @@ def test_on_several_ranks_all_stop_soon_and_name_the_flag(flags, tmp_path):
     process = torchrun("--standalone", "--nproc-per-node", 2, *script, *words, CUDA_VISIBLE_DEVICES="0,1")
     said = finish(process)
     assert len(re.findall("^error: rank 1: out of memory.*a lower --micro-batch-tokens", said, re.M)) == 1, said
-    assert process.returncode and "ragged KV cache in a CUDA graph" in said and "slower path" not in said, said
+    assert process.returncode and "flash attention, in a CUDA graph" in said and "slower path" not in said, said
     assert saved(tmp_path / "out") == ["step-1"]
 
 

@@ -31,7 +31,7 @@ def test_numbers_out_of_range_are_refused(bad, flags):
 
 
 def test_help_is_grouped_and_has_every_flag_that_the_option_table_names(capsys):
-    for script in (*SCRIPTS, "grpo"):
+    for script in (*SCRIPTS, "grpo", "distill"):
         with pytest.raises(SystemExit):
             launch.parse(importlib.import_module(script).Args, ["--help"])
     text = capsys.readouterr().out

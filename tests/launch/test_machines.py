@@ -69,7 +69,6 @@ def test_sharding_within_a_machine_gives_the_same_run_and_checkpoints_for_fewer_
     assert_same_run(tmp_path / "all", tmp_path / "machine")
     for branch in "ab":
         torch.testing.assert_close(weights(tmp_path / branch), weights(tmp_path / "all"), rtol=0, atol=2e-4)
-    print(counts)
     assert 0 < counts["machine"] < counts["all"] / 10
 
 

@@ -26,7 +26,7 @@ from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import memory
 
-PLAIN = {"bloom", "mpt"}
+PLAIN = {"bloom", "mpt", "mamba"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -108,7 +108,7 @@ def test_a_rewards_adapter_shares_the_base_and_scores_the_same(
     if changes.pop("from_adapter", False):
         changes["model"] = run("sft", **flags("sft", tmp_path / "sft", **trained)) / "adapter"
     with monkeypatch.context() as patch:
-        patch.setattr(rewards.scoring, "with_model", None)
+        patch.setattr(rewards.loading, "with_model", None)
         shared = run(script, **flags(script, tmp_path / "shared", **changes))
     assert "shares the policy's base" in capsys.readouterr().out
     assert_same_run(shared, two_ranks.run(script, **flags(script, tmp_path / "two", **changes)), 2e-3)

@@ -27,7 +27,7 @@ def run_compiled(script, flags, varlen=True, runner=run):
     head.compiled.cache_clear()
     with pytest.MonkeyPatch.context() as patch, flash.on_the_host():
         patch.setattr(probe, "_has_varlen", lambda _: varlen)
-        patch.setattr(probe, "_varlen_obstacle", lambda _: None)
+        patch.setattr(probe, "_varlen_obstacle", lambda *_: None)
         patch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
         with torch._dynamo.config.patch(fake_tensor_cache_enabled=False):  # with dynamic shapes that cache is slower
             runner(script, **flags, compile=True)

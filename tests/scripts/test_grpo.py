@@ -129,8 +129,7 @@ def test_ppo_has_the_hand_written_gradient_across_gaps(estimator, llama, monkeyp
 def test_entropy_and_the_full_kl_come_in_chunks_with_the_plain_gradients(family, tmp_path, monkeypatch):
     monkeypatch.setattr(head, "_CHUNK", 4 * 257 * 3)
     folders = [make_model(tmp_path / str(seed), family, seed=seed) for seed in (0, 1)]
-    named = [models.ModelArgs(folder) for folder in folders]
-    ours, theirs = (models.load_policy(each, models.load_tokenizer(each), 64) for each in named)
+    ours, theirs = map(exactness.load, folders)
     ours.paths = replace(ours.paths, head="whole") if family == "mamba" else ours.paths
     example = common.Example(np.arange(4), (np.arange(9, 20),))
     (batch,) = batches_of(ours, [example], 64, TEMPERATURE)
@@ -191,7 +190,7 @@ def test_k3_is_capped_and_so_is_its_gradient():
     torch.testing.assert_close(torch.autograd.grad(kl.sum(), logprobs)[0], torch.tensor([0, 0, 1 - np.e, 0]))
 
 
-@pytest.mark.parametrize("family", ["llama", "xglm"])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_the_plain_head_on_a_packed_row_keeps_examples_apart(family, tmp_path):
     policy = exactness.load(make_model(tmp_path, family))
     policy.paths = replace(policy.paths, head="whole")

@@ -67,6 +67,10 @@ ODD_FAMILIES = {
     "falcon": dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4),
     "deepseek_v3": _LLAMA  # keys and values of two sizes
     | dict(num_key_value_heads=4, kv_lora_rank=8, q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=8),
+    "gemma4_text": _WINDOW  # its last layers share the keys of the first
+    | dict(num_hidden_layers=4, num_kv_shared_layers=2, layer_types=_LOCAL_FIRST["layer_types"] * 2, global_head_dim=8)
+    | dict(hidden_size_per_layer_input=8, vocab_size_per_layer_input=257),
+    "llama4_text": _LLAMA | _EXPERTS | dict(head_dim=8, intermediate_size_mlp=48),  # it misnames its trunk
     "xglm": dict(d_model=32, ffn_dim=48, num_layers=2, attention_heads=4),  # its attention cannot be replaced
 }
 _MIXED = _LLAMA | dict(head_dim=8, layer_types=["linear_attention", "full_attention"])

@@ -114,14 +114,14 @@ def measure(
 
 def within_vocabulary(batch: common.Batch, teacher: Any) -> common.Batch:
     """A student whose head has more padding can sample an id that the teacher lacks."""
-    last = teacher.root.lm.get_input_embeddings().weight.shape[0] - 1
+    last = teacher.root.lm.get_input_embeddings().weight.shape[0] - 1  # under LoRA, a view's root is the policy
     return replace(batch, input_ids=batch.input_ids.clamp(max=last), labels=batch.labels.clamp(max=last))
 
 
 def assess(
     args: Args, sampler: Sampler, policy: Any, teachers: list[Any], rollout: Rollout, prompts: data.Dataset, rows: Any
 ) -> tuple[Tensor, list[tuple[dict[str, Tensor], int]]]:
-    """[tokens] The KL. Then metrics, each with its number of episodes. `kl` is in nats an episode."""
+    """As `measure`, with its backward pass. Returns [tokens] the KL, and metrics with their episode counts."""
     hinted, is_read = sampler.with_hints(rollout, prompts, rows)
     whose = np.where(is_read, teachers_of(args, prompts, rows), -1)
     loss, kl, gap = measure(args, policy, teachers, rollout, hinted, whose)
@@ -179,7 +179,7 @@ def main(args: Args) -> None:
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rollout = sampler.sample(policy, train, order.rows(step))
             with run.timed("update"):
-                kl, parts = assess(args, sampler, policy, teachers, rollout, train, order.rows(step))
+                kl, parts = assess(args, sampler, policy, teachers, rollout, train, order.rows(step))  # backward
                 metrics = runs.weighted_means(parts)
                 grad_norm = models.full_tensor(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm))
                 models.skip_unless_finite(optimizer, grad_norm, kl.sum())  # after a NaN, the step does nothing

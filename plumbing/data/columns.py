@@ -19,11 +19,11 @@ from plumbing.data.layouts import Row
 
 TEMPLATE_KWARGS = "chat_template_kwargs"
 # These are for the model to read. If a layout has no place for one, it must repeat what the layout did read.
-_ASKED = {"prompt", "instruction", "question", "input", "context", "system", "history"}
-_ASKED |= {"messages", "conversations", "conversation"}
+ASKED = {"prompt", "instruction", "question", "input", "context", "system", "history"}
+ASKED |= {"messages", "conversations", "conversation"}
 _ALWAYS_READ = {"tools", "functions", TEMPLATE_KWARGS, "chosen_gaps", "rejected_gaps"}
 _COLUMNS = {name for _, _, columns, _ in layouts.LAYOUTS for name in re.split("[ |.]", columns)}
-_COLUMNS |= {*_ASKED, *_ALWAYS_READ, "margin", "label", "kto_tag"}
+_COLUMNS |= {*ASKED, *_ALWAYS_READ, "margin", "label", "kto_tag"}
 _USUAL = ("prompt, or messages", "prompt + completion, question + answer, or messages", "prompt + chosen + rejected")
 KINDS = ("prompts", "demonstrations", "pairs")  # by their number of answers
 
@@ -36,7 +36,7 @@ class Columns:
         self.mapped, self.dotted, ignored = dict[str, str](), list[str](), set()
         for item in mapping:
             name, equals, theirs = item.partition("=")
-            if (name := ours.get(plain_name(name), "")) in _ASKED and equals and not theirs:
+            if (name := ours.get(plain_name(name), "")) in ASKED and equals and not theirs:
                 ignored.add(name)
             elif name and plain_name(theirs):
                 self.mapped[plain_name(theirs)] = name
@@ -122,7 +122,7 @@ class Layout:
 
         unread = [name for name in others if name not in switches and plain_name(name) not in self._columns.opened]
         for name in (name for name in row if name not in read and not _repeats(row[name], contents)):
-            if name in _ASKED:
+            if name in ASKED:
                 raise UserError(
                     f"the column {sources[name]!r} would not reach the model, since the layout is {self.title}. "
                     f"Put its text in the prompt with --map, or leave it out with --columns {name}="

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from plumbing.chat.messages import Chat, Unusable
+from plumbing.chat.messages import Chat, Unusable, new_turn
 from plumbing.console import UserError
 from plumbing.data.columns import TEMPLATE_KWARGS
 from plumbing.launch import calling, user_code
@@ -31,13 +31,13 @@ class AgentEpisode(Episode):
         self._endpoint, self._max_length, self._temperature = endpoint, max_length, temperature
         self._idle: list[tuple[Transcript, list[Any], Any]] = []  # what may go on, with its gist so far and its tools
         self._begun = self._sampled = 0
-        self._was_refused = False
+        self._was_refused, self._refusal = False, ""
         self.sequences, self._tools = [], list[Any]()  # those of the first request
 
     async def _play(self, desk: Desk) -> None:
         setting, function, self._desk = self.setting, self.setting.args.code.agent, desk
         assert function
-        with self._endpoint.key_for(self._answer) as key:
+        with self._endpoint.key_for(self._answer, self._note_refusal) as key:
             given = self.row_for(function) | {"base_url": self._endpoint.base_url, "api_key": key}
             title, limit = f"the agent {setting.args.agent}", setting.args.call_limit
             subject = f"for the prompt {functions.tail(self.transcript.record['prompt'])}"
@@ -53,8 +53,14 @@ class AgentEpisode(Episode):
 
     def _read(self, result: Any) -> float | None:
         if not self.transcript.turns:
-            raise UserError("had no answer from the policy: give its client the `base_url` and the `api_key`")
+            advice = self._refusal or "give its client the `base_url` and the `api_key`"
+            raise UserError(f"had no answer from the policy: {advice}")
         return read_reward(result)
+
+    def _note_refusal(self, refusal: Refusal) -> None:
+        """The agent may hide it."""
+        self._refusal = str(refusal)[:300]
+        self.setting.note(f"an agent's request was refused: {self._refusal}", refusal.kind)
 
     def _lack_of_room(self, message: str) -> Refusal:
         self._was_refused, self.transcript.finished = True, False
@@ -159,10 +165,14 @@ class AgentEpisode(Episode):
         else:
             whole.record, self._tools = whole.record | {"prompt": request.chat}, request.tools
         whole.add([], [message], sampled=True)
-        whole.texts[-1], whole.finished = sequence.texts[-1], sequence.finished and not self._was_refused
+        whole.texts[-1], whole.finished = sequence.texts[-1], sequence.finished
+        self._was_refused = False  # the agent has found a way on
         self._idle.append((sequence, _gist([*request.chat, message]), request.tools))
         self.sequences = [each for each in self.sequences if each is not sequence] + [sequence]  # PPO pays the last
 
     def line(self) -> dict[str, Any]:
         sequences = sum(bool(each.measures) for each in self.sequences)
-        return super().line() | {"sequences": sequences} | ({"tools": self._tools} if self._tools else {})
+        line = super().line()
+        if isinstance(line["prompt"], str):  # it asked nothing, and rewards read a chat from every episode
+            line["prompt"] = [new_turn("user", line["prompt"])]
+        return line | {"sequences": sequences} | ({"tools": self._tools} if self._tools else {})

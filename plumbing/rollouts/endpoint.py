@@ -28,7 +28,7 @@ class Refusal(Exception):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.kind = status, f"refusal {status} {code or param}"
         self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
 
 
@@ -49,6 +49,9 @@ class Completion:
     is_cut: bool
     prompt_tokens: int
     completion_tokens: int
+
+
+Answer = Callable[[Request], Awaitable[Completion]]
 
 
 def _require(holds: Any, param: str, wanted: str) -> None:
@@ -115,7 +118,7 @@ def _bodies(done: Completion, is_streamed: bool, streams_usage: bool) -> Iterato
 
 class Endpoint:
     def __init__(self) -> None:
-        self._episodes: dict[str, Callable[[Request], Awaitable[Completion]]] = {}  # by their keys
+        self._episodes: dict[str, tuple[Answer, Callable[[Refusal], None]]] = {}  # by their keys
         self.base_url = ""
 
     @contextlib.asynccontextmanager
@@ -132,26 +135,28 @@ class Endpoint:
             await runner.cleanup()
 
     @contextlib.contextmanager
-    def key_for(self, answer: Callable[[Request], Awaitable[Completion]]) -> Iterator[str]:
-        self._episodes[key := f"sk-{secrets.token_hex(24)}"] = answer
+    def key_for(self, answer: Answer, on_refusal: Callable[[Refusal], None]) -> Iterator[str]:
+        self._episodes[key := f"sk-{secrets.token_hex(24)}"] = answer, on_refusal
         try:
             yield key
         finally:
             del self._episodes[key]
 
-    def _episode(self, request: web.Request) -> Callable[[Request], Awaitable[Completion]]:
-        if answer := self._episodes.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
-            return answer
+    def _episode(self, request: web.Request) -> tuple[Answer, Callable[[Refusal], None]]:
+        if found := self._episodes.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
+            return found
         raise Refusal("the API key is not that of an open episode", code="invalid_api_key", status=401)
 
     async def _handle(self, request: web.Request) -> web.Response:
+        on_refusal: Callable[[Refusal], Any] = id
         try:
+            _, on_refusal = self._episode(request)
             return await self._respond(request)
         except Refusal as refusal:
+            on_refusal(refusal)
             return web.json_response(refusal.body, status=refusal.status)
 
     async def _respond(self, request: web.Request) -> web.Response:
-        self._episode(request)
         if (request.method, request.path) == ("GET", "/v1/models"):
             model = {"id": _MODEL, "object": "model", "created": 0, "owned_by": "plain-rlhf"}
             return web.json_response({"object": "list", "data": [model]})
@@ -166,7 +171,8 @@ class Endpoint:
             raise Refusal(f"the body is over {_MAX_BODY:,} bytes", code="request_too_large", status=413) from None
         except (ValueError, RecursionError) as error:
             raise Refusal(f"the body is not valid JSON: {error}") from None
-        done = await self._episode(request)(_read(body))
+        answer, _ = self._episode(request)  # it may have ended meanwhile
+        done = await answer(_read(body))
         options = body.get("stream_options") or {}
         bodies = list(_bodies(done, bool(body.get("stream")), bool(options.get("include_usage"))))
         if not body.get("stream"):

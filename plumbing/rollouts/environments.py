@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -115,6 +116,9 @@ class Environment:
 
     def __init__(self, args: EpisodeArgs) -> None:
         self._args, self.open = args, dict[int, Any]()  # instances that are not closed yet, by their `id`
+        for name in ("no_proxy", "NO_PROXY") if args.agent else ():  # or a client would send its prompts to a proxy
+            given = os.environ.get(name) or os.environ.get(name.swapcase(), "")
+            os.environ[name] = given if given == "*" or "127.0.0.1" in given else f"{given},127.0.0.1".lstrip(",")
         self.agent = user_code.load("--agent", args.agent) if args.agent else None
         named = user_code.load("--environment", args.environment) if args.environment else None
         self._class: Any = getattr(named, "func", named)  # it may be a functools.partial

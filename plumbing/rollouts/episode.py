@@ -250,8 +250,15 @@ class Episode:
         """By a reward that needs the instance, while it is open."""
         setting = self.setting
         if judge.name != setting.args.environment:
-            given = judge.function, [self.answer()], setting.step, setting.args.limit, [self.instance]
-            return (await setting.calls(functions.call(judge.name, *given)))[0]
+            call = functions.call(
+                judge.name, judge.function, [self.answer()], setting.step, setting.args.limit, [self.instance]
+            )
+
+            def read(returned: Any) -> dict[str, Any]:
+                (result,) = call.read(returned)
+                return result | {"score": read_reward(result["score"])}
+
+            return await self._call(call.title, call.function, read, call.arguments)
         has_last = self._code.has("get_reward")
         last = await self._method("get_reward", self.instance.get_reward, read_reward) if has_last else 0.0
         return {"score": sum(self.turn_rewards.values(), last or 0.0) if self.turn_rewards else last}

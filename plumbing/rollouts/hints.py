@@ -8,6 +8,8 @@ from common import Example
 from plumbing import data
 from plumbing.chat.messages import Chat, new_turn
 from plumbing.console import UserError
+from plumbing.data.columns import ASKED, Columns
+from plumbing.data.formats import plain_name
 from plumbing.rollouts import turns
 from plumbing.rollouts.rollout import Trajectory
 
@@ -15,11 +17,16 @@ FLAG = "--hint-column"
 
 
 def longest(prompts: data.Dataset, column: str) -> int:
-    """At most so many tokens. A column that the student's prompts hold is refused."""
-    hints = {row: hint for row, hint in enumerate(prompts.texts(FLAG, column, range(len(prompts)))) if hint.strip()}
-    if hints and all(hint.strip() in _text(prompts.record(row)["prompt"]) for row, hint in hints.items()):
-        raise UserError(f"{FLAG} {column} is in the student's prompts too: add --columns {column}= or use --map")
-    return max((len(hint.encode()) + 2 for hint in hints.values()), default=0)
+    """At most so many tokens."""
+    return max((len(hint.encode()) + 2 for hint in prompts.texts(FLAG, column, range(len(prompts)))), default=0)
+
+
+def refuse_if_asked(prompts: data.Dataset, column: str, mapping: tuple[str, ...]) -> None:
+    """A layout may have put that column in the student's prompts."""
+    if (name := Columns(mapping).names.get(plain_name(column))) in ASKED:
+        hints = enumerate(prompts.texts(FLAG, column, range(len(prompts))))
+        if all(hint.strip() in _text(prompts.record(row)["prompt"]) for row, hint in hints):
+            raise UserError(f"{FLAG} {column} is in the student's prompts too: add --columns {name}= or use --map")
 
 
 def _text(prompt: str | Chat) -> str:

@@ -65,7 +65,9 @@ class Sampler:
         )
         longest, self._hint_column = max(train.longest, held_out.longest), hint_column or ""
         after = self._own.after_prompts(longest, new_tokens, loader.max_length, loader.inputs.max_length is not None)
-        after += max(hints.longest(each, hint_column) for each in (train, held_out)) if hint_column else 0
+        if hint_column:
+            hints.refuse_if_asked(train, hint_column, loader.inputs.columns)
+            after += max(hints.longest(each, hint_column) for each in (train, held_out))
         loader.expect(train, held_out, min(after, loader.max_length - longest))
         return train, held_out
 
@@ -160,7 +162,7 @@ class Sampler:
             line = (
                 f"step {self._run.step}: {unread} episodes do not fit --max-length with their hints, and are left out"
             )
-            if not is_read.any():
+            if not is_read.any() and torch.is_grad_enabled():  # an evaluation goes on
                 raise user_code.Failure(line)
             warn(line)
         return replace(rollout, trajectories=hinted), is_read

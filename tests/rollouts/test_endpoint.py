@@ -1,6 +1,7 @@
 """--agent, with the real `openai` client, the Agents SDK, and a process of its own."""
 
 import json
+import socket
 
 import numpy as np
 import pytest
@@ -260,3 +261,39 @@ def test_a_plain_prompt_reaches_an_agent_as_it_is_and_the_export_stays_a_chat_mo
     flags = dict(batch_size=2, group_size=2, max_steps=1, eval_fraction=0, chat_template=tmp_path / "t.jinja")
     notes = run("grpo", **given(REWRITES, **flags)) / "model/plain_rlhf.json"
     assert not notes.exists() or "prompt_format" not in json.loads(notes.read_text())
+
+
+def test_an_agent_that_recovers_from_a_long_context_has_finished_and_no_proxy_sees_it(given, monkeypatch, capsys):
+    code = """
+def play(base_url, api_key):
+    own = openai.OpenAI(base_url=base_url, api_key=api_key)
+    try:
+        ask(own, user("x" * 999))
+    except openai.BadRequestError:
+        return len(ask(own, user("Summary")).choices[0].message.content)
+"""
+    scripted(monkeypatch, lambda _: "Yes<eos>")
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name, value in dict(
+            http_proxy=f"http://127.0.0.1:{proxy.getsockname()[1]}", no_proxy="", NO_PROXY=""
+        ).items():
+            monkeypatch.setenv(name, value)
+        (line,) = samples(given(code, call_timeout=20))
+    assert (line["score"], line["finished"]) == (3, True) and "refused: This model's max" in capsys.readouterr().out
+
+
+def test_a_reward_reads_a_chat_from_an_agent_that_failed_at_once(given):
+    code = """
+played = []
+
+def play(base_url, api_key):
+    played.append(1)
+    assert len(played) > 1
+    ask(client(base_url, api_key), user("Q"), max_tokens=2)
+
+def last(prompts, completions):
+    return [len(prompt[-1]["content"] + completion[-1]["content"]) for prompt, completion in zip(prompts, completions)]
+"""
+    flags = given(code, samples=4, max_environments=1)
+    lines = samples(flags | {"reward": flags["agent"].replace(":play", ":last")})
+    assert [line["score"] is None for line in lines] == [True, False, False, False]

@@ -201,3 +201,10 @@ def test_a_reward_function_gets_whole_groups_on_any_ranks(llama, two_ranks, tmp_
     assert [line["score"] for line in metrics(out)[1:]] == [4, 4]
     out = two_ranks.run("sample", out=tmp_path / "sample", samples=4, **flags)
     assert {line["score"] for line in read_rows(out / "samples.jsonl")} == {4}
+
+
+def test_a_nan_from_a_reward_that_reads_the_environment_fails_its_episode(given):
+    code = GAME + "def f(environments): return [1 if environments[0].level < 1 else float('nan')]"
+    flags = given("out", code, "Game", [{"level": n} for n in (2, 3, 4, 1)])
+    lines = read_rows(run("sample", **flags, reward=flags["environment"].replace(":Game", ":f")) / "samples.jsonl")
+    assert [line["score/1"] for line in lines] == [1, 1, 1, None] and "finite number" in lines[3]["failure"]

@@ -136,9 +136,15 @@ def test_a_student_may_have_more_padding_than_its_teacher(given, teachers, usual
     assert metrics(run("distill", **given(model=padded, teacher=teachers[0], kl_estimator="k1")))[1]["grad_norm"] > 0
 
 
-def test_an_episode_that_its_hint_makes_too_long_is_left_out(given, capsys):
-    rows = [{"prompt": "A", "tip": "x" * 99}, {"prompt": "B", "tip": "y"}]
-    assert metrics(run("distill", **given(rows=rows, hint_column="tip", max_length=20, batch_size=2)))[1]["kl"] > 0
+def test_an_episode_that_its_hint_makes_too_long_is_left_out(given, capsys, tmp_path):
+    rows = [{"prompt": "A", "tip": "x" * 99}, {"prompt": "B", "tip": "B"}]  # a hint may be in its prompt by chance
+    held = write_rows(tmp_path / "e.jsonl", [{"prompt": "C", "tip": "x" * 99}])
+    assert (
+        metrics(run("distill", **given(rows=rows, hint_column="tip", max_length=20, batch_size=2, eval_data=held)))[1][
+            "kl"
+        ]
+        > 0
+    )
     assert "1 episodes do not fit" in capsys.readouterr().out
 
 

@@ -167,7 +167,8 @@ def clean_exit() -> Iterator[None]:
         message = ("" if isinstance(error, UserError) else rank) + (
             out_of_memory(error) if is_memory else describe(error)
         )
-        sys.exit("error: " + printable(" ".join(message.splitlines())))
+        new_line = "\n" * (bool(rank) and not isinstance(error, UserError))  # rank 0's progress bar may be open
+        sys.exit(f"{new_line}error: " + printable(" ".join(message.splitlines())))
     while at_the_end:
         at_the_end.pop()()
     if dist.is_initialized():

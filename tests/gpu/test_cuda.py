@@ -86,10 +86,10 @@ def test_a_mixture_of_experts_has_a_graph_only_where_it_copies_no_expert(flags, 
 
 
 @thorough
-def test_llama_4_trains_with_the_shared_critic_on_the_plain_path(flags, gpus, tmp_path):
+def test_llama_4_trains_with_the_shared_critic(flags, gpus, tmp_path):
     changes = dict(model=make_model(tmp_path / "model", "llama4_text", **LLAMA_4), max_steps=1, precision="fp32")
     said = gpus.run(1, "ppo", flags("ppo", tmp_path / "gpu", **changes), ["takes a slower path"])
-    assert "plain path" in said and metrics(tmp_path / "gpu")[1]["value_loss"] > 0
+    assert "fast path" in said and metrics(tmp_path / "gpu")[1]["value_loss"] > 0
     assert_same_run(tmp_path / "gpu", run("ppo", **flags("ppo", tmp_path / "cpu", **changes)), 2e-3)
 
 

@@ -210,7 +210,7 @@ def test_two_ranks_train_and_save_when_the_engine_dies(ranks, given, tmp_path):
     script.write_text(DOOMED.format(root=str(ROOT), marker=marker, ranks=ranks))
     process = torchrun("--standalone", "--nproc-per-node", 2, script, *argv(flags))
     said = finish(process)
-    lines = re.findall("error: vLLM failed while sampling on rank [01] .*Step 3 is saved", said)
+    lines = re.findall("error: step 4: vLLM failed while sampling on rank [01] .*Step 3 is saved", said)
     assert process.returncode and len(lines) == 2 and "]: Traceback" not in said, said
     assert saved(tmp_path / "out") == ["step-3"] and subprocess.run(["pgrep", "-f", str(script)]).returncode
     assert_on_policy(tmp_path / "out")

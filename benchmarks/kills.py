@@ -76,8 +76,8 @@ def _kill(processes: list[Any], out: Path, aim: str, delay: float, rng: random.R
 
 
 def main(kills: int = 20, ranks: int = 2, seed: int = 0) -> None:
-    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TESTS_PYTHON": sys.executable}
+    sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
     helpers, rng = importlib.import_module("helpers"), random.Random(seed)
     print("| Script | Kills survived | In a save | In the export |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:

@@ -148,10 +148,6 @@ def own_kernel(lm: Any) -> str:
     return _implementation(lm).removeprefix(_PREFIX).replace("varlen", "sdpa")
 
 
-def takes_layouts(lm: Any) -> bool:
-    return _implementation(lm).startswith(_PREFIX)
-
-
 def use_kernel(lm: Any, kernel: str | None) -> None:
     """One of KERNELS, or None for the model's own attention alone."""
     if kernel and own_kernel(lm) not in KERNELS:

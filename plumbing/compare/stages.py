@@ -56,10 +56,8 @@ class Comparison(contextlib.ExitStack):
             self._refuse_false_measures(is_new=stored is None)
             out_folder.check(args.out, self._settings)
 
-        room, inputs = (
-            sampling.prompt_room(max_length, args.max_new_tokens),
-            _group(data.DataArgs, args, eval_fraction=0),
-        )
+        room = sampling.prompt_room(max_length, args.max_new_tokens)
+        inputs = _group(data.DataArgs, args, eval_fraction=0)
         tools = functools.partial(generating.additions, episode, max_new_tokens=args.max_new_tokens)
         self.entrants = contestants.prepare(named, self._tokenizers, inputs, room, args.seed, args.samples, tools)
         if judges and args.solved_at is None:

@@ -117,10 +117,6 @@ def mark(lm: Any, kind: str | None, name: str) -> None:
         say_once(f"the linear layers in the blocks of {name} are held in {kind}")
 
 
-def is_applied(model: nn.Module) -> bool:
-    return any(isinstance(layer, Quantized) for layer in model.modules())
-
-
 def apply(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Replace the marked layers, one at a time, so that the device never holds two at full size."""
     for parent in list(module.modules()):

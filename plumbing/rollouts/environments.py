@@ -165,6 +165,11 @@ class Environment:
             calls.run(calling.together([self.close(calls, each, in_threads) for each in self.open.values()]))
 
     @property
+    def begins_episodes(self) -> bool:
+        """Does the user's code start each one, and hold something until it ends?"""
+        return bool(self.factory or self.agent)
+
+    @property
     def has_reward(self) -> bool:
         return bool(self.agent) or self.has("step") or self.has("get_reward")
 
@@ -192,7 +197,7 @@ def check(args: EpisodeArgs, weights: models.ModelArgs, has_data: bool) -> None:
     code, has_default = args.code, lambda name: getattr(args, name) == getattr(EpisodeArgs, name)
     if args.response_template and not (code.schemas or code.agent):
         raise UserError("--response-template needs --tools, --agent, or an --environment whose methods are tools")
-    if not (has_default("max_environments") or code.factory or code.agent):
+    if not (has_default("max_environments") or code.begins_episodes):
         raise UserError("--max-environments needs --agent, or an --environment that is a class")
     require(has_default("tasks") or not has_data, "--tasks stands in for --data: leave one out")
 

@@ -65,7 +65,7 @@ def additions(args: EpisodeArgs, tokenizer: Any, max_new_tokens: int) -> data.Ad
         counted = f"{len(first.transcript.ids)} of its tokens count towards --max-new-tokens"
         say(f"\n--- row 1 after `reset`: {counted}\n{tokenizer.decode(first.transcript.context.tolist())}")
 
-    if code.factory or code.agent:
+    if code.begins_episodes:
         return data.Additions(code.schemas, show_start, args.tasks, bool(code.agent))
     return data.Additions(code.schemas)
 
@@ -83,7 +83,7 @@ def _play(
     kind: Any = Episode
     server: Any = contextlib.nullcontext()
     lengths = np.array([len(transcript.prompt) for transcript, *_ in starts], int)
-    limits, is_limited = np.full_like(lengths, setting.limit), bool(args.code.factory or args.agent)
+    limits = np.full_like(lengths, setting.limit)
     if args.agent:
         from plumbing.rollouts import agent, endpoint  # which import aiohttp
 
@@ -91,7 +91,7 @@ def _play(
         kind = functools.partial(agent.AgentEpisode, door, max_length, draws.temperature)
         server, limits = door.serving(), max_length - lengths
     episodes = [kind(setting, *start) for start in starts]
-    at_once = min(args.max_environments, len(starts)) if is_limited else len(starts)
+    at_once = min(args.max_environments, len(starts)) if args.code.begins_episodes else len(starts)
     if at_once < len(starts):
         setting.note(f"--max-environments lets a rank play {at_once} episodes at once; more would sample faster")
 
@@ -159,12 +159,9 @@ def generate(
         raise UserError("the prompts lack the tools: this script must read them with `sampler.load_prompts`")
     if episode.sampler != "vllm":
         probe.check_sampler(policy, compile)
-    writer, judges = (
-        writer_for(tokenizer, models.stop_ids(policy.lm, tokenizer), episode),
-        environments.with_own_reward(judges, episode),
-    )
-    must_close = bool(code.factory or code.agent)
-    setting = Setting(episode, writer, judges, uniforms.width, step, calling.Calls(gives_up=must_close))
+    writer = writer_for(tokenizer, models.stop_ids(policy.lm, tokenizer), episode)
+    judges = environments.with_own_reward(judges, episode)
+    setting = Setting(episode, writer, judges, uniforms.width, step, calling.Calls(gives_up=code.begins_episodes))
     draws = Draws(Rows(), temperature, writer.stop_ids, top_k, top_p)
 
     def start(number: int) -> tuple[turns.Transcript, Uniforms, int]:
@@ -173,7 +170,7 @@ def generate(
 
     def own_share() -> _Share:
         starts, started = list(map(start, rewards.own_episodes(judges, count, size))), time.perf_counter()
-        with ending.signals_deferred(saves=False) if must_close else contextlib.nullcontext():
+        with ending.signals_deferred(saves=False) if code.begins_episodes else contextlib.nullcontext():
             own, places, waited = _play(policy, setting, draws, starts, prompts[0], compile)
         played, answers = time.perf_counter(), [each.answer() for each in own]
         if waited > max(_LONG_WAIT, (played - started) / 2) and not setting.calls.met_a_coroutine:
@@ -194,10 +191,8 @@ def generate(
     with runs.phase("reward", metrics):
         answers = [turns.for_rewards(records[i // size], x.line, (), results[i]) for i, x in enumerate(played)]
         if scores_later:
-            played, answers = (
-                [replace(x, line=x.line | {"_early": y}) for x, y in zip(played, results)],
-                [replace(x, results={}) for x in answers],
-            )
+            played = [replace(x, line=x.line | {"_early": y}) for x, y in zip(played, results)]
+            answers = [replace(x, results={}) for x in answers]
         verdict = rewards.conclude([] if scores_later else judges, answers, step, needs_scores)
 
     trajectories = [replace(each, line=each.line | scored) for each, scored in zip(played, verdict.lines)]

@@ -197,8 +197,11 @@ class Writer:
 
     def parse_last_turn(self, transcript: Transcript, schemas: Sequence[dict], turn: int) -> list[dict[str, Any]]:
         """Its message gains `tool_calls`, which this returns. A malformed call is a ValueError, and stays text."""
-        self.set_reasoning_apart(transcript)
-        message = transcript.messages[-1] = self._parse(transcript, schemas)
+        try:
+            message = transcript.messages[-1] = self._parse(transcript, schemas)
+        except ValueError:
+            self.set_reasoning_apart(transcript)
+            raise
         for number, call in enumerate(calls := message.get("tool_calls", [])):
             call["id"] = str(call.get("id") or f"call{turn:03}{number:02}")
         return calls

@@ -31,6 +31,7 @@ class Args:
 
     batch_size: Size = 32  # Examples per optimizer step, over all ranks.
     last_turn_only: bool = False  # Train on a chat's last assistant turn, not on all of them.
+    balance_experts: bool = True  # Without LoRA, add the routers' balancing loss, at the weight in the model's config.
     seed: NonNegative[int] = 0  # Decides the held-out share, the order of the rows and LoRA's initial weights.
 
     lr: NonNegative[float] = AUTO  # AdamW's peak learning rate. auto is 2e-5, or ten times that with --lora-rank.
@@ -55,15 +56,16 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     return args.lr * factors[args.schedule]
 
 
-def mean_loss(policy: common.Policy, examples: list[common.Example]) -> torch.Tensor:
+def mean_loss(policy: common.Policy, examples: list[common.Example], balances: bool = False) -> torch.Tensor:
     """Of a global batch, and outside `no_grad` its gradient. Every rank is given all of it, and computes its share."""
     targets = sum(example.num_targets for example in examples)
     total = torch.zeros((), device=policy.device)
-    for batch in common.micro_batches([policy], examples):
-        loss = -policy(batch).logprobs.sum() / targets
-        if torch.is_grad_enabled():
-            loss.backward()
-        total += loss.detach()
+    with models.balancing(policy, examples, balances) as balancing_loss:  # 0, unless it is a mixture of experts
+        for batch in common.micro_batches([policy], examples):
+            loss = -policy(batch).logprobs.sum() / targets
+            if torch.is_grad_enabled():
+                (loss + balancing_loss(batch)).backward()
+            total += loss.detach()
     dist.all_reduce(total)
     return total
 
@@ -98,7 +100,7 @@ def main(args: Args) -> None:
         for step in run.steps():  # between steps it writes the metrics, saves, and obeys signals
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             examples = [train[row] for row in order.rows(step)]
-            loss = mean_loss(policy, examples)
+            loss = mean_loss(policy, examples, args.balance_experts and not args.weights.lora_rank)
             grad_norm = models.full_tensor(torch.nn.utils.clip_grad_norm_(trained, args.max_grad_norm, foreach=True))
             models.skip_unless_finite(optimizer, grad_norm, loss)
             optimizer.step()

@@ -9,6 +9,12 @@ from pathlib import Path
 from typing import Any
 
 
+def cache_folder() -> str:
+    """Empty if the user has turned the cache off."""
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "plain-rlhf")
+    return os.environ.get("PLAIN_RLHF_CACHE", usual)
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -9,7 +9,6 @@ from torch import nn
 import common
 from plumbing import data, export, flags, launch, models, runs
 from plumbing.models import headroom, memory
-from plumbing.storage.state import local
 
 
 class Loader:
@@ -30,7 +29,7 @@ class Loader:
         self.fsdp_options = memory.fsdp_options(self.memory, self.weights.dtype, launch.device())
         self.longest = 0  # tokens in a sequence
         self._largest: list[common.Example] = []  # of each data set that is trained on
-        self._placed: list[nn.Module] = []
+        self._placed: list[Any] = []
 
     def expect(self, train: data.Dataset, held_out: data.Dataset, new_tokens: int = 0) -> None:
         self.longest = max(self.longest, train.longest + new_tokens, held_out.longest + new_tokens)
@@ -92,12 +91,12 @@ class Loader:
 
     def rehearse(self) -> None:
         """Once all models are sharded: on a GPU, find out now whether the largest micro-batch fits."""
-        trained = [local(x) for model in self._placed for x in model.parameters() if x.requires_grad and x.is_cuda]
-        for model in self._placed:  # for vLLM, which sizes its cache once
-            vars(model).update(adam_bytes_to_come=2 * sum(x.nbytes for x in trained), batch_size=self._args.batch_size)
-        if self._args.max_steps != 0:
-            largest = max(self._largest, key=lambda example: example.num_tokens)
-            headroom.rehearse(self._placed, largest, self._args.batch_size, self.weights.dtype, self.memory.cpu_offload)
+        if self._args.max_steps == 0:
+            return
+        largest = max(self._largest, key=lambda example: example.num_tokens)
+        found = headroom.rehearse(self._placed, largest, self._args.batch_size, self.weights.dtype, self.memory)
+        for model in self._placed:
+            model.micro_batch_tokens, model.stays_whole = found.micro_batch_tokens, model in found.stay_whole
 
     def export(self, model: common.Policy | common.Scorer, run: runs.Run, score_mean: float = 0.0) -> None:
         """Write OUT/model, which marks the run as finished."""

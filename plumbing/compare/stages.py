@@ -66,7 +66,7 @@ class Comparison(contextlib.ExitStack):
         report.add_code_versions(self._settings, judges, episode)
         longest = max(model.prompts.longest for model in self.entrants)
         longest += episode.after_prompts(longest, args.max_new_tokens, max_length, args.max_length is not None)
-        self._limits = _group(memory.MemoryArgs, args)
+        self._longest, self._limits = longest, _group(memory.MemoryArgs, args)
         self._load = FrozenModels(longest, self._limits, self._device, sharded=episode.sampler_ranks > 1)
 
     def _refuse_false_measures(self, is_new: bool) -> None:
@@ -94,7 +94,8 @@ class Comparison(contextlib.ExitStack):
 
     def _sample(self, model: contestants.Contestant, stage: Stage, logprobs: _Logprobs) -> None:
         args, policy = self._args, self._load(model.weights, model.tokenizer)
-        how = args.temperature, None, args.episode, args.compile, True, args.top_k, args.top_p
+        method = generating.Method(args.episode, model.weights, self._longest, args.temperature, args.compile)
+        method = dataclasses.replace(method, top_k=args.top_k, top_p=args.top_p, scores_later=True)
         for rows in stage.batches(args.batch_size):
             # A response's random numbers depend on its row and its place there: not on the model, batch or rank.
             streams = [
@@ -102,7 +103,7 @@ class Comparison(contextlib.ExitStack):
             ]
             uniforms = Uniforms([(stream, 0) for stream in streams], args.max_new_tokens)
             # The rewards come later, when no policy is in memory.
-            rollout = generating.generate(policy, model.tokenizer, self._judges, model.prompts, rows, uniforms, *how)
+            rollout = generating.generate(policy, model.tokenizer, self._judges, model.prompts, rows, uniforms, method)
             if self._checks_room and model is self.entrants[0] and rows[0] == 0:
                 generating.require_room(rollout.trajectories, args.max_new_tokens)
             earlier = itertools.chain(*model.samples[: rows[0]])

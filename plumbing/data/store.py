@@ -98,10 +98,9 @@ def _program() -> list[str]:
 
 def cache_path(tokenizer: Any, *settings: Any) -> Path | None:
     """Named by the code that reads, the tokenizer, and `settings`, which must say the rest. None with no cache."""
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "plain-rlhf")
     own = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
     name = hashlib.sha256(json.dumps([_program(), own, settings], default=str).encode()).hexdigest()
-    return Path(folder, f"{name}.tokens") if (folder := os.environ.get("PLAIN_RLHF_CACHE", default)) else None
+    return Path(folder, f"{name}.tokens") if (folder := disk.cache_folder()) else None
 
 
 def load(path: Path) -> Store | None:

@@ -28,14 +28,16 @@ from plumbing.models import adapters, families, memory, quantize, token_rows
 from plumbing.storage import identity, model_names, records
 
 
-def _gather_trained(lm: Any) -> dict[str, Tensor]:
-    """To rank 0's host, one tensor at a time."""
-    weights = {}
-    for name, parameter in lm.named_parameters():
+def _gather_trained(trained: Any, lm: Any) -> dict[str, Tensor]:
+    """Into rank 0's `lm`, a tensor at a time, so that its host holds one model. Returns them, and any adapters."""
+    own, weights = dict(lm.named_parameters()) if lm else {}, {}
+    for name, parameter in trained.named_parameters():
         if parameter.requires_grad:
             whole = memory.full_tensor(parameter.detach())
-            if dist.get_rank() == 0:
+            if lm:
                 weights[name] = whole.cpu()
+            if name in own:
+                own[name].data = weights[name]
     return weights
 
 
@@ -125,7 +127,9 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
         notes = {} if is_new else {"base": base}  # we score by length, and can share the weights of the original
         base = model_names.as_a_base(str(out / "base"), out)
         say(f"the adapter goes on {out / 'base'}")
-    config = adapters.config(lm, args.lora_rank, args.lora_alpha, "SEQ_CLS" if is_reward else "CAUSAL_LM")
+    config = adapters.config(
+        lm, args.lora_rank, args.lora_alpha, args.lora_experts, "SEQ_CLS" if is_reward else "CAUSAL_LM"
+    )
     wrapped = adapters.import_peft().get_peft_model(lm, config)
     lm.load_state_dict({name: weight for name, weight in weights.items() if "lora_" in name}, strict=False)
     config.base_model_name_or_path, config.revision = base
@@ -185,16 +189,17 @@ def save(
     Rank 0 loads the starting model again and puts the trained tensors in, which leaves no trace of FSDP.
     `score_mean` is a reward model's.
     """
-    weights, classifier = _gather_trained(model.lm), isinstance(model, common.Scorer)
+    classifier, lm = isinstance(model, common.Scorer), None
+    with launch.together():
+        if dist.get_rank() == 0:
+            _check_start(args, out)
+            lm = models.load_start(args, tokenizer, classifier, torch.float32)
+            quantize.round_weights(lm, args.quantize)
+            for layer in token_rows.layers_with(model)[:1]:
+                token_rows.add(lm, layer.token_ids.tolist())
+    weights = _gather_trained(model.lm, lm)
 
-    def write(tokenizer: Any) -> None:  # it is given a copy, which it changes
-        _check_start(args, out)
-        lm = models.load_start(args, tokenizer, classifier, torch.float32)
-        quantize.round_weights(lm, args.quantize)
-        for layer in token_rows.layers_with(model)[:1]:
-            token_rows.add(lm, layer.token_ids.tolist())
-        for name, parameter in lm.named_parameters():
-            parameter.data = weights.get(name, parameter.data)
+    def write(lm: Any, tokenizer: Any) -> None:  # it is given a copy of the tokenizer, which it changes
         token_rows.merge(lm)
         if classifier:
             lm.config.score_mean = score_mean
@@ -204,7 +209,7 @@ def save(
         dtype = (records.read_settings(out) or {}).get("export_dtype", "fp32")
         _write(lm, tokenizer, classifier, args, out / "model", dtype, run=out)
 
-    launch.on_rank_zero(write, copy.deepcopy(tokenizer))
+    launch.on_rank_zero(write, lm, copy.deepcopy(tokenizer))
     say(f"saved {out / 'model'}")
 
 

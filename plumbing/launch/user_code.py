@@ -18,6 +18,7 @@ from typing import Any
 from plumbing.console import UserError
 
 _OURS = ("common", "fastpath", "plumbing", "examples")
+_PREFIX = "_users_"  # in `sys.modules`, of each module that a flag names
 _SOURCES = "__plain_rlhf_sources__"  # on a module that a flag names: its file as imported, and those that it took
 
 
@@ -37,18 +38,18 @@ class Interrupted(BaseException):
     """No `except Exception` in the user's retry loop catches this."""
 
 
-def _loaded() -> dict[str, dict[Path, bytes]]:
-    """The sources of each module that a flag has named."""
-    found = {name: getattr(module, "__dict__", {}).get(_SOURCES) for name, module in list(sys.modules.items())}
-    return {name: sources for name, sources in found.items() if sources}
+def sources() -> list[dict[Path, bytes]]:
+    """As they were imported: each file that a flag names, and then the modules beside it that it took."""
+    named = [sys.modules[name] for name in list(sys.modules) if name.startswith(_PREFIX)]
+    return list(filter(None, (getattr(module, _SOURCES, None) for module in named)))
 
 
 def forget() -> None:
     """A new run imports the files anew."""
-    files = {str(file) for own in _loaded().values() for file in own}
+    files = {str(file) for own in sources() for file in own}
     sys.path[:] = [folder for folder in sys.path if not isinstance(folder, _UsersFolder)]
     for name, module in list(sys.modules.items()) if files else ():
-        if getattr(module, "__dict__", {}).get("__file__") in files:
+        if name.startswith(_PREFIX) or getattr(module, "__dict__", {}).get("__file__") in files:
             del sys.modules[name]
 
 
@@ -58,7 +59,7 @@ class _UsersFolder(str):
 
 def _key(name: str) -> str:
     """In `sys.modules`. Files of one name in two folders are two modules."""
-    return f"_users_{zlib.crc32(bytes(Path(name).resolve())):08x}" if name.endswith(".py") else name
+    return _PREFIX + (f"{zlib.crc32(bytes(Path(name).resolve())):08x}" if name.endswith(".py") else name)
 
 
 def _import(name: str) -> None:
@@ -73,7 +74,7 @@ def _import(name: str) -> None:
         as_run = {path: path.read_bytes()}
         exec(compile(as_run[path], path, "exec"), vars(module))  # not from a .pyc, which can miss a quick edit
     else:
-        module, as_run = importlib.import_module(name), {}
+        module, as_run = sys.modules.setdefault(_key(name), importlib.import_module(name)), {}
     files = [Path(module.__file__)] if getattr(module, "__file__", None) else []  # type: ignore[arg-type]
     for helper in sorted(each for each in sys.modules.keys() - known if each.partition(".")[0] not in _OURS):
         top, file = folder / helper.partition(".")[0], Path(getattr(sys.modules[helper], "__file__", None) or "")
@@ -97,11 +98,6 @@ def version(spec: str) -> str:
     """Of the code that FILE.py:FUNCTION runs, once it is loaded."""
     files = getattr(sys.modules[_key(spec.rpartition(":")[0])], _SOURCES)
     return "+".join(hashlib.sha256(source).hexdigest()[:12] for source in files.values())
-
-
-def sources() -> list[dict[Path, bytes]]:
-    """As they were imported: each file that a flag names, and then the modules beside it that it took."""
-    return list(_loaded().values())
 
 
 def load(flag: str, spec: str) -> Callable[..., Any]:

@@ -18,11 +18,13 @@ from plumbing.models.loading import (
 )
 from plumbing.models.memory import MemoryArgs, full_tensor, skip_unless_finite
 from plumbing.models.overlays import stop_ids
+from plumbing.models.routing import balancing
 
 __all__ = [
     "MemoryArgs",
     "ModelArgs",
     "WithoutAdapters",
+    "balancing",
     "check",
     "check_files",
     "fit_length",

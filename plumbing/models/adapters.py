@@ -1,6 +1,7 @@
 """LoRA through peft: which layers get adapters, merging them, and a reward's adapter on another model's weights."""
 
 import contextlib
+import copy
 import functools
 import json
 import re
@@ -45,31 +46,49 @@ def _targets(lm: Any) -> dict[str, nn.Module]:
     return {n: x for n, x in inside if isinstance(x, nn.Linear | transformers.Conv1D) and not n.endswith(skipped)}
 
 
-def config(lm: Any, rank: int, alpha: float | None, task_type: str | None = None) -> Any:
+def _fused_experts(lm: Any) -> set[str]:
+    """Weights that hold a matrix for each expert."""
+    return {name for block in blocks(lm) for name, x in block.named_parameters() if x.dim() == 3 and "expert" in name}
+
+
+def config(lm: Any, rank: int, alpha: float | None, experts: bool, task_type: str | None = None) -> Any:
     own, linear = blocks(lm), _targets(lm)
     path = next(name for name, module in lm.named_modules() if module is own)  # a vision tower has layers too
     return import_peft().LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,
         target_modules=rf"(.*\.)?{re.escape(path)}\.\d+\.({'|'.join(map(re.escape, sorted(linear)))})",
+        target_parameters=sorted(_fused_experts(lm)) if experts else None,
         fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear.values()),
         task_type=task_type,
     )
 
 
-def describe(lm: Any) -> None:
+def describe(lm: Any, experts: bool) -> None:
     """Say which layers will have adapters, and which weights that are more than a vector will not."""
-    targets = _targets(lm)
+    if experts and not _fused_experts(lm):
+        raise UserError("--lora-experts does nothing, since this model has no fused experts: leave it out")
+    targets = {*_targets(lm), *(_fused_experts(lm) if experts else ())}
     others = {name for block in blocks(lm) for name, weight in block.named_parameters() if weight.dim() > 1}
-    others = {name.removesuffix(".weight") for name in others} - set(targets)
+    others = {name.removesuffix(".weight") for name in others} - targets
     listed = [", ".join(sorted({re.sub(r"\.\d+", ".N", name) for name in names})) for names in (targets, others)]
     say(f"LoRA adapters are on {listed[0]}")
     if others:
-        warn(f"these get no adapter, and stay as they are: {listed[1]}. To train them, leave out --lora-rank.")
+        fix = (
+            "To train the experts, add --lora-experts"
+            if others & _fused_experts(lm)
+            else "To train them, leave out --lora-rank"
+        )
+        warn(f"these get no adapter, and stay as they are: {listed[1]}. {fix}.")
+
+
+def _is_on_experts(layer: Any) -> bool:
+    """peft wraps their module once for each weight."""
+    return hasattr(layer, "parameter_name")
 
 
 def layers_with(model: nn.Module) -> list[Any]:
-    """Its linear layers that have a plain LoRA adapter."""
+    """Its linear layers and fused experts that have a plain LoRA adapter."""
     adapted = [layer for layer in model.modules() if hasattr(layer, "lora_A")]
     return [x for x in adapted if isinstance(getattr(x.lora_A, "default", None), nn.Linear) and not x.lora_variant]
 
@@ -88,7 +107,7 @@ def _adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
 
 def compute_as_the_base(lm: Any) -> None:
     """peft casts a layer's input to the adapter's fp32, and runs an adapter whose scale is 0. This does neither."""
-    for layer in layers_with(lm):
+    for layer in (layer for layer in layers_with(lm) if not _is_on_experts(layer)):
         if isinstance(layer.lora_dropout["default"], nn.Identity) and layer.lora_B["default"].bias is None:
             layer.forward = types.MethodType(_adapted_forward, layer)
 
@@ -100,8 +119,13 @@ def update_of(layer: Any, whole: Callable[[Tensor], Tensor]) -> Tensor:
     return update.T if layer.fan_in_fan_out else update
 
 
-def merged_copy(layer: Any) -> nn.Linear:
+def merged_copy(layer: Any) -> nn.Module:
     """A plain layer that computes what this one does now."""
+    if _is_on_experts(layer):
+        experts = merged_copy(layer.base_layer) if _is_on_experts(layer.base_layer) else copy.copy(layer.base_layer)
+        fused = nn.Parameter(layer.get_param() + layer.get_delta_weight("default"))
+        experts._parameters = experts._parameters | {layer.parameter_name: fused}
+        return experts
     base, (down, up, scale) = layer.base_layer, _factors(layer)
     weight = base.weight.T if layer.fan_in_fan_out else base.weight
     plain: Any = nn.Linear(1, 1, bias=False, device="meta")
@@ -129,7 +153,7 @@ def merged(wrapped: Any) -> Any:
     """A peft model's plain one. Each layer keeps a note of what was added to it, for --quantize."""
     for layer in wrapped.modules():
         for name, down in getattr(layer, "lora_A", {}).items():
-            if isinstance(down, nn.Linear) and not layer.lora_variant and not hasattr(layer, "parameter_name"):
+            if isinstance(down, nn.Linear) and not layer.lora_variant and not _is_on_experts(layer):
                 quantize.note_merge(
                     layer.base_layer, down.weight.data, layer.lora_B[name].weight.data * layer.scaling[name]
                 )

@@ -72,6 +72,15 @@ def buffers_in_fp32(lm: Any, classifier: bool, trust_remote_code: bool) -> None:
         setattr(lm.get_submodule(owner), attribute, (lm if name in stored else exact).get_buffer(name).float())
 
 
+def hold_router_biases(lm: Any) -> None:
+    """They only choose experts, and get no gradient. As buffers they stay in fp32, where a weight would be rounded."""
+    for name, weight in list(lm.named_parameters()):
+        owner, _, attribute = name.rpartition(".")
+        if attribute in ("e_score_correction_bias", "expert_bias"):
+            delattr(lm.get_submodule(owner), attribute)
+            lm.get_submodule(owner).register_buffer(attribute, weight.data.float())
+
+
 def freeze_all_but_text(lm: Any) -> None:
     """A vision or audio tower never sees an input."""
     if not _is_multimodal(lm.config):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from fastpath.positions import max_positions, stated_positions
 from plumbing.chat import templates, tokenizers
 from plumbing.console import UserError, say, say_once, warn
 from plumbing.flags import Count, Fixed, MayChange, Needs, Place, Positive
-from plumbing.models import adapters, families, overlays, quantize, token_rows
+from plumbing.models import adapters, families, host_memory, overlays, quantize, token_rows
 from plumbing.models.adapters import import_peft
 from plumbing.models.overlays import as_list
 from plumbing.storage import model_names
@@ -41,6 +40,8 @@ class ModelArgs:
     """Train LoRA adapters of this rank on every linear layer. 0 trains all weights."""
     lora_alpha: Annotated[Fixed[Positive[float] | None], Needs("lora_rank")] = None
     """LoRA's update is scaled by alpha / rank. None is twice the rank."""
+    lora_experts: Annotated[Fixed[bool], Needs("lora_rank")] = False
+    """Also train adapters on fused experts. Each pass then makes a copy of their weights, and so does the sampler."""
     train_top_layers: Fixed[Count] = 0
     """Train only the last N blocks, and any value or score head. 0 trains all."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -198,6 +199,10 @@ def load_pretrained(
     with _loading(name):
         root, *over = model_names.chain(name)
         heads = [size for size in map(overlays.labels, over if classifier else ()) if size]
+        if over and host_memory.ranks_here() > 1:  # as it is stored, a model takes no rank's own memory
+            host_memory.check_copies(
+                _load_whole(root, classifier, torch.bfloat16, trust_remote_code, False, None)[0], name
+            )
         how = (torch.float32, trust_remote_code, False) if over else (dtype, trust_remote_code, for_device)
         lm, missing = _load_whole(root, classifier, *how, heads[-1] if heads else num_labels)
         for each in over:
@@ -224,6 +229,7 @@ def _load_whole(
         )
         if dtype == torch.float32:
             families.buffers_in_fp32(lm, classifier, trust_remote_code)
+        families.hold_router_biases(lm)
         quantize.load_factors(lm, model_names.file(name, quantize.FACTORS))
     if not classifier:
         lm.generation_config = families.savable(lm.generation_config, name)
@@ -262,9 +268,10 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
     lm.requires_grad_(True)
     families.freeze_all_but_text(lm)
     if args.lora_rank:
-        adapters.describe(lm)
+        adapters.describe(lm, args.lora_experts)
         torch.manual_seed(torch.initial_seed())  # the adapters depend on --seed, not on what loading drew
-        import_peft().inject_adapter_in_model(adapters.config(lm, args.lora_rank, args.lora_alpha), lm).eval()
+        config = adapters.config(lm, args.lora_rank, args.lora_alpha, args.lora_experts)
+        import_peft().inject_adapter_in_model(config, lm).eval()
         adapters.compute_as_the_base(lm)
     if args.train_top_layers:
         top = set(blocks(lm)[-args.train_top_layers :].parameters())
@@ -272,16 +279,6 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
             parameter.requires_grad_(False)
     if hasattr(lm, "score"):
         lm.score.requires_grad_(True)
-
-
-def _check_room_to_export(lm: Any, name: str) -> None:
-    """Or else that would show only after the last step."""
-    needed = 4 * sum(weight.numel() for weight in lm.parameters() if not weight.is_meta) / 2**30
-    if needed > (there := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30):
-        warn(
-            f"exporting {name} takes {needed:.3g} GiB of the host's memory, and it has {there:.3g}. "
-            "The last checkpoint can be exported on a larger machine, by `python -m plumbing.export`"
-        )
 
 
 def _take_paths(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
@@ -307,11 +304,10 @@ def load_policy(
     lm = load_start(args, tokenizer, False, args.dtype, for_device=True)
     quantize.mark(lm, args.quantize, args.model)
     policy = common.Policy(lm, value_head).eval()
-    vars(policy)["loaded_with"] = args, max_length  # for a sampler that builds a model of its own
     _take_paths(policy, args, max_length, paths)
     if frozen:
         return policy.requires_grad_(False)
-    _check_room_to_export(lm, args.model)
+    host_memory.check_export(lm, args.model)
     families.rehearse_export(lm, tokenizer, args.model)
     choose_trainable(lm, args)
     stops_on_terminator = templates.stop_ids(tokenizer)[0] in as_list(lm.generation_config.eos_token_id)
@@ -334,7 +330,7 @@ def load_scorer(
     scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain, for_device=True), offset).eval()
     quantize.mark(scorer.lm, args.quantize, args.model)
     _take_paths(scorer, args, max_length, paths)
-    _check_room_to_export(scorer.lm, args.model)
+    host_memory.check_export(scorer.lm, args.model)
     families.rehearse_export(scorer.lm, tokenizer, args.model)
     choose_trainable(scorer.lm, args)
     return scorer

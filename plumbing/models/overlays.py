@@ -54,7 +54,7 @@ def _checkpoint(lm: Any, found: model_names.Checkpoint, tokenizer: Any) -> Any:
         raise UserError(f"{found.path} is a reward model's checkpoint, which cannot write text: give a causal LM")
     quantize.round_weights(lm, found.settings.get("quantize"))
     wrapped = rank and adapters.import_peft().get_peft_model(
-        lm, adapters.config(lm, rank, found.settings["lora_alpha"])
+        lm, adapters.config(lm, rank, found.settings["lora_alpha"], found.settings.get("lora_experts", False))
     )
     if any(key.endswith(token_rows.NAME) for key in checkpoints.shapes(found.path)):
         token_rows.add(lm, templates.control_ids(tokenizer))

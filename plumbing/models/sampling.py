@@ -76,11 +76,12 @@ def _free(device: torch.device) -> int:
 def _merged_adapters(policy: common.Policy, device: torch.device) -> dict[nn.Module, nn.Module]:
     """On a GPU an adapter triples a layer's launches, which are what a decode step's time goes on."""
     layers = adapters.layers_with(policy) if device.type == "cuda" else []
-    size = sum(layer.in_features * layer.out_features for layer in layers)
+    size = sum(layer.in_features * layer.out_features * getattr(layer, "num_experts", 1) for layer in layers)
     if layers and size * policy.lm.get_input_embeddings().weight.itemsize > _SHARE_FOR_MERGING * _free(device):
         say_once("there is no room for a merged copy of the policy, so the sampler runs its adapters, which is slower")
         return {}
-    return {layer: adapters.merged_copy(layer) for layer in layers}
+    inner = {layer.base_layer for layer in layers}
+    return {layer: adapters.merged_copy(layer) for layer in layers if layer not in inner}
 
 
 @contextlib.contextmanager

@@ -32,6 +32,23 @@ _ENOUGH_CALLS = 10  # of a tool in a step, to tell that it is broken
 
 
 @dataclass(frozen=True)
+class Method:
+    """How a script samples, whatever the prompts."""
+
+    episode: EpisodeArgs
+    weights: models.ModelArgs  # those that the policy was loaded with
+    max_length: int  # of a sequence
+    temperature: float
+    compile: bool = False
+    top_k: int | None = None  # nothing may train on what this gives, or the next
+    top_p: float | None = None
+    scores_later: bool = False  # call only the early rewards, and keep what they give in each line's `_early`
+    needs_scores: bool = True  # an episode that has none teaches nothing
+    batch_size: int = 1  # for vLLM, which is sized once: the most episodes in a rollout,
+    bytes_to_come: int = 0  # and what is free now and will not be
+
+
+@dataclass(frozen=True)
 class _Share:
     """One rank's episodes."""
 
@@ -76,7 +93,7 @@ def _play(
     draws: Draws,
     starts: Sequence[tuple],
     any_prompt: np.ndarray,
-    compile: bool,
+    method: Method,
 ) -> tuple[list[Episode], int, float]:
     """This rank's episodes, from each one's transcript, uniforms and seed; the sampler's places; and its seconds."""
     args, calls = setting.args, setting.calls
@@ -87,9 +104,9 @@ def _play(
     if args.agent:
         from plumbing.rollouts import agent, endpoint  # which import aiohttp
 
-        door, max_length = endpoint.Endpoint(), vars(policy)["loaded_with"][1]
-        kind = functools.partial(agent.AgentEpisode, door, max_length, draws.temperature)
-        server, limits = door.serving(), max_length - lengths
+        door = endpoint.Endpoint()
+        kind = functools.partial(agent.AgentEpisode, door, method.max_length, draws.temperature)
+        server, limits = door.serving(), method.max_length - lengths
     episodes = [kind(setting, *start) for start in starts]
     at_once = min(args.max_environments, len(starts)) if args.code.begins_episodes else len(starts)
     if at_once < len(starts):
@@ -99,10 +116,13 @@ def _play(
         async with server:
             await desk.play([episode.play for episode in episodes], at_once)
 
+    sizes = vllm_sampler.Sizes(
+        args.sampler_ranks, args.cache_gib, method.max_length, method.batch_size, method.bytes_to_come
+    )
     with (
-        vllm_sampler.sampler(policy, draws, len(starts), any_prompt, args.sampler_ranks, args.cache_gib)
+        vllm_sampler.sampler(policy, method.weights, sizes, draws, len(starts), any_prompt)
         if args.sampler == "vllm"
-        else sampling.sampler(policy, draws, lengths, limits, args.cache_gib, policy.micro_batch_tokens, compile)
+        else sampling.sampler(policy, draws, lengths, limits, args.cache_gib, policy.micro_batch_tokens, method.compile)
     ) as sampler:
         desk = Desk(sampler, draws.uniforms, calls)
         calls.run(play())
@@ -138,31 +158,25 @@ def generate(
     dataset: data.Dataset,
     rows: np.ndarray,
     uniforms: Uniforms,
-    temperature: float,
-    step: int | None,
-    episode: EpisodeArgs,
-    compile: bool = False,
-    scores_later: bool = False,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    needs_scores: bool = True,
+    method: Method,
+    step: int | None = None,
 ) -> Rollout:
     """Sample and score. Every rank passes all the rows. After a failure, save and then call `episode.code.close_all`.
 
     `uniforms`, [episodes, new_tokens], is all the randomness: a number for each place in an episode, whichever turn
-    that falls in. With several rows for each prompt, it samples groups. With `scores_later` only the early rewards are
-    called, and what they give stays in each line's `_early`. Nothing may train on what `top_k` or `top_p` gives.
+    that falls in. With several rows for each prompt, it samples groups.
     """
     prompts, records = [dataset[row].prompt for row in rows], [dataset.record(row) for row in rows]
+    episode, temperature, scores_later = method.episode, method.temperature, method.scores_later
     count, size, code = len(uniforms), len(uniforms) // len(prompts), episode.code
     if code.schemas and "tools" not in template_options(records[0]):
         raise UserError("the prompts lack the tools: this script must read them with `sampler.load_prompts`")
     if episode.sampler != "vllm":
-        probe.check_sampler(policy, compile)
+        probe.check_sampler(policy, method.compile)
     writer = writer_for(tokenizer, models.stop_ids(policy.lm, tokenizer), episode)
     judges = environments.with_own_reward(judges, episode)
     setting = Setting(episode, writer, judges, uniforms.width, step, calling.Calls(gives_up=code.begins_episodes))
-    draws = Draws(Rows(), temperature, writer.stop_ids, top_k, top_p)
+    draws = Draws(Rows(), temperature, writer.stop_ids, method.top_k, method.top_p)
 
     def start(number: int) -> tuple[turns.Transcript, Uniforms, int]:
         seed = zlib.crc32(uniforms[number - number % size, :4].tobytes()) if episode.has_turns else 0  # the group's
@@ -171,11 +185,11 @@ def generate(
     def own_share() -> _Share:
         starts, started = list(map(start, rewards.own_episodes(judges, count, size))), time.perf_counter()
         with ending.signals_deferred(saves=False) if code.begins_episodes else contextlib.nullcontext():
-            own, places, waited = _play(policy, setting, draws, starts, prompts[0], compile)
+            own, places, waited = _play(policy, setting, draws, starts, prompts[0], method)
         played, answers = time.perf_counter(), [each.answer() for each in own]
         if waited > max(_LONG_WAIT, (played - started) / 2) and not setting.calls.met_a_coroutine:
             setting.note(
-                "a plain function holds up sampling while it runs. An `async` one would not: see docs/tools.md"
+                "a plain function holds up sampling while it runs. An `async` one would not: see docs/agents.md"
             )
         results = rewards.call_functions([] if scores_later else judges, answers, size, step, episode.reward_timeout)
         seconds = {"all": time.perf_counter() - started, "reward": time.perf_counter() - played, "environment": waited}
@@ -193,10 +207,10 @@ def generate(
         if scores_later:
             played = [replace(x, line=x.line | {"_early": y}) for x, y in zip(played, results)]
             answers = [replace(x, results={}) for x in answers]
-        verdict = rewards.conclude([] if scores_later else judges, answers, step, needs_scores)
+        verdict = rewards.conclude([] if scores_later else judges, answers, step, method.needs_scores)
 
     trajectories = [replace(each, line=each.line | scored) for each, scored in zip(played, verdict.lines)]
-    is_kept = verdict.scored if needs_scores else [not each.has_failed for each in answers]
+    is_kept = verdict.scored if method.needs_scores else [not each.has_failed for each in answers]
     trajectories = [each if kept else each.without_targets() for each, kept in zip(trajectories, is_kept)]
     metrics |= _times(metrics, shares, episode.has_turns) | _means(trajectories, verdict, episode.has_turns)
     places = sum(share.places for share in shares)

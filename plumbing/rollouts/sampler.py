@@ -112,9 +112,20 @@ class Sampler:
         if len(self.rewards) < len(self._own.reward):
             raise UserError("this script must go through `sampler.load_rewards` before it samples")
         run, loader, updates = weakref.proxy(self._run), self._loader, self._run.updates  # a rollout keeps no model
-        how = self._args.temperature, run.step, self._own, loader.memory.compile, False, None, None, self._needs_reward
+        method = generating.Method(
+            self._own,
+            loader.weights,
+            loader.longest,
+            self._args.temperature,
+            loader.memory.compile,
+            needs_scores=self._needs_reward,
+            batch_size=self._args.batch_size,
+            bytes_to_come=run.bytes_to_come,
+        )
         with self._in_this_step():
-            rollout = generating.generate(policy, loader.tokenizer, self.rewards, prompts, rows, uniforms, *how)
+            rollout = generating.generate(
+                policy, loader.tokenizer, self.rewards, prompts, rows, uniforms, method, run.step
+            )
         rollout.are_weights_unchanged = lambda: run.updates == updates
         return rollout
 
@@ -205,7 +216,7 @@ class Sampler:
         is_idle = rollout.metrics.get("equal_groups_left", 0) >= 0.9 and "score" in rollout.lines[0]
         self._idle_steps = self._idle_steps + 1 if is_idle else 0
         if self._idle_steps == min(5, self._run.last_step):
-            warn("nearly every group has equal scores, and teaches nothing: see Troubleshooting in docs/grpo.md")
+            warn("nearly every group has equal scores, and teaches nothing: see docs/grpo.md")
 
 
 def _with_numbers(rollout: Rollout, numbers: dict[str, list[np.ndarray]]) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 import common
 from fastpath.decoding import Draws, HasEnded
-from plumbing import launch, models
+from plumbing import disk, launch, models
 from plumbing.console import UserError, say
 from plumbing.launch import ending
 from plumbing.models import adapters, memory, sampling, token_rows
@@ -40,13 +41,24 @@ _Turn = tuple[list[int], int, int, bool]  # its context, its limit, its seed, an
 _engines: weakref.WeakKeyDictionary[common.Policy, "_Engine"] = weakref.WeakKeyDictionary()
 
 
+@dataclass(frozen=True)
+class Sizes:
+    ranks: int  # that share an engine
+    cache_gib: float | None
+    max_length: int
+    batch_size: int  # the most episodes in a rollout, over all ranks
+    bytes_to_come: int  # free as the engine starts, and then taken
+
+
 def check(ranks: int, weights: models.ModelArgs | None) -> None:
     if dist.get_world_size() % ranks:
         raise UserError(f"--sampler-ranks {ranks} must divide the number of ranks, {dist.get_world_size()}")
     if weights and weights.quantize:
         raise UserError("--sampler vllm would hold a copy of the weights that is not quantised: leave out --quantize")
+    if weights and weights.lora_experts:
+        raise UserError("--sampler vllm is not sent the adapters of fused experts: leave out that, or --lora-experts")
     if importlib.util.find_spec("vllm") is None:
-        raise UserError("--sampler vllm needs vLLM: pip install vllm==0.32.0")
+        raise UserError("--sampler vllm needs vLLM: install requirements-vllm.txt in an environment of its own")
 
 
 def _describe(error: BaseException, what: str) -> str:
@@ -102,17 +114,16 @@ def _forget_expert_kernels(model: torch.nn.Module) -> None:
             method.moe_kernel = None
 
 
-def _cache_bytes(policy: common.Policy, dtype: torch.dtype, ranks: int, cache_gib: float | None) -> int:
+def _cache_bytes(policy: common.Policy, dtype: torch.dtype, sizes: Sizes) -> int:
     """vLLM sizes its cache once. So what is free must leave out its own weights, and Adam's state, which may follow."""
-    own = sum(weight.numel() for weight in policy.lm.parameters()) * dtype.itemsize // ranks
-    adam = getattr(policy, "adam_bytes_to_come", 0)
-    return min(launch.gather(sampling.budget(cache_gib, launch.device(), reserved=own + adam)))
+    own = sum(weight.numel() for weight in policy.lm.parameters()) * dtype.itemsize // sizes.ranks
+    return min(launch.gather(sampling.budget(sizes.cache_gib, launch.device(), reserved=own + sizes.bytes_to_come)))
 
 
 def _folder_for(config: Any) -> str:
     """The same for the same config, since vLLM's cache of compiled code goes by it."""
-    text, cache = config.to_json_string(), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "plain-rlhf" / "vllm" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    name = hashlib.sha256(config.to_json_string().encode()).hexdigest()[:16]
+    folder = Path(disk.cache_folder() or tempfile.mkdtemp(), "vllm", name)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as own:  # other ranks write it too
         config.save_pretrained(own)
@@ -121,9 +132,8 @@ def _folder_for(config: Any) -> str:
 
 
 class _Engine:
-    def __init__(self, policy: common.Policy, ranks: int, cache_gib: float | None, episodes: int) -> None:
-        args, self.max_length = vars(policy)["loaded_with"]
-        check(ranks, args)
+    def __init__(self, policy: common.Policy, args: models.ModelArgs, sizes: Sizes, episodes: int) -> None:
+        self.max_length, ranks = sizes.max_length, sizes.ranks
         is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == dist.get_world_size()
         for name, value in (_VARIABLES | ({"VLLM_HOST_IP": "127.0.0.1"} if is_one_machine else {})).items():
             os.environ.setdefault(name, value)
@@ -132,7 +142,7 @@ class _Engine:
         patience = datetime.timedelta(days=20)  # a rank may wait for another's tool
         self.group = dist.new_subgroups(ranks, timeout=patience, backend="gloo")[0] if ranks > 1 else None
         config, on_gpu = copy.deepcopy(policy.lm.config), launch.device().type == "cuda"
-        config.architectures, cache = [type(policy.lm).__name__], _cache_bytes(policy, args.dtype, ranks, cache_gib)
+        config.architectures, cache = [type(policy.lm).__name__], _cache_bytes(policy, args.dtype, sizes)
         # On a CPU a seeded request fails if its prompt is split. And a hybrid's prefix cache needs such splits.
         on_cpu = dict(
             enable_chunked_prefill=False, enable_prefix_caching=not policy.lm._is_stateful, enforce_eager=True
@@ -141,7 +151,7 @@ class _Engine:
         if not (on_gpu or on_cpu["enable_prefix_caching"]):
             say("on a CPU this model gets no prefix cache, so vLLM computes each turn's whole context")
         # A hybrid needs a block of state for each, or vLLM will not start.
-        most = max(*launch.gather(episodes), -(-getattr(policy, "batch_size", 1) // dist.get_world_size()))
+        most = max(*launch.gather(episodes), -(-sizes.batch_size // dist.get_world_size()))
         with _on_all_ranks("to start"), warnings.catch_warnings(action="ignore"):
             import vllm.distributed
 
@@ -348,11 +358,11 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
 
 @contextlib.contextmanager
 def sampler(
-    policy: common.Policy, draws: Draws, episodes: int, prompt: np.ndarray, ranks: int, cache_gib: float | None
+    policy: common.Policy, weights: models.ModelArgs, sizes: Sizes, draws: Draws, episodes: int, prompt: np.ndarray
 ) -> Iterator[Sampler]:
     """For so many `episodes`. `prompt` is any, for the trial at start-up. Every rank must call this."""
     if (engine := _engines.get(policy)) is None:
-        engine = _engines[policy] = _Engine(policy, ranks, cache_gib, episodes)
+        engine = _engines[policy] = _Engine(policy, weights, sizes, episodes)
         engine.prove(policy, prompt, draws.temperature or 1.0)
     if engine.trains:
         engine.load(policy)

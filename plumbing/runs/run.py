@@ -33,6 +33,7 @@ from plumbing.runs.metrics import Metrics, phase, weighted_means
 from plumbing.storage import checkpoints, model_names, out_folder, records
 from plumbing.storage.model_names import PROMPTING
 from plumbing.storage.settings import Settings
+from plumbing.storage.state import local
 
 _STARTED_FROM = "started from"  # in args.json: the checkpoint that --start-from led to
 _ON_THE_BAR = ("loss", "accuracy", "score", "kl", "length", "eos_rate")
@@ -116,6 +117,7 @@ class Run(contextlib.ExitStack):
         self.out, self._writes = self._args.out, dist.get_rank() == 0
         self._source: model_names.Checkpoint | None = None
         self._state: checkpoints.State
+        self._optimizers: Sequence[torch.optim.Optimizer] = ()
         self._profiler: torch.profiler.profile | None = None
         self._logged: list[Metrics] = []  # in this step, and still on the device
         self._evaluated: list[tuple[Metrics, Any]] = []  # likewise, each with its weight
@@ -252,8 +254,6 @@ class Run(contextlib.ExitStack):
         files = provenance.files_of(sys.modules[type(self._flags).__module__])
         launch.on_rank_zero(provenance.record, out, files, self._settings, 0 if self.is_new else done)
         self._follow(state)
-        for model in state.models.values() if any(each.state for each in state.optimizers) else ():
-            vars(model)["adam_bytes_to_come"] = 0
         lacks_evaluation = last and len(self._held_out) and not any(name.startswith("eval/") for name in last[0])
         self._owes_evaluation = bool(done and lacks_evaluation and self._is_due(done, self._args.eval_every))
         self._first_step = done + 1
@@ -274,7 +274,7 @@ class Run(contextlib.ExitStack):
 
     def _follow(self, state: checkpoints.State) -> None:
         """Checkpoints are saved from it, and `updates` counts its optimizers' steps."""
-        self._state = state
+        self._state, self._optimizers = state, state.optimizers
         for optimizer in state.optimizers:
             optimizer.register_step_pre_hook(lambda *_: setattr(self, "updates", self.updates + 1))
 
@@ -313,6 +313,18 @@ class Run(contextlib.ExitStack):
                 (self._source.run if self._source else self.out) / "metrics.jsonl", self.steps_before
             )
             keep_best.report(self._args.keep_best, self.out, before[-1:])
+
+    @property
+    def bytes_to_come(self) -> int:
+        """On this rank's device: Adam's two moments, for the weights that have none yet."""
+        waiting = [
+            x
+            for each in self._optimizers
+            for group in each.param_groups
+            for x in group["params"]
+            if x not in each.state
+        ]
+        return 2 * sum(local(weight).nbytes for weight in waiting if weight.device == self.device)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self.last_step or (every > 0 and step % every == 0)

@@ -16,7 +16,7 @@ def with_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
     """With what the run did for each flag that it lacks, where that is not the flag's default."""
     has_frozen = stored.get("lora_rank") or stored.get("train_top_layers")
     tokens = {"train_template_tokens": not has_frozen, "all_template_tokens": not stored.get("chat_template")}
-    return {"importance_cap": None, "prompt_format": "raw", **tokens, **stored}
+    return {"importance_cap": None, "prompt_format": "raw", "balance_experts": False, **tokens, **stored}
 
 
 def _fingerprint(name: str) -> str:

@@ -55,9 +55,9 @@ def test_a_run_is_the_plain_paths_with_evictions_lora_checkpointing_and_two_rank
 @pytest.mark.parametrize("cadence", [1, 8])
 def test_each_token_goes_through_the_model_once_to_sample_and_once_to_train(cadence, flags, tmp_path, monkeypatch):
     given = with_turns(flags, tmp_path, "qwen3_5_text", "out", max_steps=1, eval_data=None, eval_fraction=0)
-    run("grpo", **given | {"out": tmp_path / "checked"})
     monkeypatch.setattr(decoding, "steps_between_checks", lambda _: cadence)
-    passes = watch(monkeypatch, attention, "trunk")
+    passes, choose = watch(monkeypatch, attention, "trunk"), probe.choose_sampler
+    monkeypatch.setattr(probe, "choose_sampler", lambda *given: (choose(*given), passes.clear())[0])  # the last check
     line = metrics(run("grpo", **given))[1]
     sampled = sum(ids.numel() for _, ids, _, layout, _ in passes if isinstance(layout, decoding.Slots))
     trained = sum(ids.numel() for _, ids, _, _, hidden in passes if hidden.requires_grad)

@@ -8,8 +8,9 @@ import pytest
 import torch
 import vllm
 from faults import finish, run_until, saved, torchrun
-from helpers import CHATML, ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, write_rows
+from helpers import CHATML, ROOT, argv, load_lm, make_model, metrics, own_logprobs, read_rows, run, watch, write_rows
 from own_code import STOP, write
+from vllm.v1.engine.llm_engine import LLMEngine
 
 from plumbing.console import UserError
 from plumbing.rollouts import generating, vllm_sampler
@@ -83,8 +84,13 @@ def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch,
 
         monkeypatch.setattr(vllm.LLM, name, noted)
     monkeypatch.setattr(generating, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    aborts, sizes, start = watch(monkeypatch, LLMEngine, "abort_request"), [], vllm.LLM.__init__
+    monkeypatch.setattr(vllm.LLM, "__init__", lambda *a, **k: sizes.append(k["max_num_seqs"]) or start(*a, **k))
     tool = dict(environment=f"{tmp_path}/my.py:tool", stop=STOP, max_turns=3, max_new_tokens=30, batch_size=16)
     assert_on_policy(run("grpo", **given("grpo", **tool)))
+    assert sizes == [16]  # though the first rollout, an evaluation, has one episode
+    assert {len(names) for _, names, _ in aborts} == {1}  # of several, each rank would free them in another order
+    aborts.clear()
     rollout = ["['weights']", "reload_weights", "['kv_cache']", "reset_prefix_cache", "2"]
     assert calls[-5 * len(seen) :] == rollout * len(seen)
     episodes, lm = seen[1], load_lm(model)

@@ -32,7 +32,7 @@ test-vllm: .venv-vllm/.installed
 	VLLM_HOST_IP=127.0.0.1 .venv-vllm/bin/pytest -q tests/with_vllm
 
 gpu-check: install
-	$(BIN)/python -m benchmarks.gpu_check $(FLAGS)
+	$(BIN)/python -m benchmarks.gpu --rows exactness tests $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,29 +1,32 @@
-"""The fast path on one GPU: exactness first, then speed beside plain transformers, and TRL and vLLM if installed.
+"""A first run on a GPU: exactness, the CUDA tests, and then speed beside TRL and vLLM, where those are installed.
 
+    make gpu-check                     the first two alone
     python -m benchmarks.gpu           random weights in real models' shapes: no network, about 13 GB of disk
     python -m benchmarks.gpu --tiny    the same steps at a size for a CPU; its timings mean nothing
 
-Each measurement has a process of its own, so one that fails or hangs costs only its own cell.
+Each measurement has a process of its own, so one that fails or hangs costs only its own cell. All that is printed also
+goes to report.txt, which you can attach to an issue.
 """
 
 import importlib.metadata
 import importlib.util
+import platform
 import shlex
+import subprocess
 import sys
-import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-import transformers
 import tyro
 
 from benchmarks import speed
-from benchmarks.speed_plain import REPLY, Job, Result, Row, config_of, make_random_model
+from benchmarks.jobs import Job, Row, make_random_model, table
 
-_Name = Literal["exactness", "sft", "reward", "dpo", "sample", "long-tail", "turns", "ppo", "grpo", "start-up"]
+_PACKAGES = ("torch", "transformers", "triton", "peft", "bitsandbytes", "trl", "vllm")
 _ROUNDING = 3  # our error may be this many times the stock model's at the same precision
 _FP32_ERROR = 1e-5
 
@@ -37,8 +40,9 @@ class _Work:
     compile: bool = False
 
 
-_WORK: dict[_Name, _Work] = {
+_WORK: dict[str, _Work] = {
     "exactness": _Work("Exactness", "Qwen3-0.6B", 4, compile=True),
+    "tests": _Work("CUDA tests", "", 0),
     "sft": _Work("SFT, 1,024 tokens a row", "Qwen2.5-1.5B", 64, micro=4, compile=True),
     "reward": _Work("Reward, HH lengths", "Qwen2.5-1.5B", 64, micro=8),
     "dpo": _Work("DPO, HH lengths", "Qwen2.5-1.5B", 64, micro=8),
@@ -53,19 +57,14 @@ _WORK: dict[_Name, _Work] = {
 
 @dataclass(frozen=True)
 class Args:
-    rows: tuple[_Name, ...] = tuple(_WORK)
-    """Which to measure."""
-    tiny: bool = False
-    """Tiny models and texts, and nothing compiled."""
-    ours: str = ""
-    """More flags for our scripts, as --ours='--micro-batch-tokens 16384'."""
-    timeout: int = 240
-    """Seconds after which one measurement counts as failed."""
-    out: Path = Path("runs/gpu")
-    """For the models, results.jsonl and the workers' log."""
+    rows: tuple[str, ...] = tuple(_WORK)  # Which to measure.
+    tiny: bool = False  # Tiny models and texts, nothing compiled, and of the tests only the quick ones.
+    ours: str = ""  # More flags for our scripts, as --ours='--micro-batch-tokens 16384'.
+    timeout: int = 240  # Seconds after which one measurement counts as failed. The tests get twice that.
+    out: Path = Path("runs/gpu")  # For the report, the models and the workers' log.
 
 
-def _rows(args: Args, name: _Name, seed: int) -> list[Row]:
+def _rows(args: Args, name: str, seed: int) -> list[Row]:
     """Random ids. HH-RLHF's lengths are about log-normal, with medians of 110 in a prompt and 50 in an answer."""
     rng, count = np.random.default_rng(seed), min(_WORK[name].rows, 4) if args.tiny else _WORK[name].rows
 
@@ -89,7 +88,7 @@ def _rows(args: Args, name: _Name, seed: int) -> list[Row]:
     return [row() for _ in range(count)]
 
 
-def _job(args: Args, name: _Name) -> Job:
+def _job(args: Args, name: str) -> Job:
     work = _WORK[name]
     if name == "start-up":
         return Job(name, work.shape, "", [], options=["tiny"] * args.tiny, timeout=args.timeout)
@@ -109,101 +108,75 @@ def _job(args: Args, name: _Name) -> Job:
     return replace(job, turns=turns)
 
 
-def _needed_bytes(config: Any, job: Job) -> int:
-    """What decoding must read: the weights at every step, and at each of a row's steps its keys and values."""
-    with torch.device("meta"):
-        weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    context = len(REPLY) * (job.turns - 1) // 2  # of a tool's replies, on average
-    lengths = [(len(row["prompt"]) + context, job.turns * len(row["answers"][0])) for row in job.batches[-1]]
-    keys = sum(prompt * reply + reply * (reply - 1) // 2 for prompt, reply in lengths)
-    numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return (2 if torch.cuda.is_available() else 4) * (weights * max(reply for _, reply in lengths) + keys * numbers)
-
-
-def _exactness(result: Any) -> bool:
-    if result is None:
-        print("\nExactness: FAILED to run")
-        return False
-    passed = {name: ours <= _ROUNDING * stock + _FP32_ERROR for name, (ours, stock) in result["errors"].items()}
+def _exactness(result: Any) -> str:
     lines = [
-        [name, *(f"{x:.1e}" for x in pair), "ok" if passed[name] else "WRONG"]
-        for name, pair in result["errors"].items()
+        [name, f"{ours:.1e}", f"{stock:.1e}", "ok" if ours <= _ROUNDING * stock + _FP32_ERROR else "FAILED"]
+        for name, (ours, stock) in result["errors"].items()
     ]
     header = ["Error relative to the stock model in fp32", "Ours", "The stock model's at our precision", "Verdict"]
-    print(f"\n{result['said']}\n{speed.table(header, lines)}", flush=True)
-    return all(passed.values())
+    return f"\n{result['said']}\n{table(header, lines)}"
 
 
-def _peers(args: Args, bench: speed.Bench, job: Job, micro: int, label: str) -> dict[str, Result | None]:
-    """Those that can do the job. TRL has no sampler of its own, and no PPO after 1.12."""
-    plain_job = replace(job, batches=[job.batches[0][:4], *job.batches[1:]]) if job.stage == "sample" else job
-    micro = min(micro, 2) if args.tiny else micro
-    results = {"plain": bench.peer(f"plain/{micro}", plain_job, label)}
-    if importlib.util.find_spec("trl") and job.stage != "sample":
-        has_ppo = any(str(file).startswith("trl/experimental/ppo/") for file in importlib.metadata.files("trl") or [])
-        liger = "+liger" * bool(job.stage == "sft" and importlib.util.find_spec("liger_kernel"))
-        if has_ppo or job.stage != "ppo":
-            results["trl"] = bench.peer(f"trl/{micro}{liger}", job, label)
-    if importlib.util.find_spec("vllm") and job.stage in ("sample", "grpo"):  # our code, with --sampler vllm
-        options = [each for each in job.options if each != "--compile"] + ["--sampler", "vllm"]  # it compiles itself
-        results["vllm"] = bench.measure("ours", replace(job, options=options, timeout=2 * job.timeout), label)
-    return results
-
-
-def _line(args: Args, name: _Name, job: Job, results: dict[str, Result | None]) -> list[str]:
-    work, ours = _WORK[name], results["ours"]
-    tokens = sum(speed.tokens(row) for batch in job.batches[job.untimed :] for row in batch)
-    rates = {side: (each["sampled"] or tokens) / each["seconds"] for side, each in results.items() if each}
-    cells = [f"{work.title}; {work.shape}" + ", `--compile`" * ("--compile" in job.options)]
-    for side in ("ours", "plain", "trl", "vllm"):
-        times = f" ({rates['ours'] / rates[side]:.2f} ×)" if side != "ours" and ours and side in rates else ""
-        cells.append(f"{rates[side]:,.0f}{times}" if side in rates else "FAILED" if side in results else "not run")
-    config, share = config_of(work.shape, args.tiny), ""
-    if ours and job.stage == "sample":
-        rate = ours["bandwidth"]
-        share = f"{_needed_bytes(config, job) / ours['seconds'] / rate:.0%} of {rate / 1e9:,.0f} GB/s"
-    elif ours:
-        rate = ours["matmul_rate"]
-        share = f"{speed.needed_flops(config, job) / ours['seconds'] / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s"
-    peaks = ", ".join(f"{each['peak_gib']:.1f}" if each else "-" for each in results.values())
-    losses = ", ".join(
-        f"{each['loss']:.4f}" if each else "-" for each in results.values() if name in ("sft", "reward", "dpo")
+def _tests(args: Args) -> str:
+    """`timeout` ends the ranks that they start too."""
+    words = ["timeout", "-s", "KILL", str(2 * args.timeout), sys.executable, "-m", "pytest", "-v", "--tb=short"]
+    words += ["tests/gpu/test_cuda.py", *(["-m", "not thorough"] if args.tiny else ["-n", "4"])]
+    done = subprocess.run(
+        words, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-    return [*cells, share, peaks, losses]
+    return f"{'FAILED' if done.returncode else 'passed'}\n{done.stdout}"
+
+
+def _speed(args: Args, bench: speed.Bench, job: Job, micro: int) -> str:
+    """TRL has no PPO after 1.12, and its sampler is transformers' `generate`."""
+    results = {"ours": bench.measure("ours", replace(job, profile=True))}
+    if importlib.util.find_spec("trl") and (job.stage != "ppo" or importlib.metadata.version("trl").startswith("1.12")):
+        liger = "+liger" * bool(job.stage == "sft" and importlib.util.find_spec("liger_kernel"))
+        theirs = replace(job, batches=[job.batches[0][:4], *job.batches[1:]]) if job.stage == "sample" else job
+        results["TRL"] = bench.peer(f"trl/{2 if args.tiny else micro}{liger}", theirs)
+    if importlib.util.find_spec("vllm") and job.stage in ("sample", "grpo"):
+        options = [each for each in job.options if each != "--compile"] + ["--sampler", "vllm"]  # it compiles itself
+        results["ours with vLLM"] = bench.measure("ours", replace(job, options=options, timeout=2 * job.timeout))
+    tokens, lines = sum(speed.tokens(row) for batch in job.batches[job.untimed :] for row in batch), []
+    for side, x in results.items():
+        rate = x and f"{(x['sampled'] or tokens) / x['seconds']:,.0f}"
+        lines.append([side, *([rate, f"{x['peak_gib']:.1f}", f"{x.get('loss', np.nan):.4f}"] if x else ["FAILED"] * 3)])
+    costs = [f"{x:5.0%}  {key.removeprefix('cost/')}" for key, x in (results["ours"] or {}).items() if "cost/" in key]
+    header = ["", "Tokens a second; sampled ones, if it samples", "Peak GiB", "First loss"]
+    return "\n".join([" ".join(job.options), table(header, lines), "Our top costs:", *costs])
+
+
+def _report(args: Args, bench: speed.Bench) -> Iterator[str]:
+    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+    versions = [f"{name} {installed[name]}" for name in _PACKAGES if name in installed]
+    devices = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    yield ", ".join(
+        [platform.platform(), f"Python {platform.python_version()}", f"CUDA {torch.version.cuda}", *versions, *devices]
+    )
+    for name, work in ((name, work) for name, work in _WORK.items() if name in args.rows):
+        if name == "tests":
+            found = _tests(args)
+        elif name not in ("exactness", "start-up"):
+            found = _speed(args, bench, _job(args, name), work.micro)
+        elif result := bench.measure("checks", _job(args, name)):
+            found = _exactness(result) if name == "exactness" else f"{result['seconds']:.1f} s\n{result['said']}"
+        else:
+            found = "FAILED\n" + (bench.out / "workers.log").read_text()[-4000:]
+        yield f"\n## {work.title}; {work.shape}: {found}"
 
 
 def main(args: Args) -> None:
     if not (args.tiny or torch.cuda.is_available()):
-        sys.exit("error: there is no GPU here: add --tiny to see the steps run on a CPU")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    started, label = time.perf_counter(), time.strftime("%F %T")  # a new label, so that all is measured again
-    bench, lines, notes, is_exact = speed.Bench(speed.Args(out=args.out)), [], [], True
-    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
-    for name in sorted(set(args.rows), key=list(_WORK).index):
-        for side in ("ours", "plain"):
-            bench.prepare(side)
-        job = _job(args, name)
-        if name == "exactness":
-            is_exact = _exactness(bench.measure("checks", job, label))
-        elif name == "start-up":
-            result: Any = bench.measure("checks", job, label)
-            found = f"{result['seconds']:.1f} s, {result['peak_gib']:.1f} GiB\n{result['said']}" if result else "FAILED"
-            notes.append(f"{_WORK[name].title}; {job.model}: {found}".strip())
-        else:
-            ours = bench.measure("ours", replace(job, profile=True), label)
-            lines.append(_line(args, name, job, {"ours": ours} | _peers(args, bench, job, _WORK[name].micro, label)))
-            costs = [f"{x:5.0%}  {key.removeprefix('cost/')}" for key, x in (ours or {}).items() if "cost/" in key]
-            notes += ["\n".join([f"Top costs of {name}:", *costs])] if costs else []
-    header = ["Work", "Our tokens/s", "Plain transformers (we are)", "TRL (we are)", "With vLLM (we are)"]
-    print(
-        "\n" + speed.table([*header, "Our share of the limit", "Peak GiB, in that order", "First loss"], lines),
-        *notes,
-        sep="\n\n",
-    )
-    print(f"\nTokens are those sampled, where a row samples. All took {time.perf_counter() - started:.0f} s.")
-    sys.exit(bench.failed or not is_exact)
+        sys.exit("error: there is no GPU here. `make test-gpu` runs the tests on an emulated one.")
+    if not set(args.rows) <= _WORK.keys():
+        sys.exit(f"error: --rows are among {', '.join(_WORK)}")
+    bench, parts = speed.Bench(args.out), []
+    for part in _report(args, bench):
+        print(part, flush=True)
+        parts.append(part)
+        (args.out / "report.txt").write_text("\n".join(parts))
+    print(f"The report is {args.out / 'report.txt'}")
+    sys.exit(any("FAILED" in part for part in parts))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Peak memory on each device, simulated: the scripts' own steps run on meta tensors, and live storage is counted.
 
-python -m benchmarks.memory            the table in docs/memory.md; needs no GPU and no download
-python -m benchmarks.memory --recipes  the table in docs/recipes.md
+python -m benchmarks.memory            the table in docs/results.md; needs no GPU and no download
 python -m benchmarks.memory --check    the simulation against a real process's memory, on a small model (Linux)
 """
 
@@ -43,11 +42,8 @@ _META = torch.device("meta")
 _DIMENSIONS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama-2-7B": ("llama", (32000, 4096, 11008, 32, 32), {}),
-    "TinyLlama-1.1B": ("llama", (32000, 2048, 5632, 22, 32), {"num_key_value_heads": 4}),
     "Pythia-1B": ("gpt_neox", (50304, 2048, 8192, 16, 8), {}),
-    "Pythia-2.8B": ("gpt_neox", (50304, 2560, 10240, 32, 32), {}),
     "DeepSeekMath-7B": ("llama", (102400, 4096, 11008, 30, 32), {}),
-    "GPT-2": ("gpt2", (50257, 768, 3072, 12, 12), {}),
     "distilgpt2": ("gpt2", (50257, 768, 3072, 6, 12), {"activation_function": "gelu_pytorch_tanh"}),
 }
 
@@ -65,35 +61,17 @@ class Row:
 
 _CUDA_DEFAULTS = "--precision bf16 --micro-batch-tokens 4096"
 _LORA, _RECOMPUTE = "--lora-rank 16", "--activation-checkpointing"
-_ROWS = (
-    Row("sft", "Llama-2-7B", 1, f"{_LORA} {_RECOMPUTE}", 10),
-    Row("reward", "Llama-2-7B", 1, f"{_LORA} {_RECOMPUTE}", 8),
-    Row("dpo", "Llama-2-7B", 1, f"{_LORA} {_RECOMPUTE}", 8),
-    Row("ppo", "Llama-2-7B", 1, f"--reward TinyLlama-1.1B {_LORA} {_RECOMPUTE}", 15),
-    Row("ppo", "Pythia-1B", 4, f"--reward Pythia-1B --critic separate {_RECOMPUTE}", 45),
-    Row("ppo", "Llama-2-7B", 8, f"--reward Llama-2-7B --critic separate {_RECOMPUTE}", 15),
-    Row("sft", "Llama-2-7B", 1, _LORA, 10),
-    Row("sft", "Llama-2-7B", 1, f"{_LORA} --micro-batch-tokens 1024", 2),
-    Row("sft", "Llama-2-7B", 1, f"--train-top-layers 2 {_RECOMPUTE}", 10),
-    Row("sft", "Llama-2-7B", 8, _RECOMPUTE, 10),
-    Row("dpo", "Llama-2-7B", 8, _RECOMPUTE, 8),
-    Row("sft", "Pythia-1B", 1, _RECOMPUTE, 10),
-    Row("ppo", "Pythia-1B", 4, "--reward Pythia-1B --critic separate", 45),
-    Row("sft", "Llama-2-7B", 1, f"{_LORA} --quantize 4bit {_RECOMPUTE}", 10),
-    Row("sft", "Llama-2-7B", 1, f"{_LORA} --quantize 8bit {_RECOMPUTE}", 10),
-    Row("ppo", "Llama-2-7B", 1, f"--reward Llama-2-7B {_LORA} --quantize 4bit {_RECOMPUTE}", 15),
-    Row("ppo", "Llama-2-7B", 1, f"--reward Llama-2-7B {_LORA} --quantize 4bit {_RECOMPUTE} --cache-gib 3", 15),
-)
 _GROUPS = f"--reward {Path(__file__).parent.parent}/examples/calculator.py:correct --group-size 8"
-_RECIPES = (
-    Row("sft", "Pythia-1B", 1, "", 14, response=53),
-    Row("reward", "Pythia-1B", 1, "", 12, response=53),
+_ROWS = (
+    Row("sft", "Llama-2-7B", 1, _LORA, 10),
+    Row("sft", "Llama-2-7B", 1, f"{_LORA} {_RECOMPUTE}", 10),
+    Row("sft", "Llama-2-7B", 1, f"{_LORA} --quantize 4bit {_RECOMPUTE}", 10),
+    Row("dpo", "Llama-2-7B", 8, _RECOMPUTE, 8),
     Row("ppo", "Pythia-1B", 1, "--reward Pythia-1B --critic separate", 64, response=53),
-    Row("ppo", "Pythia-1B", 8, "--reward Pythia-1B --critic separate", 64, response=53),
-    Row("grpo", "DeepSeekMath-7B", 4, f"{_GROUPS} {_RECOMPUTE}", 1, response=1024),
-    Row("grpo", "DeepSeekMath-7B", 8, f"{_GROUPS} {_RECOMPUTE}", 1, response=1024),
+    Row("ppo", "Llama-2-7B", 1, f"--reward Llama-2-7B {_LORA} --quantize 4bit {_RECOMPUTE}", 15),
+    Row("ppo", "Llama-2-7B", 8, f"--reward Llama-2-7B --critic separate {_RECOMPUTE}", 15),
     Row("grpo", "DeepSeekMath-7B", 1, f"{_GROUPS} {_LORA} {_RECOMPUTE}", 1, response=1024),
-    Row("ppo", "Pythia-2.8B", 1, "--reward GPT-2 --minibatches 4", 16, prompt=40, response=30),
+    Row("grpo", "DeepSeekMath-7B", 8, f"{_GROUPS} {_RECOMPUTE}", 1, response=1024),
 )
 _SMALL = "--precision fp32 --micro-batch-tokens 512"
 _CHECKS = (
@@ -305,19 +283,18 @@ def _measure(row: Row) -> int:
     return _resident("VmHWM") - before
 
 
-def _main(check: bool = False, rows: tuple[int, ...] = (), recipes: bool = False) -> None:
+def _main(check: bool = False, rows: tuple[int, ...] = ()) -> None:
     """Print a Markdown table.
 
     Args:
         check: Compare with measured memory.
         rows: Only these rows, counting from 1.
-        recipes: The stages of examples/recipes.
     """
     transformers.logging.set_verbosity_error()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # in the measured process, glibc gives freed tensors back at once
     columns = "Simulated, MiB | Measured, MiB | Ratio" if check else "Weights, GiB | Peak, GiB"
     print(f"| Script | Model | Devices | Flags | {columns} |\n{'|---' * (5 + columns.count('|'))}|")
-    for number, row in enumerate(_CHECKS if check else _RECIPES if recipes else _ROWS, 1):
+    for number, row in enumerate(_CHECKS if check else _ROWS, 1):
         if rows and number not in rows:
             continue
         weights, peak = simulate(row)

@@ -1,7 +1,6 @@
 """Our side of speed.py and gpu.py: each script's own `main`, on a job's rows."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,39 +10,14 @@ import numpy as np
 import torch
 
 import ppo
-from benchmarks import speed_plain
+from benchmarks import jobs
 from benchmarks.driving import Rows, drive
-from benchmarks.speed_plain import REPLY, Job, Result, now, peak_gib, serve, time_steps, top_costs, warm_up
-from fastpath import products
+from benchmarks.jobs import REPLY, Job, Result, now, peak_gib, serve, time_steps, top_costs, warm_up
 from plumbing import launch, models
 from plumbing.models import memory
 from plumbing.rollouts import generating, vllm_sampler
 from plumbing.rollouts.turns import Writer
 from plumbing.rollouts.uniforms import Uniforms
-
-
-def _matmul_rate() -> float:
-    """FLOPs a second in the best of several large products."""
-    size, device, dtype = (8192, "cuda", torch.bfloat16) if torch.cuda.is_available() else (1536, "cpu", torch.float32)
-    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    best = math.inf
-    for _ in range(8):
-        started = now()
-        products.linear(left, right) if products.takes_onednn(right) else torch.mm(left, right, out=out)
-        best = min(best, now() - started)
-    return 2 * size**3 / best
-
-
-def _bandwidth() -> float:
-    """Bytes read and written a second in the best of several large copies."""
-    size, device = (2**30, "cuda") if torch.cuda.is_available() else (2**26, "cpu")
-    source, target = torch.zeros(2, size, device=device, dtype=torch.uint8)
-    best = math.inf
-    for _ in range(8):
-        started = now()
-        target.copy_(source)
-        best = min(best, now() - started)
-    return 2 * size / best
 
 
 def _train(job: Job, flags: Sequence[str]) -> Result:
@@ -126,7 +100,7 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
         yield
 
 
-def episode_flags(turn_length: int, turns: int, tool: str = f"{speed_plain.__file__}:echo") -> list[str]:
+def episode_flags(turn_length: int, turns: int, tool: str = f"{jobs.__file__}:echo") -> list[str]:
     flags = ["--max-new-tokens", str(turns * (turn_length + len(REPLY)) - len(REPLY))]
     return flags + ["--environment", tool, "--max-turns", str(turns)] * (turns > 1)
 
@@ -135,32 +109,24 @@ def _sample(job: Job, flags: Sequence[str]) -> Result:
     """Each turn is as long as its row's answer."""
     args, device = launch.parse(ppo.Args, ["--data", "unread", *flags]), launch.start(0)
     tokenizer, rows = models.load_tokenizer(args.weights), Rows([row for batch in job.batches for row in batch])
-    policy = models.load_policy(args.weights, tokenizer, models.fit_length(args.weights, None), frozen=True)
+    method = generating.Method(
+        args.rollout, args.weights, models.fit_length(args.weights, None), 1.0, args.memory.compile
+    )
+    policy = models.load_policy(args.weights, tokenizer, method.max_length, frozen=True)
     list(memory.units(policy, args.memory, args.weights.dtype, device))  # moves it to the device
 
     def step(index: int) -> Result:
         own = np.split(np.arange(len(rows)), len(job.batches))[index]
         uniforms = Uniforms.take(np.random.default_rng(index), len(own), args.max_new_tokens)
-        given: Any = (policy, tokenizer, [], rows, own, uniforms, 1.0, None, args.rollout, args.memory.compile)
+        given: Any = (policy, tokenizer, [], rows, own, uniforms, method)
         with scripted(lambda _: [rows[row].num_targets for row in own], job.turns):
             return {"sampled": len(generating.generate(*given).episode)}
 
     return time_steps(job, step)
 
 
-def fixed_flags(stage: str) -> list[str]:
-    """The settings that every trainer in a comparison has, whatever a script would choose."""
-    samples = stage in ("ppo", "grpo", "sample")
-    return [
-        "--temperature",
-        "0.7",
-        "--kl-coef",
-        "0.05",
-        "--missing-eos-penalty",
-        "1",
-        "--importance-cap",
-        "None",
-    ] * samples
+# The settings that both sides have, whatever a script would choose
+_SAMPLING = "--temperature 0.7 --kl-coef 0.05 --missing-eos-penalty 1 --importance-cap None"
 
 
 def measure(job: Job) -> Result:
@@ -170,15 +136,15 @@ def measure(job: Job) -> Result:
         flags += ["--ppo-epochs", str(job.ppo_epochs)]
         lengths.enter_context(mock.patch.object(models, "stop_ids", return_value=[]))  # full length, as the peers'
     if job.stage == "grpo":
-        flags += ["--reward", f"{speed_plain.__file__}:even_share", "--group-size", str(job.group_size)]
+        flags += ["--reward", f"{jobs.__file__}:even_share", "--group-size", str(job.group_size)]
         flags += episode_flags(job.new_tokens, job.turns)
         lengths.enter_context(scripted(lambda count: [job.new_tokens] * count, job.turns))
     if job.stage == "sample":
         flags += episode_flags(max(len(row["answers"][0]) for batch in job.batches for row in batch), job.turns)
-    flags = [*fixed_flags(job.stage), "--lr", str(job.lr), *flags, *job.options]
+    flags = [*_SAMPLING.split() * (job.stage in ("ppo", "grpo", "sample")), "--lr", str(job.lr), *flags, *job.options]
     with lengths:
         return _sample(job, flags) if job.stage == "sample" else _train(job, flags)
 
 
 if __name__ == "__main__":
-    serve(lambda job: measure(job) | {"matmul_rate": _matmul_rate(), "bandwidth": _bandwidth()})
+    serve(measure)

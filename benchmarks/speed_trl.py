@@ -1,20 +1,11 @@
-"""TRL's side of speed.py and gpu.py. It runs where TRL is installed, and is given the token ids that we train on.
+"""TRL's side of speed.py, gpu.py and learning.py. It is given our token ids, and on a CPU our matrix products."""
 
-With flags it trains TRL's PPO for a learning curve instead, and writes `step`, `score` and `kl` as JSONL:
-
-    .venv-trl-1.12/bin/python -m benchmarks.speed_trl --model runs/sft/model --reward runs/reward/model \\
-        --prompts prompts.jsonl --out curve.jsonl --steps 30 --batch-size 32 --config '{"learning_rate": 5e-5}'
-"""
-
-import argparse
+import functools
 import inspect
 import json
-import math
 import os
-import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1", "WANDB_MODE": "disabled"}
@@ -25,9 +16,10 @@ import transformers
 import trl
 from trl import DPOTrainer, RewardTrainer, SFTTrainer
 
-from benchmarks.speed_plain import Job, Result, Row, adamw, even_share, in_turns, load, now, peak_gib, serve, warm_up
+from benchmarks.jobs import REPLY, Job, Result, Row, even_share, load, now, peak_gib, serve, time_steps, warm_up
 from fastpath import products
 
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _SETTINGS = {
     "output_dir": tempfile.gettempdir(),  # nothing is saved
     "use_cpu": not torch.cuda.is_available(),
@@ -43,20 +35,16 @@ _SETTINGS = {
 }
 
 
-class _Watch(transformers.TrainerCallback):
-    """Notes when training begins and each step ends, and hands on what TRL logs."""
+class _Clock(transformers.TrainerCallback):
+    """Notes when training begins and each step ends."""
 
-    def __init__(self, on_metrics: Callable[[dict[str, float]], object]) -> None:
+    def __init__(self) -> None:
         self.marks: list[float] = []
-        self._on_metrics = on_metrics
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.marks.append(now())
 
     on_train_begin = on_step_end
-
-    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        self._on_metrics(logs)
 
 
 class _DPOOnIds(DPOTrainer):
@@ -72,6 +60,50 @@ class _DPOOnIds(DPOTrainer):
         logprobs = super().compute_ref_log_probs(*args)
         self.reference_seconds += now() - started
         return logprobs
+
+
+def _model(name: str, classifier: bool = False) -> Any:
+    products.use_in(lm := load(name, classifier).to(_DEVICE))
+    return lm
+
+
+def _warm_adamw(job: Job, lms: list[Any]) -> tuple[torch.optim.Optimizer, None]:
+    optimizer = torch.optim.AdamW(lms[0].parameters(), job.lr, weight_decay=0, fused=True)
+    warm_up(job, lms, optimizer)
+    return optimizer, None
+
+
+def _in_turns(turns: int, prompts: list[list[int]], sample: Callable[[Any], Any]) -> tuple[list, list]:
+    """In rounds, each on the whole context, as TRL's tool loop has it. Returns the ids, and which were sampled."""
+    replies: list[list[int]] = [[] for _ in prompts]
+    masks: list[list[int]] = [[] for _ in prompts]
+    for turn in range(1, turns + 1):
+        added = REPLY * (turn < turns)
+        for reply, mask, ids in zip(replies, masks, sample([p + r for p, r in zip(prompts, replies)])):
+            reply += ids + added
+            mask += [1] * len(ids) + [0] * len(added)
+    return replies, masks
+
+
+def _generate(lm: Any, lengths: list[int], prompts: list[list[int]]) -> list[list[int]]:
+    """Replies of exactly these lengths, in one batch."""
+    rows = list(map(torch.tensor, prompts))
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(_DEVICE)
+    ends = torch.tensor(lengths, device=_DEVICE) + ids.shape[1]
+    criteria = transformers.StoppingCriteriaList([lambda so_far, *_, **__: so_far.shape[1] >= ends])
+    lm.generation_config = transformers.GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
+    output = lm.generate(
+        ids.clamp(min=0), attention_mask=ids >= 0, stopping_criteria=criteria, max_new_tokens=max(lengths)
+    )
+    return [reply[:length] for reply, length in zip(output[:, ids.shape[1] :].tolist(), lengths)]
+
+
+def _sample(job: Job, lm: Any, step: int) -> Result:
+    rows, sampled = job.batches[step], 0
+    for part in (rows[i : i + job.micro] for i in range(0, len(rows), job.micro)):
+        sample = functools.partial(_generate, lm, [len(row["answers"][0]) for row in part])
+        sampled += sum(map(sum, _in_turns(job.turns, [row["prompt"] for row in part], sample)[1]))
+    return {"sampled": sampled}
 
 
 def _tokenizer(name: str, used: set[int]) -> Any:
@@ -96,52 +128,44 @@ def _offline_trainer(job: Job) -> Any:
     rows = [row for batch in job.batches for row in batch]
     dataset = datasets.Dataset.from_list([_columns(job.stage, row) for row in rows])
     tokenizer = _tokenizer(job.model, {t for row in rows for part in (row["prompt"], *row["answers"]) for t in part})
-    lms = [load(job.classifier, True) if job.stage == "reward" else load(job.model)]
+    lms = [_model(job.classifier, True) if job.stage == "reward" else _model(job.model)]
     lms[0].config.pad_token_id = tokenizer.pad_token_id
     settings = _SETTINGS | {"max_steps": len(job.batches), "train_sampling_strategy": "sequential", "max_length": None}
-    forwards, extra = len(rows) / job.micro, {}
-    if "packing" in job.options:
-        width = max(512, *map(len, dataset["input_ids"]))
-        settings |= {"packing": True, "max_length": width}
-        forwards = len(trl.pack_dataset(dataset, width)) / job.micro
-    if "liger" in job.options:
-        settings["use_liger_kernel"] = True
-    if "full-logits" in job.options:
-        settings["loss_type"] = "nll"
+    settings |= {"per_device_train_batch_size": job.micro, "gradient_accumulation_steps": job.sequences // job.micro}
+    settings |= {"loss_type": "nll"} if "full-logits" in job.options else {}
+    settings |= {"use_liger_kernel": True} if "liger" in job.options else {}
+    extra = {}
     if "live-reference" in job.options:
-        lms.append(load(job.model).requires_grad_(False))
+        lms.append(_model(job.model).requires_grad_(False))
         extra["ref_model"] = lms[1]
     elif job.stage == "dpo":
         settings["precompute_ref_log_probs"] = True
-    settings["per_device_train_batch_size"] = job.micro
-    settings["gradient_accumulation_steps"] = math.ceil(forwards / len(job.batches))
-    lms = [lm.to("cuda" if torch.cuda.is_available() else "cpu") for lm in lms]
-    optimizer = adamw(job, lms)
-    warm_up(job, lms, optimizer)
     trainer, config = {
         "sft": (SFTTrainer, trl.SFTConfig),
         "reward": (RewardTrainer, trl.RewardConfig),
         "dpo": (_DPOOnIds, trl.DPOConfig),
     }[job.stage]
-    extra |= {"train_dataset": dataset, "processing_class": tokenizer, "optimizers": (optimizer, None)}
+    extra |= {"train_dataset": dataset, "processing_class": tokenizer, "optimizers": _warm_adamw(job, lms)}
     return trainer(lms[0], args=config(**settings), **extra)
 
 
-def _ppo_trainer(model: str, reward: str, prompts: list[list[int]], batch: int, micro: int, **settings: Any) -> Any:
+def _ppo_trainer(job: Job, **settings: Any) -> Any:
     """`settings` are PPOConfig's. The critic starts as the reward model."""
     from trl.experimental.ppo import PPOConfig, PPOTrainer  # 1.12 is the last version that has it
 
-    tokenizer = _tokenizer(model, {token for prompt in prompts for token in prompt})
-    tokenizer.padding_side = "left"
-    sizes = {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro}
-    dataset = datasets.Dataset.from_dict({"input_ids": prompts})
+    prompts = [row["prompt"] for rows in job.batches for row in rows]
+    tokenizer = _tokenizer(job.model, {token for prompt in prompts for token in prompt})
+    tokenizer.padding_side, dataset = "left", datasets.Dataset.from_dict({"input_ids": prompts})
+    settings |= {"per_device_train_batch_size": job.micro, "gradient_accumulation_steps": job.sequences // job.micro}
+    settings |= {"total_episodes": len(prompts), "local_rollout_forward_batch_size": job.sequences}
+    settings |= {"learning_rate": job.lr, "response_length": job.new_tokens, "num_ppo_epochs": job.ppo_epochs}
     return PPOTrainer(
-        args=PPOConfig(**_SETTINGS | sizes | {"num_sample_generations": 0} | settings),
+        args=PPOConfig(**_SETTINGS | settings, num_sample_generations=0),
         processing_class=tokenizer,
-        model=load(model),
-        ref_model=load(model).requires_grad_(False),
-        reward_model=load(reward, True).requires_grad_(False),
-        value_model=load(reward, True),
+        model=_model(job.model),
+        ref_model=_model(job.model).requires_grad_(False),
+        reward_model=_model(job.classifier, True).requires_grad_(False),
+        value_model=_model(job.classifier, True),
         train_dataset=dataset,
         eval_dataset=dataset,
     )
@@ -157,7 +181,7 @@ def _grpo_trainer(job: Job, sampled: list[int]) -> Any:
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
         sample, ids = trainer._generate_single_turn, [rows[int(number)] for number in prompts]
         newer = [1] * ("num_generations" in inspect.signature(sample).parameters)
-        replies, masks = in_turns(job.turns, ids, lambda contexts: sample(contexts, None, {}, *newer)[0])
+        replies, masks = _in_turns(job.turns, ids, lambda contexts: sample(contexts, None, {}, *newer)[0])
         sampled.append(sum(map(sum, masks)))
         return {"prompt_ids": ids, "completion_ids": replies, "logprobs": None, "env_mask": masks}
 
@@ -165,7 +189,7 @@ def _grpo_trainer(job: Job, sampled: list[int]) -> Any:
         **_SETTINGS,
         max_steps=len(job.batches),
         per_device_train_batch_size=job.micro,
-        gradient_accumulation_steps=len(job.batches[0]) * job.group_size // job.micro,
+        gradient_accumulation_steps=job.sequences // job.micro,
         num_generations=job.group_size,
         max_completion_length=job.new_tokens,
         generation_kwargs={"min_new_tokens": job.new_tokens},
@@ -176,34 +200,31 @@ def _grpo_trainer(job: Job, sampled: list[int]) -> Any:
     dataset = datasets.Dataset.from_dict({"prompt": [str(number) for number in range(len(rows))]})
     tokenizer = _tokenizer(job.model, {token for row in rows for token in row})
     options = {"train_dataset": dataset, "processing_class": tokenizer, "rollout_func": rollout}
-    lm = load(job.model).to("cuda" if torch.cuda.is_available() else "cpu")
-    warm_up(job, [lm], optimizer := adamw(job, [lm]))
-    trainer = trl.GRPOTrainer(lm, even_share, config, optimizers=(optimizer, None), **options)
-    for model in (lm, trainer.ref_model) if "our-products" in job.options else ():
-        products.use_in(model)
+    lm = _model(job.model)
+    trainer = trl.GRPOTrainer(lm, even_share, config, optimizers=_warm_adamw(job, [lm]), **options)
+    products.use_in(trainer.ref_model)
     return trainer
 
 
-def _measure(job: Job) -> Result:
+def measure(job: Job) -> dict[str, Any]:
     sampled: list[int] = []
-    if job.stage == "ppo":
-        prompts, batch = [row["prompt"] for rows in job.batches for row in rows], len(job.batches[0])
-        settings: dict[str, Any] = {"total_episodes": len(prompts), "learning_rate": job.lr}
-        settings |= {"response_length": job.new_tokens, "num_ppo_epochs": job.ppo_epochs}
-        settings["local_rollout_forward_batch_size"] = job.micro if "small-rollout" in job.options else batch
-        trainer = _ppo_trainer(job.model, job.classifier, prompts, batch, job.micro, **settings)
+    if job.stage == "sample":  # TRL has no sampler but transformers'
+        lm = _model(job.model).to(torch.bfloat16 if torch.cuda.is_available() else torch.float32)
+        return time_steps(job, functools.partial(_sample, job, lm))
+    if job.stage == "learning":  # its one option has more of PPOConfig's fields
+        transformers.set_seed((settings := json.loads(job.options[0]))["seed"])
+        trainer = _ppo_trainer(job, **settings)
+    elif job.stage == "ppo":
+        trainer = _ppo_trainer(job)
         lms = [trainer.policy_model, trainer.ref_model, trainer.value_model, trainer.reward_model]
         _warm_ppo(job, lms, trainer.optimizer.optimizer, sampled)
     else:
         trainer = _grpo_trainer(job, sampled) if job.stage == "grpo" else _offline_trainer(job)
-    logs: list[dict[str, float]] = []
-    watch = _Watch(logs.append)
-    trainer.add_callback(watch)
+    trainer.add_callback(clock := _Clock())
     trainer.train()
-    timed_share = 1 - job.untimed / len(job.batches)
-    seconds = watch.marks[-1] - watch.marks[job.untimed] + timed_share * getattr(trainer, "reference_seconds", 0)
-    first = {name: float(logs[0][name]) for name in ("loss", "grad_norm") if name in logs[0]}
-    return first | {"seconds": seconds, "sampled": timed_share * sum(sampled), "peak_gib": peak_gib()}
+    timed_share, logs = 1 - job.untimed / len(job.batches), trainer.state.log_history
+    seconds = clock.marks[-1] - clock.marks[job.untimed] + timed_share * getattr(trainer, "reference_seconds", 0)
+    return logs[0] | {"seconds": seconds, "sampled": timed_share * sum(sampled), "peak_gib": peak_gib(), "logs": logs}
 
 
 def _warm_ppo(job: Job, lms: list[Any], optimizer: Any, sampled: list[int]) -> None:
@@ -219,44 +240,5 @@ def _warm_ppo(job: Job, lms: list[Any], optimizer: Any, sampled: list[int]) -> N
     lms[0].generate = counted
 
 
-def _learning_curve() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--reward", required=True, help="a scalar classifier with the policy's tokenizer")
-    parser.add_argument("--prompts", type=Path, required=True, help='JSONL whose "prompt" is ids, text or messages')
-    parser.add_argument("--out", type=Path, required=True)
-    for flag, default in (("--steps", 30), ("--batch-size", 16), ("--micro", 4), ("--seed", 0)):
-        parser.add_argument(flag, type=int, default=default)
-    parser.add_argument("--config", type=json.loads, default={}, help="any of PPOConfig's fields, as JSON")
-    args = parser.parse_args()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-
-    def encode(prompt: Any) -> list[int]:
-        if isinstance(prompt[0], dict):
-            return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
-        return tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else prompt
-
-    prompts = [encode(json.loads(line)["prompt"]) for line in args.prompts.read_text().splitlines()]
-    if len(prompts) < args.batch_size:
-        parser.error("--prompts must hold at least one batch")
-    # As ppo.py's defaults, where TRL's or the benchmark's differ.
-    settings = {"stop_token": "eos", "missing_eos_penalty": 1.0, "lr_scheduler_type": "linear"} | args.config
-    settings |= {"total_episodes": args.steps * args.batch_size, "seed": args.seed}
-    transformers.set_seed(args.seed)
-    trainer = _ppo_trainer(args.model, args.reward, prompts, args.batch_size, args.micro, **settings)
-    with args.out.open("w") as file:
-
-        def write(logs: dict[str, float]) -> None:
-            # TRL's score has the missing-EOS penalty in it, and ppo.py's has not.
-            line = {"step": trainer.state.global_step, "score": logs["objective/scores"], "kl": logs["objective/kl"]}
-            print(json.dumps(logs | line), file=file, flush=True)
-
-        trainer.add_callback(_Watch(write))
-        trainer.train()
-
-
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        _learning_curve()
-    else:
-        serve(_measure)
+    serve(measure)

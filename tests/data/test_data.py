@@ -3,11 +3,20 @@ import random
 
 import numpy as np
 import pytest
-from data_fixtures import chat, load, load_demonstrations, load_pairs, load_prompts, make_tokenizer, write_jsonl
+from data_fixtures import (
+    chat,
+    load,
+    load_demonstrations,
+    load_pairs,
+    load_prompts,
+    load_tokenizer,
+    make_tokenizer,
+    write_jsonl,
+)
 from helpers import make_pairs, metrics, run, write_rows
 
 from plumbing.console import UserError
-from plumbing.data import DataArgs
+from plumbing.data import DataArgs, longer_wins
 
 _TOKENIZER = make_tokenizer()
 
@@ -149,3 +158,10 @@ def test_the_split_seed_alone_decides_what_is_held_out(flags, tmp_path):
 
     default, same, other_order, other_split = of(1, None), of(1, 1), of(2, 1), of(1, 0)
     assert default == same and other_order[0] == same[0] != other_split[0] and other_order[1] != same[1]
+
+
+def test_the_longer_answer_baseline_counts_a_tie_as_half(llama, tmp_path):
+    answers = [("long one", "a"), ("another", "b"), ("c", "longer"), ("same", "size")]
+    path = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Q:", "chosen": c, "rejected": r} for c, r in answers])
+    pairs, _ = load_pairs(DataArgs((path,), eval_fraction=0), load_tokenizer(llama), 64, 0)
+    assert longer_wins(pairs) == 2.5 / 4

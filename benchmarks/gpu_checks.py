@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
 import common
+from benchmarks.jobs import Job, config_of, load, now, peak_gib, serve
 from benchmarks.one_turn import sample_once
-from benchmarks.speed_plain import Job, config_of, load, now, peak_gib, serve
 from plumbing import launch, models
 from plumbing.models import memory, probe
 

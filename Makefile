@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install test test-gpu test-vllm gpu-check lint demo bench
+.PHONY: install test test-thorough test-examples test-gpu test-vllm gpu-check lint demo bench
 
 install: .venv/.installed
 
@@ -13,11 +13,18 @@ install: .venv/.installed
 	touch $@
 
 test: install
-	$(PYTEST) -m "not thorough"
+	$(PYTEST) -m "not thorough and not examples"
 
-# The rest of the GPU's tests, then its main ones again as an A100 and as a T4.
-test-gpu: install
+# The same tests over more scripts and model families, the slowest ones, and the rest of the GPU's.
+test-thorough: install
 	$(PYTEST) -m thorough
+
+test-examples: install
+	$(BIN)/pip install --quiet -r requirements-dev.txt -r requirements-examples.txt
+	$(PYTEST) -m examples
+
+# The GPU's main tests again, as an A100 and as a T4.
+test-gpu: install
 	EMULATED_CAPABILITY=8.0 $(PYTEST) tests/gpu/test_cuda.py
 	EMULATED_CAPABILITY=7.5 $(PYTEST) tests/gpu/test_cuda.py
 

@@ -1,4 +1,4 @@
-"""What has one right answer whatever the algorithm. docs/map.md says where to go for a given change.
+"""What has one right answer whatever the algorithm. docs/fork.md says where to go for a given change.
 
 Each part imports only those before it:
 

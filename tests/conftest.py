@@ -1,6 +1,7 @@
 """This file imports no torch, so that pytest's main process starts its workers at once."""
 
 import atexit
+import collections
 import gc
 import os
 import runpy
@@ -23,6 +24,16 @@ runpy.run_path(os.path.join(STARTUP, "sitecustomize.py"))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process would compile all our code again
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["TESTS_PYTHON"], SERVER = warm_python.start(FOLDER)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
+    for item in items:
+        if mark := item.get_closest_marker("quick_cases"):
+            if cases[item.function] not in mark.args:
+                item.add_marker("thorough")
+            cases[item.function] += 1
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -157,6 +157,7 @@ def _samples(step: int, completion: str) -> list[dict]:
     ]
 
 
+@pytest.mark.thorough
 def test_both_together_and_a_resume_that_goes_back(
     server: _Server, tmp_path: Path, capsys: pytest.CaptureFixture
 ) -> None:

@@ -1,6 +1,8 @@
 #!/bin/bash
 # Less toxic continuations by PPO on a hate-speech classifier, after TRL's "Detoxifying a Language Model using PPO".
-# It has not run at full size. docs/recipes.md has the figure to expect, the memory, and how to change it.
+# It has not run at full size. docs/results.md has the figure to expect.
+# The batch, learning rate and classifier are that script's. It has GPT-J or GPT-Neo with 20 layers frozen, prompts cut
+# to 30 or 40 tokens, the label's logit for a reward, and 100 epochs on a rollout.
 #
 #     bash examples/recipes/detox.sh
 set -eu

@@ -1,6 +1,7 @@
 #!/bin/bash
 # GRPO on GSM8K's word problems, with the settings of DeepSeekMath (Shao et al. 2024, arXiv 2402.03300, section 4.2).
-# It has not run at full size. docs/recipes.md has the figure to expect, the memory, and how to change it.
+# It has not run at full size. docs/results.md has the figure to expect.
+# It needs math-verify. The temperature and the constant learning rate are our choices.
 #
 #     bash examples/recipes/gsm8k.sh
 set -eu

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Summaries of Reddit posts by SFT, a reward model and PPO, as in the N+ paper (Huang et al. 2024, arXiv 2403.17031).
-# It has not run at full size. docs/recipes.md has the figure to expect, the memory, and how to change it.
+# It has not run at full size. docs/results.md has the figure to expect.
+# Unlike there, SFT learns the summary alone, and no post is cut to 512 tokens.
 #
 #     bash examples/recipes/tldr.sh
 set -eu

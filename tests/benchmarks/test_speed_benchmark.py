@@ -39,6 +39,7 @@ def trl(tmp_path_factory):
 
 
 @pytest.mark.parametrize("stage", ["sft", "reward", "dpo"])
+@pytest.mark.thorough
 def test_we_and_trl_compute_the_same_loss_and_gradient(stage, trl, deep_llama, judge):
     job = Job(stage, deep_llama, judge, [[row(n, *[n + 2, 3][: 1 + (stage != "sft")]) for n in (2, 9, 5, 4)]])
     ours, theirs = speed_ours.measure(job), trl.peer("trl/2", job)
@@ -46,11 +47,13 @@ def test_we_and_trl_compute_the_same_loss_and_gradient(stage, trl, deep_llama, j
 
 
 @pytest.mark.parametrize("stage", ["grpo", "sample"])
+@pytest.mark.thorough
 def test_we_and_trl_sample_as_much_in_turns(stage, trl, llama):
     job = Job(stage, llama, "", [[row(n, *[5] * (stage == "sample")) for n in (2, 9)]], new_tokens=5, turns=3)
     assert speed_ours.measure(job)["sampled"] == trl.peer("trl/2", job)["sampled"] == job.sequences * 5 * 3
 
 
+@pytest.mark.thorough
 def test_rollouts_waste_little(tmp_path):
     work = rollouts.Args(prompts=4, prompt_tokens=60, mean_reply=20, max_new_tokens=80, cache_tokens=2000, out=tmp_path)
     counts = rollouts.counts(work)

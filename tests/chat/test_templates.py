@@ -19,6 +19,7 @@ TRL = {file.stem: file for file in sweep.files()}
 
 
 @pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.quick_cases(0)
 def test_every_turn_is_taught_after_the_prompt_that_sampling_gives_in_every_template_that_trl_ships(half):
     verdicts = {(name, *key): x for name in list(TRL)[half::2] for key, x in sweep.verdicts(TRL[name]).items()}
     assert {key: why for key, (verdict, why) in verdicts.items() if verdict == "wrong"} == {}

@@ -191,6 +191,7 @@ def test_it_holds_one_model_at_a_time(compare, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("batches", [2, 7, 12, 22])
+@pytest.mark.quick_cases(0, 2)
 def test_it_goes_on_from_any_stage(batches, compare, tmp_path, monkeypatch, capsys):
     whole, add, calls = run("sample", **compare(tmp_path / "whole")), contestants.Stage.add, []
 
@@ -295,6 +296,7 @@ def test_it_goes_on_after_a_real_kill(compare, files, tmp_path):
 
 @pytest.mark.parametrize("chat", [False, True])
 @pytest.mark.parametrize("script", ["sft", "dpo", "reward"])
+@pytest.mark.quick_cases(0, 3)
 def test_its_pairs_feed_the_next_round(script, chat, compare, llama, tmp_path, capsys):
     rows = [{"prompt": [{"role": "user", "content": p}] if chat else p, "answer": 0} for p in PROMPTS]
     data, model = write_rows(tmp_path / "prompts.jsonl", rows), llama

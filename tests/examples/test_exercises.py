@@ -45,6 +45,7 @@ def own_flags(tmp_path):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.quick_cases(0, 3, 6)
 def test_a_fork_is_current_small_and_the_same_on_two_ranks(name, forks, flags, own_flags, two_ranks, tmp_path):
     diff = ROOT / f"examples/exercises/{name}.diff"
     assert diff.read_text() == refresh.difference(ROOT / f"{SCRIPTS[name]}.py", forks[name]), "refresh the exercises"

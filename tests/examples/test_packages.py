@@ -32,6 +32,7 @@ def test_errands_rewards_the_next_place_alone(tmp_path):
     assert train and held_out and not train & held_out
 
 
+@pytest.mark.examples
 def test_reasoning_gym(llama, tmp_path):
     from examples import reasoning_tasks
 
@@ -47,6 +48,7 @@ def test_reasoning_gym(llama, tmp_path):
     assert [0 <= line["score"] <= 1 for line in lines] == [True] * 5
 
 
+@pytest.mark.examples
 def test_math_verify_is_killed_when_it_hangs(monkeypatch):
     from examples import math_checker
 
@@ -66,6 +68,7 @@ def test_math_verify_is_killed_when_it_hangs(monkeypatch):
 
 
 @pytest.mark.thorough
+@pytest.mark.examples
 def test_an_openenv_server_on_loopback(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENENV_URL", f"http://127.0.0.1:{(port := free_port())}")
     server = subprocess.Popen([sys.executable, "-m", "examples.openenv_game", "--port", str(port)], cwd=ROOT)

@@ -54,6 +54,7 @@ def test_tldr(recipe, llama, tmp_path):
     assert len(read_rows(out / "compare/samples.jsonl")) == 16 and summary[f"{out}/ppo/model"]["kl"] != 0
 
 
+@pytest.mark.examples
 def test_gsm8k(recipe, tmp_path):
     lm = load_lm(model := make_model(tmp_path / "digits", "phi", num_hidden_layers=1))
     lm.lm_head.bias.data[make_tokenizer().encode("23456789 ")] = 8
@@ -89,6 +90,7 @@ def test_best_of_n_picks_by_the_proxy_and_reports_the_gold():
     assert (three.proxy, three.gold, three.gold_error, three.texts) == (4.5, 0.5, pytest.approx(0.5), ["a3", "b6"])
 
 
+@pytest.mark.thorough
 def test_the_lab_optimises_the_proxy_alone(llama, judge, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "run_script", in_this_process)
     monkeypatch.setitem(demo.FLAGS, "sft", "--max-steps 1")

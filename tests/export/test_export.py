@@ -26,6 +26,7 @@ def test_plain_generate_on_the_export_stops_at_the_terminator(template, lora_ran
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("template", [None, CHATML], ids=["plain", "chatml"])
+@pytest.mark.quick_cases(0, 3)
 def test_a_reward_model_scores_the_same_in_training_in_transformers_and_in_ppo(
     template, lora_rank, flags, llama, overlap, tmp_path
 ):
@@ -77,6 +78,7 @@ def test_an_adapter_as_the_start_is_the_reference_and_the_new_adapter_loads_with
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.quick_cases(0, 3)
 def test_an_export_from_two_ranks_is_the_trained_model(family, lora_rank, flags, two_ranks, tmp_path):
     start = make_model(tmp_path / "start", family)
     out = two_ranks.run("sft", **flags("sft", tmp_path / "out", model=start, lora_rank=lora_rank, lr=1e-2))

@@ -95,6 +95,7 @@ def plain_turn(lm, context, uniforms, stops):
     ],
 )
 @torch.no_grad()
+@pytest.mark.quick_cases(0, 1, 5)
 def test_turns_are_those_of_a_plain_loop_however_rows_move_wait_and_are_evicted(family, on_gpu, seed, tmp_path):
     folder, rng, stops, limit = make_model(tmp_path, family), np.random.default_rng(seed), list(range(30)), 36
     lm, uniforms = load_lm(folder), rng.random((9, limit), np.float32)

@@ -42,6 +42,7 @@ def with_turns(flags, folder, family, out, **changes):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+@pytest.mark.quick_cases(0)
 def test_a_run_is_the_plain_paths_with_evictions_lora_checkpointing_and_two_ranks(family, flags, two_ranks, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probe, "check", lambda *_: None)

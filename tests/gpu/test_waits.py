@@ -46,6 +46,7 @@ def flags(flags, tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("script", [*SCRIPTS, "grpo"])
+@pytest.mark.quick_cases(0, 3)
 def test_the_waits_in_a_step_are_these(script, ranks, flags, two_ranks, tmp_path):
     flags = flags(script, tmp_path / "out", micro_batch_tokens=40, max_steps=2)
     history = waits_per_step(script, flags) if ranks == 1 else two_ranks.call(waits_per_step, script, flags)[1]

@@ -122,6 +122,7 @@ runpy.run_module("dpo", run_name="__main__")
 """
 
 
+@pytest.mark.thorough
 def test_two_agents_resume_after_a_worker_is_killed_under_one(flags, tmp_path):
     (tmp_path / "uneven.py").write_text(UNEVEN)
     settings, port, agents = flags("dpo", tmp_path / "two", save_every=1), free_port(), []
@@ -136,6 +137,7 @@ def test_two_agents_resume_after_a_worker_is_killed_under_one(flags, tmp_path):
     assert_same_run(tmp_path / "two", run("dpo", **settings | dict(out=tmp_path / "one")))
 
 
+@pytest.mark.thorough
 def test_the_slurm_recipe_saves_and_then_requeues(flags, tmp_path):
     out, job_id = tmp_path / "out", uuid.uuid4().hex
     stand_ins = {

@@ -51,6 +51,7 @@ for _ in range(5):
 """
 
 
+@pytest.mark.thorough
 def test_the_exit_code_survives_gloo_threads_that_lag_behind():
     result = subprocess.run([PYTHON, "-c", LAGGING], cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.stdout.split() == ["7"] * 5, result.stderr

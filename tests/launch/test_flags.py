@@ -30,15 +30,15 @@ def test_numbers_out_of_range_are_refused(bad, flags):
         launch.parse(dpo.Args, argv(flags("dpo", "out", **bad)))
 
 
-def test_help_is_grouped_and_has_every_flag_that_the_option_table_names(capsys):
-    for script in (*SCRIPTS, "grpo", "distill"):
+def test_help_is_grouped_and_has_every_flag_that_the_manual_names(capsys):
+    for script in (*SCRIPTS, "grpo", "distill", "sample"):
         with pytest.raises(SystemExit):
             launch.parse(importlib.import_module(script).Args, ["--help"])
     text = capsys.readouterr().out
     assert all(text.count(f"{group} options") >= 5 for group in ("weights", "inputs", "run", "memory"))
-    assert set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/options.md").read_text())) <= set(
-        re.findall(r"--[a-z-]+", text)
-    )
+    named = set(re.findall(r"`(--[a-z-]+)", "".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
+    of_others = {"--shutdown-timeout", "--master-addr", "--no-python", "--metrics", "--x", "--group", "--labelled"}
+    assert named - set(re.findall(r"--[a-z-]+", text)) <= of_others
 
 
 @pytest.mark.parametrize("script", ["sft", "reward", "dpo", "ppo", "grpo", "sample"])

@@ -57,6 +57,7 @@ def on_two_machines(script, flags):
     return traffic.count
 
 
+@pytest.mark.thorough
 def test_sharding_within_a_machine_gives_the_same_run_and_checkpoints_for_fewer_bytes(flags, tmp_path):
     def given(out, **changes):
         usual = dict(batch_size=16, micro_batch_tokens=20, max_steps=2, save_every=1, ppo_epochs=1)

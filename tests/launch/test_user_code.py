@@ -67,6 +67,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("role", "fault"), list(itertools.product(["environment", "reward"], FAULTS)))
+@pytest.mark.quick_cases(0, 4, 9, 11, 15)
 def test_a_failure_on_one_rank_names_its_line_and_saves(role, fault, flags, two_ranks, tmp_path):
     code = f"""
     {"async " * ("await" in fault)}def mine(**given):

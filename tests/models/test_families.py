@@ -49,6 +49,7 @@ def make_multimodal(folder, family):
 
 @pytest.mark.parametrize("family", MULTIMODAL)
 @pytest.mark.parametrize("changes", [dict(weight_decay=0.1), dict(lora_rank=2)], ids=str)
+@pytest.mark.quick_cases(0, 3, 5, 6)
 def test_the_text_part_trains_and_the_export_is_the_whole_source(family, changes, flags, tmp_path):
     start = make_multimodal(tmp_path / "start/model", family)
     out = run("sft", **flags("sft", tmp_path / "out", model=start, **changes))
@@ -64,6 +65,7 @@ def test_the_text_part_trains_and_the_export_is_the_whole_source(family, changes
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)
+@pytest.mark.quick_cases(0)
 def test_a_multimodal_checkpoint_is_a_reward_model_and_a_policy(family, flags, two_ranks, tmp_path):
     start = make_multimodal(tmp_path / "start", family)
     reward = run("reward", **flags("reward", tmp_path / "reward", model=start, max_steps=1))
@@ -202,6 +204,7 @@ def run_routed(folder, flags):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.quick_cases(0)
 def test_two_ranks_equal_one_where_an_expert_gets_no_token(lora_rank, flags, two_ranks, tmp_path):
     one, two = (flags("sft", tmp_path / name, lora_rank=lora_rank, batch_size=2) for name in ("one", "two"))
     run_routed(tmp_path / "lm", one)

@@ -40,6 +40,7 @@ def test_logprobs_gradients_and_samples_are_the_models_own(family, tmp_path, cap
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.quick_cases(0, 5, 8, 9, 14)
 def test_every_family_trains_and_samples_in_bf16(family, flags, tmp_path):
     changes = dict(model=make_model(tmp_path / "model", family), max_steps=1, ppo_epochs=1, minibatches=1)
     step = metrics(run_in_full("ppo", **flags("ppo", tmp_path / "out", precision="bf16", **changes)))[1]

@@ -46,6 +46,7 @@ def test_four_bits_are_bitsandbytes_own_nf4():
 
 
 @pytest.mark.parametrize("script", ["sft", "reward", "dpo", "ppo", "grpo"])
+@pytest.mark.quick_cases(3)
 def test_a_quantised_run_learns_and_resumes_on_two_ranks(script, flags, two_ranks, tmp_path):
     one = run(script, **flags(script, tmp_path / "one", **SMALL))
     assert metrics(one)[-1]["grad_norm"] > 0 and metrics(one)[-1]["eval/loss"] != metrics(one)[0]["eval/loss"]
@@ -55,6 +56,7 @@ def test_a_quantised_run_learns_and_resumes_on_two_ranks(script, flags, two_rank
 
 
 @pytest.mark.parametrize(("family", "kind"), [("llama", "4bit"), ("gpt2", "8bit")])
+@pytest.mark.quick_cases(0)
 def test_every_export_keeps_what_was_learnt_even_when_quantised_again(family, kind, flags, tmp_path):
     def train(model, name, **changes):
         settings = SMALL | dict(model=model, quantize=kind, lr=2e-3) | changes
@@ -100,6 +102,7 @@ def test_quantising_needs_lora_and_cannot_start_in_mid_run(flags, tmp_path):
     [("ppo", SMALL), ("ppo", dict(critic="separate")), ("grpo", dict(lora_rank=2, from_adapter=True))],
     ids=str,
 )
+@pytest.mark.quick_cases(0)
 def test_a_rewards_adapter_shares_the_base_and_scores_the_same(
     script, changes, flags, llama, two_ranks, tmp_path, monkeypatch, capsys
 ):

@@ -10,7 +10,7 @@ import pytest
 import tyro
 from helpers import ROOT, SCRIPTS
 
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 HEADERS = [ROOT / f"{script}.py" for script in (*SCRIPTS, "sample", "grpo", "distill", "plumbing/export/saving")]
 OURS = r"(?:sft|reward|dpo|ppo|grpo|distill|sample)(?:\.py)?|(?:examples|benchmarks|plumbing)\.[\w.]+"
 COMMAND = re.compile(
@@ -19,8 +19,15 @@ COMMAND = re.compile(
 
 
 def commands():
-    texts = [re.sub(r"\s*\\\n\s*", " ", path.read_text()) for path in PAGES + HEADERS]
-    return sorted({match.groups() for text in texts for match in COMMAND.finditer(text)})
+    texts = [re.sub(r"\s*\\\n\s*", " ", path.read_text()) for path in PAGES + HEADERS if path.name != "CHANGELOG.md"]
+    return sorted(
+        {
+            match.groups()
+            for text in texts
+            for match in COMMAND.finditer(text)
+            if "…" not in match[2] and match[0][0] + match[2] != "`"
+        }
+    )
 
 
 class Parsed(BaseException):
@@ -50,5 +57,6 @@ def test_commands_are_found_for_every_script():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.M)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], file

@@ -94,6 +94,7 @@ def test_a_stored_checkpoint_is_a_model_and_a_start_for_a_branch(commit, name):
 
 
 @pytest.mark.parametrize("commit", RUNS)
+@pytest.mark.quick_cases(0)
 def test_stored_runs_are_plotted(commit):
     stored(commit, "sft")
     plot._main([Path("runs", name) for name in RUNS[commit].split()], out=Path("plot.png"), group=True)

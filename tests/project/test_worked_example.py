@@ -1,4 +1,4 @@
-"""The numbers on docs/worked-example.md are those that the code gives."""
+"""The numbers on docs/course.md are those that the code gives."""
 
 import re
 
@@ -10,7 +10,7 @@ import common
 import ppo
 from fastpath.attention import Layer
 
-PAGE = (ROOT / "docs/worked-example.md").read_text()
+PAGE = (ROOT / "docs/course.md").read_text()
 
 
 def read_section(title):
@@ -44,11 +44,8 @@ def attended_keys(batch):
 def test_the_packing_tables_are_what_pack_gives():
     variables, rows = read_section("Packing")
     batch = variables["batch"]
-    logprobs = torch.tensor(rows.pop("Log-prob, made up")).flatten()
-    expected = {name: getattr(batch, name)[0] for name in ("input_ids", "position_ids")}
-    expected |= {name: getattr(batch, name) for name in ("labels", "sources", "sequences", "ends")}
-    expected |= {"Index in the row": torch.arange(5), "Attends to": attended_keys(batch)}
-    assert_rows_are(rows, expected | {"Their sum": batch.sum_by_sequence(logprobs)})
+    expected = {name: getattr(batch, name).flatten() for name in ("position_ids", "labels", "sources", "sequences")}
+    assert_rows_are(rows, expected | {"Index in the row": torch.arange(5), "Attends to": attended_keys(batch)})
 
 
 def test_padding_takes_as_many_tokens_as_the_page_says():

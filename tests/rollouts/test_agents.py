@@ -131,6 +131,7 @@ def open_at_once(folder):
 
 
 @pytest.mark.parametrize(("script", "name"), [("grpo", "Counter"), ("ppo", "Game")])
+@pytest.mark.quick_cases(1)
 def test_a_class_trains_alike_on_one_two_and_three_ranks_and_across_a_kill(script, name, agent, two_ranks, tmp_path):
     rewards = [f"{tmp_path}/my.py:{each}" for each in ("die", "counted")[: 1 + (name == "Counter")]]
     changes = dict(reward=rewards, save_every=1, batch_size=8, temperature=0.7)
@@ -260,7 +261,7 @@ def test_a_dry_run_shows_the_tools_and_the_first_observation(agent, capsys, tmp_
         ("E = Game", dict(sampler_ranks=2), "needs --sampler vllm"),
         ("E = Game", dict(sampler="vllm", sampler_ranks=2), "must divide the number of ranks"),
         ("E = Game", dict(sampler="vllm", quantize="4bit", lora_rank=2), "leave out --quantize"),
-        ("E = Game", dict(sampler="vllm"), "pip install vllm"),
+        ("E = Game", dict(sampler="vllm"), "install requirements-vllm.txt"),
     ],
 )
 def test_mistakes_are_refused(code, changes, message, agent, tmp_path, monkeypatch):

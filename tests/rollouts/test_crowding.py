@@ -61,6 +61,7 @@ def run_crowded(seed, flags):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.quick_cases(0, 1)
 def test_rollouts_are_the_same_on_any_ranks_with_any_cache_in_any_order(seed, roomy, long_run, two_ranks, tmp_path):
     rng = np.random.default_rng(seed)
     given = long_run(tmp_path, cache_gib=rng.uniform(2e-5, 4e-5), micro_batch_tokens=rng.integers(5, 200))

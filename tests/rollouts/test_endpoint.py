@@ -75,6 +75,7 @@ def samples(flags):
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
+@pytest.mark.quick_cases(1)
 def test_an_agent_trains_alike_on_two_ranks_and_after_a_kill(script, given, two_ranks, tmp_path, capsys):
     def of(out):
         flags = dict(batch_size=4, max_steps=2, save_every=1, lr=1e-3, reward=f"{tmp_path}/my.py:die")

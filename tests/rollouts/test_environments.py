@@ -117,6 +117,7 @@ def test_a_stop_string_ends_the_sampler_early_and_stays_in_the_text(flags, tmp_p
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
+@pytest.mark.quick_cases(0)
 def test_a_run_with_a_tool_is_the_same_on_two_ranks_and_after_a_kill(script, flags, two_ranks, tmp_path):
     die = """
 def score(completions, trainer_state, score=score):

@@ -76,6 +76,7 @@ def test_the_time_limit_does_not_count_decoding_and_the_waiting_is_logged(flags,
     assert 0 < line["time/environment"] < 100 <= line["time/sample"]
 
 
+@pytest.mark.thorough
 def test_a_call_that_is_stuck_in_a_thread_still_saves_and_exits(flags, tmp_path):
     code = """
     async def tool():

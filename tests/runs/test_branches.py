@@ -51,6 +51,7 @@ def kept(out):
         ("ppo", dict(model="gpt2")),
     ],
 )
+@pytest.mark.quick_cases(0, 2, 4)
 def test_an_exported_checkpoint_is_the_model_of_a_run_that_ended_there(script, changes, flags, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_model("gpt2", "gpt2")
@@ -77,6 +78,7 @@ def test_an_exported_checkpoint_is_the_model_of_a_run_that_ended_there(script, c
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.quick_cases(1)
 def test_a_checkpoint_serves_wherever_its_model_does(lora_rank, flags, llama, two_ranks, tmp_path):
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
     policy = two_ranks.run(
@@ -132,6 +134,7 @@ def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):
         ("grpo", {}),
     ],
 )
+@pytest.mark.quick_cases(1, 3, 4)
 def test_two_steps_and_a_branch_to_six_are_an_unbroken_six(script, changes, flags, two_ranks, tmp_path):
     def command(out, **more):
         return flags(script, tmp_path / out, **LEVEL | changes | {"max_steps": 6} | more)

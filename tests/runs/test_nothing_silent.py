@@ -87,7 +87,7 @@ def test_any_change_to_the_starting_model_is_refused(what, flags, tmp_path, monk
         shutil.copytree(base, tmp_path / "kept"),
     )
     with monkeypatch.context() as patch, pytest.raises(UserError, match="has changed since this run began"):
-        patch.setattr(export.saving, "_gather_trained", lambda _: edit(base, what))
+        patch.setattr(export, "save", lambda *given, save=export.save: (edit(base, what), save(*given)))
         run("sft", **given)
     with pytest.raises(UserError, match="holds another run .model .* has changed"):
         run("sft", **given)

@@ -23,6 +23,7 @@ from plumbing.console import UserError
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(3, 6)
 def test_a_resumed_run_equals_the_unbroken_one(script, changes, flags, two_ranks, tmp_path):
     def of(name):
         return flags(script, tmp_path / name, eval_every=2, **changes)
@@ -57,6 +58,7 @@ def run_poisoned(script, flags):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.quick_cases(0, 3, 5, 6)
 def test_a_nan_gradient_never_reaches_the_weights(script, ranks, flags, two_ranks, tmp_path):
     settings = flags(script, tmp_path / "out", max_steps=1)
     run_poisoned(script, settings) if ranks == 1 else two_ranks.call(run_poisoned, script, settings)

@@ -36,6 +36,7 @@ def run_compiled(script, flags, varlen=True, runner=run):
 
 
 @pytest.mark.parametrize(("script", "family", "ranks"), [("ppo", "llama", 1), ("ppo", "gpt2", 2), ("dpo", "llama", 1)])
+@pytest.mark.thorough
 def test_compiled_runs_are_the_same_with_few_graphs(script, family, ranks, flags, two_ranks, tmp_path):
     changes = dict(
         model=make_model(tmp_path / "model", family), max_steps=6, activation_checkpointing=script == "dpo" or None
@@ -54,6 +55,7 @@ def test_compiled_adapters_pass_the_start_up_check_and_give_the_same_run(flags, 
     assert_same_run(tmp_path / "compiled", run("grpo", **flags("grpo", tmp_path / "eager", **changes)), 1e-3)
 
 
+@pytest.mark.thorough
 def test_without_varlen_attn_a_block_compiles_around_its_attention(flags, tmp_path):
     graphs, _ = run_compiled("ppo", flags("ppo", tmp_path / "compiled", max_steps=6), varlen=False)
     assert 0 < len(graphs) <= 40

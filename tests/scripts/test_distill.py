@@ -49,6 +49,7 @@ def plain_step(student, teachers, episodes, estimator):
 
 @pytest.mark.parametrize("estimator", ["full", "k1"])
 @pytest.mark.parametrize("has_hints", [False, True])
+@pytest.mark.quick_cases(0, 3)
 def test_the_loss_and_gradient_are_a_plain_loops(
     estimator, has_hints, given, llama, teachers, two_ranks, monkeypatch, tmp_path
 ):

@@ -154,6 +154,7 @@ def test_entropy_and_the_full_kl_come_in_chunks_with_the_plain_gradients(family,
     [("grpo", {}), ("grpo", dict(lora_rank=2)), ("ppo", dict(critic="separate", activation_checkpointing=True))],
     ids=str,
 )
+@pytest.mark.quick_cases(0)
 def test_the_full_kl_is_the_same_on_two_ranks(script, changes, flags, two_ranks, tmp_path):
     changes = changes | dict(kl_estimator="full", kl_coef=5, batch_size=2, lr=1e-2)  # in GRPO one rank has no rows
     one = run(script, **flags(script, tmp_path / "one", **changes))
@@ -260,6 +261,7 @@ SOME_EQUAL = "[ids[0] / 100 if int(p[0]) % 2 else 0.35 for p, ids in zip(prompts
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(0, 1)
 def test_one_pass_and_skipped_groups_change_no_result(changes, flags, two_ranks, tmp_path, monkeypatch):
     generate, experience = generating.generate, grpo.Experience
 
@@ -297,6 +299,7 @@ def test_with_no_group_to_learn_from_adam_still_takes_its_step(flags, tmp_path):
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
+@pytest.mark.quick_cases(0)
 def test_in_warm_up_only_the_critic_learns(critic, flags, llama, two_ranks, tmp_path):
     def of(name, **changes):
         return flags("ppo", tmp_path / name, critic=critic, critic_warmup=2, weight_decay=0.1, **changes)
@@ -338,6 +341,7 @@ def test_a_loss_that_compares_episodes_cannot_silently_lack_one(llama):
     ("script", "own"),
     [("ppo", "--ppo-epochs 1"), ("grpo", "--leave-one-out --kl-estimator k1 --loss-average constant")],
 )
+@pytest.mark.quick_cases(0)
 def test_the_policy_reaches_the_reference_times_exp_of_reward_over_coefficient(script, own, tmp_path):
     """Rafailov et al. 2023, equation 4, for replies of one token."""
     model = make_model(tmp_path / "model", num_hidden_layers=1)

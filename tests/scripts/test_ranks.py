@@ -9,6 +9,7 @@ VARIANTS += [(script, dict(lora_rank=2)) for script in SCRIPTS] + [("dpo", dict(
 
 
 @pytest.mark.parametrize(("script", "changes"), VARIANTS, ids=str)
+@pytest.mark.quick_cases(0, 4, 6, 7)
 def test_two_ranks_and_any_micro_batch_equal_one_process(script, changes, flags, deep_llama, two_ranks, tmp_path):
     changes = changes | dict(model=deep_llama)
     one = run(script, **flags(script, tmp_path / "one", **changes))
@@ -20,6 +21,7 @@ def test_two_ranks_and_any_micro_batch_equal_one_process(script, changes, flags,
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.quick_cases(2, 3)
 def test_a_rank_with_no_rows_keeps_in_step_on_the_plain_path(script, flags, two_ranks, tmp_path):
     changes = dict(model=make_model(tmp_path / "model", "bloom"), batch_size=1)
     one = run(script, **flags(script, tmp_path / "one", **changes))
@@ -34,6 +36,7 @@ def test_ranks_stop_together_on_approximate_kl(flags, two_ranks, tmp_path):
 
 
 @pytest.mark.parametrize("changes", [{}, dict(lora_rank=2), dict(train_top_layers=1, critic="separate")], ids=str)
+@pytest.mark.quick_cases(1)
 def test_bf16_compute_starts_at_zero_kl_and_logs_the_samplers_gap(changes, flags, two_ranks, tmp_path):
     changes = changes | dict(model=make_model(tmp_path / "model", dtype=torch.bfloat16), precision="bf16", max_steps=1)
     for name, runner in (("one", run), ("two", two_ranks.run)):

@@ -43,6 +43,7 @@ def layers(lm: nn.Module) -> dict[str, Any]:
 def _targets(lm: Any) -> dict[str, nn.Module]:
     skipped = ("out_proj", "dt_proj") if lm.config.model_type in _STATE_SPACE else ()
     inside = [(name, layer) for block in blocks(lm) for name, layer in block.named_modules()]
+    inside = [each for each in inside if "Router" not in type(each[1]).__name__]  # these return more than a product
     return {n: x for n, x in inside if isinstance(x, nn.Linear | transformers.Conv1D) and not n.endswith(skipped)}
 
 

@@ -7,6 +7,7 @@ loss is a sum over tokens, and does not depend on the micro-batches or the ranks
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,9 +30,10 @@ def _without_padding(logits: Sequence[Tensor], batch: common.Batch) -> Tensor:
 
 @contextlib.contextmanager
 def balancing(policy: Any, examples: Sequence[common.Example], is_on: bool) -> Iterator[Callable[[common.Batch], Any]]:
-    """Yields the loss's part for the batch that the policy has just run. It is 0 unless the config has such a loss."""
+    """Yields the loss's part for the batch that the policy has just run. It is 0 if the family has no such loss."""
     config, trunk, last = policy.lm.config.get_text_config(), trunk_of(policy.lm), dict[str, Any]()
-    coefficient = is_on and hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", 0)
+    is_on = is_on and hasattr(inspect.getmodule(type(policy.lm)), "load_balancing_loss_func")
+    coefficient = getattr(config, "router_aux_loss_coef", 0) if is_on else 0
     if not (coefficient and any("expert" in name for name, _ in trunk.named_parameters())):
         yield lambda batch: 0
         return

@@ -47,6 +47,9 @@ class Done:
     def record_event(self, event: Any = None) -> Any:
         return event or Done()
 
+    def is_capturing(self) -> bool:
+        return state.capture is not None
+
     def query(self) -> bool:
         return True
 

@@ -45,6 +45,12 @@ def test_the_balancing_loss_is_transformers_own_over_the_global_batch(mixture, f
     assert grad_norm("padded") == pytest.approx(wanted, rel=1e-4)
 
 
+def test_a_family_to_which_transformers_gives_no_balancing_loss_gets_none(flags, tmp_path):
+    given = dict(model=make_model(tmp_path / "model", "llama4_text", router_aux_loss_coef=0.5), max_steps=1)
+    off = run("sft", **flags("sft", tmp_path / "off", no_balance_experts=True, **given))
+    assert_same_run(off, run("sft", **flags("sft", tmp_path / "on", **given)), 0)
+
+
 def test_adapters_on_fused_experts_train_alike_on_two_ranks_and_reach_every_export(mixture, flags, two_ranks, tmp_path):
     changes = dict(model=mixture, lora_rank=2, lora_experts=True, max_steps=2, ppo_epochs=1, lr=1e-2)
     out = run("grpo", **flags("grpo", tmp_path / "one", **changes))

@@ -108,6 +108,8 @@ HYBRID = dict(mamba_d_ssm=32, mamba_n_heads=4, mamba_d_head=8, mamba_d_state=4, 
         ("mamba", {}, "mixer.in_proj", "mixer.out_proj"),
         ("falcon_h1", FAMILIES["qwen3"] | HYBRID, "self_attn.q_proj", "mamba.out_proj"),
         ("qwen3_moe", {}, "self_attn.q_proj", "mlp.experts.gate_up_proj"),
+        ("llama4_text", {}, "self_attn.q_proj", "feed_forward.router"),
+        ("phimoe", {}, "self_attn.q_proj", "mlp.router"),
     ],
 )
 def test_lora_says_which_layers_it_reaches(family, config, with_adapter, without, flags, tmp_path, capsys):

@@ -37,7 +37,7 @@ def test_help_is_grouped_and_has_every_flag_that_the_manual_names(capsys):
     text = capsys.readouterr().out
     assert all(text.count(f"{group} options") >= 5 for group in ("weights", "inputs", "run", "memory"))
     named = set(re.findall(r"`(--[a-z-]+)", "".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
-    of_others = {"--shutdown-timeout", "--master-addr", "--no-python", "--metrics", "--x", "--group", "--labelled"}
+    of_others = {"--shutdown-timeout", "--master-addr", "--no-python", "--metrics", "--x", "--group", "--check"}
     assert named - set(re.findall(r"--[a-z-]+", text)) <= of_others
 
 

@@ -162,7 +162,7 @@ def _report(args: Args, bench: speed.Bench) -> Iterator[str]:
             found = _exactness(result) if name == "exactness" else f"{result['seconds']:.1f} s\n{result['said']}"
         else:
             found = "FAILED\n" + (bench.out / "workers.log").read_text()[-4000:]
-        yield f"\n## {work.title}; {work.shape}: {found}"
+        yield f"\n## {work.title}; {work.shape}".removesuffix("; ") + f": {found}"
 
 
 def main(args: Args) -> None:

@@ -67,7 +67,6 @@ def test_math_verify_is_killed_when_it_hangs(monkeypatch):
     math_checker._worker.cache_clear()
 
 
-@pytest.mark.thorough
 @pytest.mark.examples
 def test_an_openenv_server_on_loopback(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENENV_URL", f"http://127.0.0.1:{(port := free_port())}")

@@ -46,18 +46,26 @@ def test_we_and_trl_compute_the_same_loss_and_gradient(stage, trl, deep_llama, j
     assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-4)
 
 
+def test_our_ppo_responses_have_their_full_length(deep_llama, judge):
+    job = Job("ppo", deep_llama, judge, [[row(n) for n in (2, 9, 5)]], options=["--critic", "separate"], new_tokens=20)
+    assert speed_ours.measure(job)["sampled"] == 3 * 20
+
+
+@pytest.mark.parametrize("turns", [1, 3])
 @pytest.mark.parametrize("stage", ["grpo", "sample"])
 @pytest.mark.thorough
-def test_we_and_trl_sample_as_much_in_turns(stage, trl, llama):
-    job = Job(stage, llama, "", [[row(n, *[5] * (stage == "sample")) for n in (2, 9)]], new_tokens=5, turns=3)
-    assert speed_ours.measure(job)["sampled"] == trl.peer("trl/2", job)["sampled"] == job.sequences * 5 * 3
+def test_we_and_trl_sample_as_much_in_turns(stage, turns, trl, llama):
+    job = Job(stage, llama, "", [[row(n, *[5] * (stage == "sample")) for n in (2, 9)]], new_tokens=5, turns=turns)
+    assert speed_ours.measure(job)["sampled"] == trl.peer("trl/2", job)["sampled"] == job.sequences * 5 * turns
 
 
 @pytest.mark.thorough
 def test_rollouts_waste_little(tmp_path):
-    work = rollouts.Args(prompts=4, prompt_tokens=60, mean_reply=20, max_new_tokens=80, cache_tokens=2000, out=tmp_path)
+    work = rollouts.Args(
+        prompts=8, prompt_tokens=60, mean_reply=30, max_new_tokens=200, cache_tokens=4000, out=tmp_path
+    )
     counts = rollouts.counts(work)
-    assert all(0.3 < x <= most for x, most in zip(counts.values(), [1.15, 1.3, 0.7] * 2 + [1.6], strict=True)), counts
+    assert all(0.3 < x <= most for x, most in zip(counts.values(), [1.15, 1.3, 0.6] * 2 + [1.6], strict=True)), counts
 
 
 @pytest.mark.thorough

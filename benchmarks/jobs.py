@@ -155,7 +155,7 @@ def config_of(shape: str, tiny: bool) -> Any:
     return transformers.AutoConfig.for_model(family, **sizes | usual | others)
 
 
-def make_random_model(folder: Path, tiny: bool, shape: str = "Llama-3.2-1B") -> None:
+def make_random_model(folder: Path, tiny: bool, shape: str) -> None:
     """Random weights in a real model's shape, and a tokenizer of made-up words. Nothing is downloaded."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 

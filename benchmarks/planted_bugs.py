@@ -33,25 +33,37 @@ _BUGS = (
     _Bug("The value loss takes the lesser", "ppo.py", "torch.maximum((values", "torch.minimum((values", "ppo"),
     _Bug("Returns without the values", "ppo.py", "advantages + values", "advantages + 0", "ppo"),
     _Bug("The reward is not centred", "ppo.py", "rollout.scores - sampler.score_mean", "rollout.scores", "ppo"),
-    _Bug("No temperature", "plumbing/rollouts/rollout.py", "bundles, self.temperature", "bundles", "grpo"),
+    _Bug(
+        "Training ignores the temperature",
+        "plumbing/rollouts/rollout.py",
+        "bundles, self.temperature",
+        "bundles",
+        "grpo",
+    ),
     _Bug("The score comes a token early", "ppo.py", "episode[1:], (0, 1)", "episode[2:], (0, 2)", "ppo"),
-    _Bug("An answer follows its twin", "common.py", "= prompt_end, len(ends)", "= at - 1, len(ends)", "losses"),
+    _Bug(
+        "A second answer starts from the first", "common.py", "= prompt_end, len(ends)", "= at - 1, len(ends)", "losses"
+    ),
     _Bug("The sampler's window is one too wide", "fastpath/cache.py", "behind < layer", "behind <= layer", "fastpath"),
-    _Bug("No stop id", "plumbing/models/sampling.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"),
+    _Bug(
+        "A response loses its stop id", "plumbing/models/sampling.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"
+    ),
     _Bug("DPO's reference is not all-reduced", "dpo.py", "dist.all_reduce(reference)", "pass", "ranks"),
     _Bug("GRPO's log-probs are not all-reduced", "grpo.py", "dist.all_reduce(logprobs)", "pass", "grpo"),
     _Bug("sample.py's log-probs are not all-reduced", "sample.py", "dist.all_reduce(logprobs)", "pass", "sample"),
     _Bug("SFT's gradient is the ranks' mean", "sft.py", "factor(1.0)", "factor(2.0)", "ranks"),
-    _Bug("No template in the cache's key", "plumbing/data/store.py", " tokenizer.chat_template,", "", "token_cache"),
     _Bug(
-        "No stops in that key",
+        "The cache's key lacks the template", "plumbing/data/store.py", " tokenizer.chat_template,", "", "token_cache"
+    ),
+    _Bug(
+        "The cache's key lacks the stop ids",
         "plumbing/data/sources.py",
         "self._style.stops, self._recipe",
         "self._recipe",
         "token_cache",
     ),
     _Bug(
-        "No code in that key",
+        "The cache's key lacks the code",
         "plumbing/data/store.py",
         '[hash_files(sorted(_CODE.rglob("*.py"))), ',
         "[",
@@ -60,22 +72,46 @@ _BUGS = (
     _Bug("Every epoch has one order", "plumbing/data/order.py", "[seed, epoch]", "[seed, 0]", "losses"),
     _Bug("Every rollout has one draw", "plumbing/runs/run.py", "seed, step, 1]", "seed, 1, 1]", "ppo"),
     _Bug(
-        "Other rows' reference",
+        "DPO takes other rows' reference",
         "dpo.py",
         "parts = reference[common.to_device(rows, policy.device)]",
         "parts = reference",
         "losses",
     ),
-    _Bug("kl_coef is not saved", "ppo.py", '{"kl_coef": kl_coef, ', '{"kl_coef": kl_coef.clone(), ', "resume"),
+    _Bug(
+        "The KL coefficient is not saved", "ppo.py", '{"kl_coef": kl_coef, ', '{"kl_coef": kl_coef.clone(), ', "resume"
+    ),
     _Bug("An evicted row keeps its keys", "fastpath/schedule.py", "room = evicted.cached = 0", "room = 0", "engine"),
     _Bug("A turn cut short keeps its keys", "fastpath/decoding.py", "differing[:1]", "differing[:0]", "engine"),
-    _Bug("GRPO skips episodes with a loss", "grpo.py", "every if total else ~idle", "~idle", "exercises"),
-    _Bug("A host mask", "grpo.py", "common.to_device(minibatch, rollout.device)", "torch.tensor(minibatch)", "cuda"),
-    _Bug("A graph's longest row", "fastpath/decoding.py", "longest if self._paths.graph", "longest if False", "cuda"),
+    _Bug("GRPO skips episodes that have a loss", "grpo.py", "every if total else ~idle", "~idle", "exercises"),
     _Bug(
-        "A graph's stale batch", "fastpath/decoding.py", "self._batch[:, : size + 1] = to", "self._batch = to", "cuda"
+        "On CUDA, a mask stays on the host",
+        "grpo.py",
+        "common.to_device(minibatch, rollout.device)",
+        "torch.tensor(minibatch)",
+        "cuda",
     ),
-    _Bug("A read in decoding", "fastpath/decoding.py", "column += 1", "column += min(int(column[0]) + 1, 1)", "cuda"),
+    _Bug(
+        "On CUDA, a graph freezes the longest row",
+        "fastpath/decoding.py",
+        "longest if self._paths.graph",
+        "longest if False",
+        "cuda",
+    ),
+    _Bug(
+        "On CUDA, a graph reads a stale batch",
+        "fastpath/decoding.py",
+        "self._batch[:, : size + 1] = to",
+        "self._batch = to",
+        "cuda",
+    ),
+    _Bug(
+        "On CUDA, a decode step reads the device",
+        "fastpath/decoding.py",
+        "column += 1",
+        "column += min(int(column[0]) + 1, 1)",
+        "cuda",
+    ),
     _Bug("On CUDA, the kernel gets 64-bit offsets", "fastpath/cache.py", "step.bounds.int()", "step.bounds", "cuda"),
     _Bug(
         "On CUDA, each step waits for its loss", "sft.py", "(batch)).backward()", "(batch)).cpu().backward()", "waits"

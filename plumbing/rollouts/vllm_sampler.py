@@ -29,7 +29,7 @@ from fastpath.decoding import Draws, HasEnded
 from plumbing import disk, launch, models
 from plumbing.console import UserError, say
 from plumbing.launch import ending
-from plumbing.models import adapters, memory, sampling, token_rows
+from plumbing.models import adapters, host_memory, memory, sampling, token_rows
 
 _STEPS = 8  # of decoding, between two looks for stop strings and for new turns
 _TRIAL_PROMPT, _TRIAL_TOKENS = 144, 32  # the prompt fills a block of the prefix cache
@@ -58,7 +58,7 @@ def check(ranks: int, weights: models.ModelArgs | None) -> None:
     if weights and weights.lora_experts:
         raise UserError("--sampler vllm is not sent the adapters of fused experts: leave out that, or --lora-experts")
     if importlib.util.find_spec("vllm") is None:
-        raise UserError("--sampler vllm needs vLLM: install requirements-vllm.txt in an environment of its own")
+        raise UserError("--sampler vllm needs vLLM: pip install vllm==0.32.0, in an environment of its own")
 
 
 def _describe(error: BaseException, what: str) -> str:
@@ -134,7 +134,7 @@ def _folder_for(config: Any) -> str:
 class _Engine:
     def __init__(self, policy: common.Policy, args: models.ModelArgs, sizes: Sizes, episodes: int) -> None:
         self.max_length, ranks = sizes.max_length, sizes.ranks
-        is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == dist.get_world_size()
+        is_one_machine = host_memory.ranks_here() == dist.get_world_size()
         for name, value in (_VARIABLES | ({"VLLM_HOST_IP": "127.0.0.1"} if is_one_machine else {})).items():
             os.environ.setdefault(name, value)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -261,7 +261,7 @@ def test_a_dry_run_shows_the_tools_and_the_first_observation(agent, capsys, tmp_
         ("E = Game", dict(sampler_ranks=2), "needs --sampler vllm"),
         ("E = Game", dict(sampler="vllm", sampler_ranks=2), "must divide the number of ranks"),
         ("E = Game", dict(sampler="vllm", quantize="4bit", lora_rank=2), "leave out --quantize"),
-        ("E = Game", dict(sampler="vllm"), "install requirements-vllm.txt"),
+        ("E = Game", dict(sampler="vllm"), "pip install vllm"),
     ],
 )
 def test_mistakes_are_refused(code, changes, message, agent, tmp_path, monkeypatch):

@@ -139,28 +139,27 @@ def gather(value: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def together(kind: type[UserError] = UserError) -> Iterator[None]:
-    """For work that can fail on one rank alone: all ranks raise its error, so none is left waiting."""
-    message = None
+def together(kind: type[UserError] = UserError) -> Iterator[list[Any]]:
+    """For work that can fail on one rank alone: all ranks raise the first error, so none is left waiting.
+
+    What the block adds to the list goes in the same gather, and then the list has every rank's.
+    """
+    results, message = list[Any](), None
     try:
-        yield
+        yield results
     except Exception as error:
         message = ending.describe(error)
-    for first in filter(None, gather(message)):
+    by_rank, messages = zip(*gather((results, message)))
+    for first in filter(None, messages):
         raise kind(first)
+    results[:] = [each for own in by_rank for each in own]
 
 
 def on_every_rank(work: Callable[[], _Result], kind: type[UserError] = UserError) -> list[_Result]:
-    """Each rank's result, on every rank. A failure travels in the same gather, and all raise the first."""
-    outcome: tuple[Any, str | None]
-    try:
-        outcome = work(), None
-    except Exception as error:
-        outcome = None, ending.describe(error)
-    results, messages = zip(*gather(outcome))
-    for first in filter(None, messages):
-        raise kind(first)
-    return list(results)
+    """Each rank's result, on every rank."""
+    with together(kind) as results:
+        results.append(work())
+    return results
 
 
 def on_rank_zero(work: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:

@@ -1,7 +1,7 @@
 """The device's memory: try the worst case once, at start-up, and use what is spare."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ def _forward_and_backward(models: Sequence[Any], examples: Sequence[common.Examp
     torch.stack([output.sum() for model in models for output in model(batch) if output is not None]).sum().backward()
 
 
-def recover(models: Sequence[Any]) -> None:
+def recover(models: Iterable[Any]) -> None:
     """On one rank, after a pass that broke off: shard the weights again."""
     gc.collect()  # the broken pass's activations
     for model in models:

@@ -69,14 +69,6 @@ def _is_new(out: Path) -> bool:
     return not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
 
 
-def _stored_settings(args: RunArgs) -> dict[str, Any]:
-    """Of the run that this one starts from, or resumes."""
-    if args.start_from is None or not _is_new(args.out):
-        return records.read_settings(args.out) or {}
-    found = model_names.checkpoint(args.start_from)
-    return found.settings if found else records.read_settings(args.start_from) or {}
-
-
 def _refuse_fleeting_models(settings: Settings) -> None:
     for spec in (spec for flag in settings.marked("place") for spec in records.listed(settings[flag])):
         if (found := model_names.checkpoint(model_names.split_label(spec)[0])) and not (found.run / "model").exists():
@@ -94,6 +86,10 @@ def _copy(value: Any) -> Any:
 
 def _is_broken(line: Mapping[str, Any]) -> bool:
     return None in (line.get("loss", 0), line.get("grad_norm", 0))
+
+
+def _has_evaluation(line: Mapping[str, Any]) -> bool:
+    return any(name.startswith("eval/") for name in line)
 
 
 def _peak_gib(device: torch.device) -> float:
@@ -115,26 +111,27 @@ class Run(contextlib.ExitStack):
         self._script, self._flags = script, args
         self._args: RunArgs = args.run
         self.out, self._writes = self._args.out, dist.get_rank() == 0
-        self._source: model_names.Checkpoint | None = None
-        self._state: checkpoints.State
-        self._optimizers: Sequence[torch.optim.Optimizer] = ()
-        self._profiler: torch.profiler.profile | None = None
+        self._state: Any = None  # the script's, from `resume` on
         self._logged: list[Metrics] = []  # in this step, and still on the device
         self._evaluated: list[tuple[Metrics, Any]] = []  # likewise, each with its weight
         self._line: dict[str, float] = {}  # this step's, on the host
         self._samples: list[dict[str, Any]] = []
         self._file = ""  # the name of the held-out source that is being evaluated
-        self._is_in_step = self._owes_evaluation = self._is_overdue = False
+        self._is_in_step = self._is_overdue = False
         self._agreed_signal = 0
         self._saved_at = self._started = time.monotonic()
         self._before_step: tuple[int, dict[str, Any]] = (0, {})  # `updates`, and the state's `extra`
 
         self.step, self._first_step = 0, 1
         self.updates = 0  # optimizer steps that this process has begun
-        self.is_new = True  # it has no checkpoint of its own, so the models stay as loaded until `resume`
-        self.steps_before = 0  # those that a new run takes over from --start-from
+        self.is_new = launch.on_rank_zero(_is_new, self.out)  # with no checkpoint of its own, its models stay as loaded
+        branches = self.is_new and self._args.start_from and not args.inputs.dry_run
+        self._source = launch.on_rank_zero(lambda: start_from.find(args.run.start_from, self.out) if branches else None)
+        self.steps_before = self._source.step if self._source else 0  # those that it takes over from --start-from
         self.changed: Collection[str] = ()  # the settings in which it differs from that run
-        model_names.pin(launch.on_rank_zero(_stored_settings, self._args))
+        earlier = self._source.run if self._source else self.out
+        self._stored = launch.on_rank_zero(lambda: records.read_settings(earlier) or {})
+        model_names.pin(self._stored)
         if not self._unsettled():  # or else `Sampler` calls it, once it has settled --max-new-tokens
             self.check()
 
@@ -143,21 +140,17 @@ class Run(contextlib.ExitStack):
 
     def check(self) -> None:
         """As soon as every flag has its value: refuse what the flags alone show to be wrong. Nothing is written."""
-        is_dry, self.is_new = self._flags.inputs.dry_run, launch.on_rank_zero(_is_new, self.out)
+        is_dry = self._flags.inputs.dry_run
         self._settings = Settings(self._script, self._flags, reads=not is_dry)
         if self.is_new:  # one that has begun with an idle flag goes on
             flags.refuse_idle(self._flags)
         if not is_dry:
             launch.on_rank_zero(trackers.check, self._args.track)
             out_folder.check(self.out, self._settings)
-            launch.on_rank_zero(self._find_source, math.inf)
-
-    def _find_source(self, steps: float) -> model_names.Checkpoint | None:
-        if not self.is_new:
-            return None
-        _refuse_fleeting_models(self._settings)
-        source = self._args.start_from
-        return None if source is None else start_from.find(source, self.out, self._settings, steps)
+            if self.is_new:
+                launch.on_rank_zero(_refuse_fleeting_models, self._settings)
+        if self._source:
+            launch.on_rank_zero(start_from.check, self._source, self._settings)
 
     def open(self, steps: int, train: data.Dataset, held_out: data.Dataset, **other_data: data.Dataset) -> "Run":
         """For `with`, which holds the folder. A run resumes only with the same data and starting models."""
@@ -175,29 +168,24 @@ class Run(contextlib.ExitStack):
         self._settings.note(
             {PROMPTING: json.dumps(train.prompting), records.ROWS: train.sources, "the user's code": code}
         )
+        if self._source:
+            self.changed = launch.on_rank_zero(start_from.announce, self._source, self._settings, steps)
+            self._settings.note({_STARTED_FROM: str(self._source.path)})
+        elif _STARTED_FROM in self._stored and not self.is_new:
+            self._settings.note({_STARTED_FROM: self._stored[_STARTED_FROM]})
         return self
 
     def __enter__(self) -> "Run":
         out = self.out
         with contextlib.ExitStack() as held:
-            self._source = launch.on_rank_zero(self._find_source, self.last_step)
-            stored = {} if self.is_new else launch.on_rank_zero(_stored_settings, self._args)
-            if started_from := self._source.path if self._source else stored.get(_STARTED_FROM):
-                self._settings.note({_STARTED_FROM: str(started_from)})
             if out_folder.hold(out, self._settings, "model", held):
                 say(f"this run has already finished: its model is {out / 'model'}. {out_folder.how_to_go_on(out)}")
                 raise SystemExit(0)
             if not all(launch.gather((out / "args.json").exists())):
                 raise UserError(f"not every machine sees {out}: --out must be on a shared file system")
-            if self._source:
-                changes = self._settings.changes_from(self._source.settings)
-                changes.pop("start_from", None)
-                self.steps_before, self.changed = self._source.step, changes.keys()
-                say(f"starting from {self._source.path}" + "".join(f"; {change}" for change in changes.values()))
-            with launch.together():
-                self._trackers = trackers.Trackers(self._args.track if self._writes else (), out, self._settings)
-            self.push(lambda error, *_: self._trackers.close(finished=error is None))
             self.enter_context(held.pop_all())
+        self._trackers = trackers.Trackers(self._args.track if self._writes else (), out, self._settings)
+        self.push(lambda error, *_: self._trackers.close(finished=error is None))
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
@@ -205,7 +193,7 @@ class Run(contextlib.ExitStack):
             is_out_of_memory = isinstance(error, torch.OutOfMemoryError) and dist.get_world_size() == 1
             if is_out_of_memory:
                 clear_frames(traceback)
-                headroom.recover(list(self._state.models.values()) if hasattr(self, "_state") else [])
+                headroom.recover(self._state.models.values() if self._state else ())
             if (is_out_of_memory or isinstance(error, user_code.Failure)) and (step := self._save_what_is_done()):
                 what = f"Step {step} is saved" + ", without its evaluation" * (step == self.step)
                 if is_out_of_memory:
@@ -238,43 +226,37 @@ class Run(contextlib.ExitStack):
 
         From --start-from's checkpoint it takes the weights, the optimizers' state, and `carried` of `state.extra`.
         """
-        out = self.out
         checkpoints.check(state)
         if self._source is None:
-            done = checkpoints.load(out / "checkpoints", state)
-            if done:
-                say(f"resuming after step {done}")
+            done = checkpoints.load(self.out / "checkpoints", state)
         elif carried is None and state.extra:
             raise UserError(f"--start-from needs this script to tell `run.resume` which of {[*state.extra]} carry over")
         else:
-            checkpoints.restore(self._source.path, state, carried or ())
-            done = self._source.step
+            done = checkpoints.restore(self._source.path, state, carried or ())
         last = launch.on_rank_zero(self._rewind_logs, done)
-        self._was_broken = any(map(_is_broken, last))
-        files = provenance.files_of(sys.modules[type(self._flags).__module__])
-        launch.on_rank_zero(provenance.record, out, files, self._settings, 0 if self.is_new else done)
+        script = sys.modules[type(self._flags).__module__]
+        launch.on_rank_zero(provenance.record, self.out, script, self._settings, 0 if self.is_new else done)
         self._follow(state)
-        lacks_evaluation = last and len(self._held_out) and not any(name.startswith("eval/") for name in last[0])
-        self._owes_evaluation = bool(done and lacks_evaluation and self._is_due(done, self._args.eval_every))
-        self._first_step = done + 1
+        self._was_broken, self._first_step = _is_broken(last), done + 1
         self._begin_step(done)
-        self._is_in_step = done == 0 or self._owes_evaluation
+        lacks_evaluation = last and len(self._held_out) and not _has_evaluation(last)
+        self._is_in_step = done == 0 or bool(lacks_evaluation and self.evaluation_due)
 
-    def _rewind_logs(self, done: int) -> list[dict[str, Any]]:
+    def _rewind_logs(self, done: int) -> dict[str, Any]:
         """Cut them back to the checkpoint. Returns the last line, if there is one."""
-        out = self._args.out
+        out, kept = self.out, -1 if self.is_new else done
         for path in (out / "metrics.jsonl", out / "samples.jsonl"):
             if path.exists():
-                disk.replace(path, disk.as_lines(records.logged(path, -1 if self.is_new else done)))
+                disk.replace(path, disk.as_lines(records.logged(path, kept)))
         for path in out.glob("rollouts/step-*.jsonl"):
-            if self.is_new or checkpoints.step_of(path.with_suffix("")) > done:
+            if checkpoints.step_of(path.with_suffix("")) > kept:
                 path.unlink()
         keep_best.mark(self._args.keep_best, out)
-        return records.logged(out / "metrics.jsonl")[-1:]
+        return [{}, *records.logged(out / "metrics.jsonl")][-1]
 
     def _follow(self, state: checkpoints.State) -> None:
         """Checkpoints are saved from it, and `updates` counts its optimizers' steps."""
-        self._state, self._optimizers = state, state.optimizers
+        self._state = state
         for optimizer in state.optimizers:
             optimizer.register_step_pre_hook(lambda *_: setattr(self, "updates", self.updates + 1))
 
@@ -290,40 +272,31 @@ class Run(contextlib.ExitStack):
         Between two steps it writes the metrics, saves if that is due, and stops if it must.
         """
         self.end_step()
+        steps = range(self._first_step, self.last_step + 1)
+        traced = (steps[1:4] or steps) if self._args.profile and self._writes else ()
         with contextlib.ExitStack() as stack:
             self.callback(stack.close)
             stack.enter_context(ending.signals_deferred(saves=True))
             bar = tqdm(total=self.last_step, initial=self._first_step - 1, unit="step", disable=not self._writes)
             self._bar = stack.enter_context(bar)
-            for step in range(self._first_step, self.last_step + 1):
-                if self._args.profile and self._writes and step == min(self._first_step + 1, self.last_step):
-                    self._profiler = torch.profiler.profile()
-                    self._profiler.start()
+            for step in steps:
+                if step in traced[:1]:
+                    (profiler := torch.profiler.profile()).start()
                 self._begin_step(step)
                 with torch.profiler.record_function(f"step {step}"):
                     yield step
                     self.end_step()
                 bar.update()
-                if self._profiler and step in (self._first_step + 3, self.last_step):
-                    self._profiler.stop()
-                    self._profiler.export_chrome_trace(str(self._args.out / "profile.json"))
-                    self._profiler = None
+                if step in traced[-1:]:
+                    profiler.stop()
+                    profiler.export_chrome_trace(str(self.out / "profile.json"))
         if self._args.keep_best and self._writes:
-            before = records.logged(
-                (self._source.run if self._source else self.out) / "metrics.jsonl", self.steps_before
-            )
-            keep_best.report(self._args.keep_best, self.out, before[-1:])
+            keep_best.report(self._args.keep_best, self.out, self._source)
 
     @property
     def bytes_to_come(self) -> int:
         """On this rank's device: Adam's two moments, for the weights that have none yet."""
-        waiting = [
-            x
-            for each in self._optimizers
-            for group in each.param_groups
-            for x in group["params"]
-            if x not in each.state
-        ]
+        waiting = [x for _, owner, x in self._state.optimised() if x not in owner.state] if self._state else []
         return 2 * sum(local(weight).nbytes for weight in waiting if weight.device == self.device)
 
     def _is_due(self, step: int, every: int) -> bool:
@@ -386,10 +359,6 @@ class Run(contextlib.ExitStack):
             {"step": self.step} | line | {n: x[i] for n, x in numbers.items()} for i, line in enumerate(lines)
         ]
 
-    def _append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
-        if self._writes:
-            disk.append(self._args.out / name, rows)
-
     def _save(self, step: int) -> None:
         checkpoints.save(self.out / "checkpoints", step, self._state)
         launch.on_rank_zero(keep_best.mark, self._args.keep_best, self.out)
@@ -398,12 +367,12 @@ class Run(contextlib.ExitStack):
 
     def _write_line(self, step: int) -> dict[str, float | None]:
         line, self._line = {name: x if math.isfinite(x) else None for name, x in self._line.items()}, {}
-        if self._owes_evaluation:  # the step has its line already
-            path = self.out / "metrics.jsonl"
-            *earlier, last = launch.on_rank_zero(records.logged, path)
-            launch.on_rank_zero(disk.replace, path, disk.as_lines([*earlier, last | line]))
-        else:
-            self._append("metrics.jsonl", [{"step": step} | line])
+        path = self.out / "metrics.jsonl"
+        if self._writes and 0 < step < self._first_step:  # it has its line already
+            *earlier, last = records.logged(path)
+            disk.replace(path, disk.as_lines([*earlier, last | line]))
+        elif self._writes:
+            disk.append(path, [{"step": step} | line])
         self._trackers.log(step, line)
         return line
 
@@ -414,31 +383,30 @@ class Run(contextlib.ExitStack):
         self._logged += [] if self._line else [{}]  # even a step that logs nothing must hear of a signal
         self._fetch()
         step, self._is_in_step = self.step, False
-        if self._samples:
-            self._append("samples.jsonl", self._samples)
+        if self._samples and self._writes:
+            disk.append(self.out / "samples.jsonl", self._samples)
             self._trackers.log_samples(step, self._samples)
         line, self._samples = self._write_line(step), []
-        if self._owes_evaluation:
-            say(f"step {step} was saved without its evaluation, which is now done")
-            self._owes_evaluation = False
-            return launch.on_rank_zero(keep_best.mark, self._args.keep_best, self.out)
-        follows = self._args.keep_best if any(name.startswith("eval/") for name in line) else None
-        refusal = follows and launch.on_rank_zero(keep_best.refusal, follows, self.out)
-        if refusal and step == 0:
-            raise UserError(refusal)
         if shown := [f"{name} {x:.4g}" for name, x in line.items() if name.startswith("eval/") and x is not None]:
             say(f"step {step}: {', '.join(shown)}")
-        if step == 0:
-            return
-        self._bar.set_postfix({name: line[name] for name in _ON_THE_BAR if name in line}, refresh=False)
-        broken, was_broken, self._was_broken = _is_broken(line), self._was_broken, False
+        follows = self._args.keep_best if _has_evaluation(line) else None
+        refusal, is_best = launch.on_rank_zero(keep_best.judge, follows, self.out, step) if follows else (None, False)
+        if step >= self._first_step:
+            self._bar.set_postfix({name: line[name] for name in _ON_THE_BAR if name in line}, refresh=False)
+            self._save_or_stop(line, refusal, is_best)
+        elif refusal:  # before this process's first step, there is only an evaluation
+            raise UserError(refusal)
+        elif follows:
+            launch.on_rank_zero(keep_best.mark, follows, self.out)
+
+    def _save_or_stop(self, line: Mapping[str, Any], refusal: str | None, is_best: bool) -> None:
+        step, broken, was_broken, self._was_broken = self.step, _is_broken(line), self._was_broken, False
         if broken and (was_broken or (step == self.last_step and line.get("eval/loss", line.get("loss", 0)) is None)):
             when = "for the second step running" if was_broken else "and no step follows"
             raise UserError(
                 f"step {step}: the loss or gradient is not finite, {when}"
                 ", so the run has diverged. Start again with a lower --lr, or --start-from an earlier checkpoint."
             )
-        is_best = follows and (launch.on_rank_zero(keep_best.best, follows, self.out, step) or {}).get("step") == step
         is_due = self._is_overdue or self._is_due(step, self._args.save_every)
         if broken or refusal or is_best or is_due or self._agreed_signal:
             self._save(step)

@@ -11,7 +11,7 @@ import json
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from fastpath.paths import plain_path
 from plumbing import disk, launch
-from plumbing.console import UserError, warn
+from plumbing.console import UserError, say, warn
 from plumbing.storage.state import State, as_bytes, local
 
 FORMAT = 1
@@ -55,16 +55,14 @@ def _checksum(path: Path, *_: int) -> int:
     return value
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.name != "manifest.json" and path.is_file())
-
-
-def _checksums(folder: Path) -> dict[str, int]:
-    """Of the files that hold tensors. The ranks share the reading."""
-    sums = {}
-    with launch.together():
-        sums = {path.name: checksum(path) for path in _files(folder)[dist.get_rank() :: dist.get_world_size()]}
-    return {name: value for part in launch.gather(sums) for name, value in part.items()}
+def _checksums(folder: Path, alone: bool = False) -> dict[str, int]:
+    """The ranks share the reading, unless one is `alone`."""
+    files = sorted(path for path in folder.iterdir() if path.name != "manifest.json" and path.is_file())
+    if alone:
+        return {path.name: checksum(path) for path in files}
+    with launch.together() as sums:
+        sums += [(path.name, checksum(path)) for path in files[dist.get_rank() :: dist.get_world_size()]]
+    return dict(sums)
 
 
 def step_of(path: Path) -> int:
@@ -117,20 +115,15 @@ def prune(folder: Path, keep: int, spare: Path) -> None:
         shutil.rmtree(old.rename(folder / "partial"))  # renamed first, so that a kill leaves no half under a good name
 
 
-def _is_intact(path: Path, checksums: Callable[[Path], dict[str, int]] = _checksums) -> bool:
+def is_intact(path: Path, alone: bool = False) -> bool:
     try:
         manifest = json.loads((path / "manifest.json").read_text())
-        version, files = int(manifest["format"]), manifest["files"]
+        version, files = int(manifest["format"]), dict(manifest["files"])
     except (OSError, ValueError, KeyError, TypeError):
         return False
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this version reads up to {FORMAT}: upgrade plain-rlhf")
-    sums = checksums(path)
-    return all(sums.get(name) == value for name, value in files.items())
-
-
-def is_intact_alone(path: Path) -> bool:
-    return _is_intact(path, lambda _: {file.name: checksum(file) for file in _files(path)})
+    return files.items() <= _checksums(path, alone).items()
 
 
 def _index(path: Path) -> dict[str, Any]:
@@ -173,12 +166,6 @@ def read_weights(path: Path, model: str, lm: nn.Module, only: str = "") -> None:
         dcp.load(ours, checkpoint_id=path, no_dist=True)
 
 
-def _values(path: Path) -> dict[str, Any]:
-    """Releases up to 992f7d2 wrote none."""
-    places = {"cuda:0": str(launch.device())}  # rank 0 wrote them
-    return torch.load(path / _VALUES, places, weights_only=True) if (path / _VALUES).exists() else {}
-
-
 def _has_state(keys: Iterable[str]) -> set[str]:
     """The start of the keys of each weight that an optimizer has state for."""
     return {key.rpartition("/")[0] + "/" for key in keys if key.startswith(("adam/", "optimizer-"))}
@@ -197,9 +184,10 @@ def _check_optimizers(path: Path, state: State, keys: Collection[str], settings:
         )
 
 
-def restore(path: Path, state: State, carried: Collection[str] | None = None) -> None:
-    """From one intact checkpoint, which is left as it is. A branch takes only the `carried` of `state.extra`."""
-    index, values = _index(path), _values(path)
+def restore(path: Path, state: State, carried: Collection[str] | None = None) -> int:
+    """From an intact checkpoint, whose step is returned. A branch takes only the `carried` of `state.extra`."""
+    index, places = _index(path), {"cuda:0": str(launch.device())}  # rank 0 wrote the values; up to 992f7d2, none
+    values = torch.load(path / _VALUES, places, weights_only=True) if (path / _VALUES).exists() else {}
     stored = {key: entry.size for key, entry in index.items()}
     settings, keys = values.pop(_SETTINGS, []), stored.keys() | values.keys()
     weights = {f"weights/{name}": parameter for name, parameter in state.trained().items()}
@@ -224,6 +212,7 @@ def restore(path: Path, state: State, carried: Collection[str] | None = None) ->
     for key in sorted(wanted & values.keys()):
         state.put(key, values[key])
     state.take_settings(settings, with_groups=carried is None)
+    return step_of(path)
 
 
 def load(folder: Path, state: State) -> int:
@@ -231,7 +220,7 @@ def load(folder: Path, state: State) -> int:
     paths = launch.on_rank_zero(saved, folder)
     if not paths:
         return 0
-    path = next((path for path in reversed(paths) if _is_intact(path)), None)
+    path = next((path for path in reversed(paths) if is_intact(path)), None)
     if path is None:
         raise UserError(f"every checkpoint in {folder} is damaged: restore one, or remove that folder to start again")
     for damaged in paths[paths.index(path) + 1 :]:
@@ -239,5 +228,5 @@ def load(folder: Path, state: State) -> int:
         warn(f"{damaged} is damaged, so the run goes on from {path.name}. It is kept as {aside.name}.")
         launch.on_rank_zero(disk.remove, aside)
         launch.on_rank_zero(damaged.rename, aside)
-    restore(path, state)
-    return step_of(path)
+    say(f"resuming after step {step_of(path)}")
+    return restore(path, state)

@@ -30,9 +30,8 @@ def of(spec: str) -> str:
     digests = []
     for patterns, below in zip((WEIGHTS, _CONFIGS), of(base).split("+") if base else ("", "")):
         files = [path] if path.is_file() else sorted(file for each in patterns for file in path.glob(each))
-        digests.append(
-            hashlib.sha256(repr((own, below, [*map(checkpoints.checksum, files)])).encode()).hexdigest()[:12]
-        )
+        sums = [checkpoints.checksum(file) for file in files]
+        digests.append(hashlib.sha256(repr((own, below, sums)).encode()).hexdigest()[:12])
     return "+".join(digests) + f":{label}" * bool(label)
 
 
@@ -49,14 +48,13 @@ def of_flags(settings: Mapping[str, Any], flags: Sequence[str]) -> dict[str, str
     specs = [spec for flag in flags for spec in listed(settings[flag])]
     ids = dict(zip(specs, of_all(specs)))
     names = [name for name, _ in map(model_names.split_label, specs) if not user_code.is_code(name)]
-    return {ID + flag: " ".join(map(ids.__getitem__, listed(settings[flag]))) for flag in flags} | model_names.commits(
-        names
-    )
+    by_flag = {ID + flag: " ".join(ids[spec] for spec in listed(settings[flag])) for flag in flags}
+    return by_flag | model_names.commits(names)
 
 
 def check(found: model_names.Checkpoint) -> None:
     """A checkpoint is a model only if it is whole, and what its run started from is still as it was."""
-    if not checkpoints.is_intact_alone(found.path):
+    if not checkpoints.is_intact(found.path, alone=True):
         raise UserError(f"the checkpoint {found.path} is damaged: name another")
     for flag, name in (("model", found.start), ("chat_template", found.chat_template)):
         now = {flag: name, ID + flag: of(name) if name else ""}

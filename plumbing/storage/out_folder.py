@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import re
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,6 @@ from plumbing.storage.settings import Settings
 
 _LOG = re.compile(r"(?:^|[._-])(?:logs?|out|err|output|stdout|stderr)(?:$|[._-])|^slurm|\.[oe]\d+$")  # a shell's
 _WORK = ("checkpoints/*step-*", "model", "progress/*", "summary.json")  # what makes a folder worth keeping
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
-# A reward's pool inherits the lock, and a worker that outlived the run would keep it.
-os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _locks])
 
 
 def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
@@ -28,7 +24,8 @@ def claim(out: Path, held: contextlib.ExitStack) -> dict[str, Any]:
     if read_settings(out) is None and not all(path.is_file() and _LOG.search(path.name) for path in others):
         raise UserError(f"{out} holds files that are not a run of ours: choose another --out")
     try:
-        _locks.add(lock := held.enter_context((out / ".lock").open("a")))
+        lock = held.enter_context((out / ".lock").open("a"))
+        os.register_at_fork(after_in_child=lock.close)  # or a reward's worker that outlived the run would keep it
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise UserError(f"another live run is using {out}: stop it, or choose another --out") from None

@@ -72,9 +72,8 @@ class Trackers:
     def log_samples(self, step: int, rows: list[dict]) -> None:
         if rows and self._threads:
             columns = list({column: None for row in rows for column in row})
-            self._send(
-                "log_samples", step, {"columns": columns, "data": [[_cell(x.get(c)) for c in columns] for x in rows]}
-            )
+            cells = [[_cell(row.get(column)) for column in columns] for row in rows]
+            self._send("log_samples", step, {"columns": columns, "data": cells})
 
     def close(self, finished: bool) -> None:
         self._send("close", finished)
@@ -112,10 +111,8 @@ class _Wandb:
             raise UserError("run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
         # Its metadata would hold the command line, with any secret in that.
         options = wandb.Settings(console="off", x_disable_meta=True, finish_timeout=_CLOSE_SECONDS)
-        self._wandb, self._run = (
-            wandb,
-            wandb.init(id=run_id, resume="allow" if run_id else None, settings=options, **own),
-        )
+        self._wandb = wandb
+        self._run = wandb.init(id=run_id, resume="allow" if run_id else None, settings=options, **own)
         self._run.config.update({name: printable(x) if isinstance(x, str) else x for name, x in settings.items()}, True)
         # wandb drops rows whose own step goes back, as ours does on resume, so ours is a column and the x axis.
         self._run.define_metric("*", step_metric="step")
@@ -143,9 +140,8 @@ class _Mlflow:
             experiment = found.experiment_id if found else self._client.create_experiment(name, place)
         # A run that is deleted, or that another server had, is not found.
         wanted = f"attributes.run_id = '{run_id or os.environ.get('MLFLOW_RUN_ID')}'"
-        (run,) = self._client.search_runs([experiment], wanted) or [
-            self._client.create_run(experiment, run_name=out.name)
-        ]
+        runs = self._client.search_runs([experiment], wanted)
+        run = runs[0] if runs else self._client.create_run(experiment, run_name=out.name)
         self.id, self._tables = run.info.run_id, json.loads(run.data.tags.get("mlflow.loggedArtifacts", "[]"))
         self._client.update_run(self.id, "RUNNING")
         params, stored = {_safe_name(name): str(_cell(x))[:6000] for name, x in settings.items()}, run.data.params
@@ -155,9 +151,8 @@ class _Mlflow:
         self._client.log_batch(self.id, params=new, tags=tags)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        self._client.log_batch(
-            self.id, [self._metric(*each, int(time.time() * 1000), step) for each in metrics.items()]
-        )
+        now = int(time.time() * 1000)
+        self._client.log_batch(self.id, [self._metric(name, value, now, step) for name, value in metrics.items()])
 
     def log_samples(self, step: int, table: dict[str, Any]) -> None:
         # The file and tag that log_table writes. That call appends, so a repeated step would hold its rows twice.

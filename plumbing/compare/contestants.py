@@ -1,6 +1,5 @@
 """sample.py's models: what is checked before any of them is loaded, and the samples that each has so far."""
 
-import gc
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,17 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from tqdm import tqdm
 
 import common
-from fastpath.paths import Paths
 from plumbing import data, disk, launch, models
 from plumbing.console import UserError, say
 from plumbing.data.order import in_turn
-from plumbing.models import memory
 
 
 @dataclass(frozen=True)
@@ -80,55 +75,23 @@ def check_reference(reference: models.ModelArgs, tokenizers: Mapping[models.Mode
             )
 
 
-def prepare(
-    named: Sequence[models.ModelArgs],
-    tokenizers: Mapping[models.ModelArgs, Any],
-    inputs: data.DataArgs,
-    prompt_length: int,
-    seed: int,
-    samples: int,
-    additions: Callable[[Any], data.Additions | None] = lambda tokenizer: None,
-) -> list[Contestant]:
-    """Each model gets the prompts in its own tokens and template. No weights are read."""
+def prepare(tokenizers: Mapping[models.ModelArgs, Any], load: Callable[[Any], Any], samples: int) -> list[Contestant]:
+    """Each model gets the prompts that `load` gives for its tokenizer. No weights are read."""
     entrants: list[Contestant] = []
     read: dict[str, data.Dataset] = {}
-    for number, weights in enumerate(named):
-        tokenizer = tokenizers[weights]
+    for number, (weights, tokenizer) in enumerate(tokenizers.items()):
         style = repr((tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map))
         style += repr((tokenizer.prompting, tokenizer.is_for_chats))
-        if style not in read:
-            how = tokenizer, prompt_length, seed
-            read[style], _ = data.load(inputs, *how, answers=0, shared=True, additions=additions(tokenizer))
-        prompts = read[style]
+        prompts = read[style] = read[style] if style in read else load(tokenizer)
         if entrants and not np.array_equal(prompts.prompt_hashes, entrants[0].prompts.prompt_hashes):
             raise UserError(
-                f"{weights.model} can take {len(prompts):,} of the prompts and {named[0].model} "
+                f"{weights.model} can take {len(prompts):,} of the prompts and {entrants[0].weights.model} "
                 f"{len(entrants[0].prompts):,}, not all the same, so they cannot be compared: "
                 "fix the rows that were dropped above"
             )
         blank: list[list[dict[str, Any]]] = [[{} for _ in range(samples)] for _ in range(len(prompts))]
         entrants.append(Contestant(number, weights, tokenizer, prompts, blank))
     return entrants
-
-
-class FrozenModels:
-    """Puts a frozen model on the device, whole or `sharded`. One that is loaded a second time is not checked again."""
-
-    def __init__(self, max_length: int, limits: memory.MemoryArgs, device: torch.device, sharded: bool = False) -> None:
-        self._max_length, self._limits, self._device, self._sharded = max_length, limits, device, sharded
-        self._paths: dict[str, Paths] = {}
-
-    def __call__(self, weights: models.ModelArgs, tokenizer: Any) -> common.Policy:
-        gc.collect()  # the model before it, if its modules refer to each other
-        known = self._paths.get(weights.model)
-        policy = models.load_policy(weights, tokenizer, self._max_length, frozen=True, paths=known)
-        if self._sharded:
-            for module in memory.units(policy, self._limits, weights.dtype, self._device):
-                fully_shard(module, **memory.fsdp_options(self._limits, weights.dtype, self._device))
-        else:
-            memory.place_whole(policy, self._limits, weights.dtype, self._device)
-        self._paths[weights.model] = policy.paths
-        return policy
 
 
 class Stage:

@@ -104,30 +104,18 @@ def _draw(path: Path, summary: Summary, sizes: Sequence[int]) -> None:
     figure.savefig(path, dpi=120)
 
 
-def write(
-    out: Path,
-    entrants: Sequence[Contestant],
-    summary: Summary,
-    sizes: Sequence[int],
-    pairs: Sequence[_Pair | None],
-) -> None:
-    """`sizes` are those of best-of-n, and `pairs` has one for each prompt. summary.json marks the run as finished."""
-
-    def write_files() -> None:
-        lines = (
-            _line(model.weights.model, sample) for model in entrants for group in model.samples for sample in group
-        )
-        disk.replace(out / "samples.jsonl", disk.as_lines(lines))
-        if "score" in next(iter(summary.values())):
-            _write_pairs(out / "pairs.jsonl", entrants, pairs)
-            try:
-                _draw(out / "summary.png", summary, sizes)
-            except UserError as error:
-                warn(f"there is no summary.png: {error}")
-        else:
-            say("with no --reward there are no scores, pairs or plot")
-        disk.replace(out / "summary.json", [json.dumps(summary, indent=1) + "\n"])
-        disk.remove(out / "progress")
-        say(f"{table(summary)}\nsaved the samples and their summary in {out}")
-
-    launch.on_rank_zero(write_files)
+def write(out: Path, entrants: Sequence[Contestant], summary: Summary, sizes: Sequence[int], pairs: Any) -> None:
+    """For rank 0. `sizes` are those of best-of-n, and `pairs` has one or None for each prompt."""
+    lines = (_line(model.weights.model, sample) for model in entrants for group in model.samples for sample in group)
+    disk.replace(out / "samples.jsonl", disk.as_lines(lines))
+    if "score" in next(iter(summary.values())):
+        _write_pairs(out / "pairs.jsonl", entrants, pairs)
+        try:
+            _draw(out / "summary.png", summary, sizes)
+        except UserError as error:
+            warn(f"there is no summary.png: {error}")
+    else:
+        say("with no --reward there are no scores, pairs or plot")
+    disk.replace(out / "summary.json", [json.dumps(summary, indent=1) + "\n"])  # which marks the run as finished
+    disk.remove(out / "progress")
+    say(f"{table(summary)}\nsaved the samples and their summary in {out}")

@@ -2,18 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from torch.distributed.fsdp import fully_shard
 
 import common
+from fastpath.paths import Paths
 from plumbing import data, flags, launch, models, rewards
 from plumbing.compare import contestants, report
-from plumbing.compare.contestants import FrozenModels, Stage
+from plumbing.compare.contestants import Stage
 from plumbing.console import say
 from plumbing.models import memory, sampling
 from plumbing.rollouts import environments, generating, turns
@@ -56,18 +57,35 @@ class Comparison(contextlib.ExitStack):
             self._refuse_false_measures(is_new=stored is None)
             out_folder.check(args.out, self._settings)
 
-        room = sampling.prompt_room(max_length, args.max_new_tokens)
-        inputs = _group(data.DataArgs, args, eval_fraction=0)
-        tools = functools.partial(generating.additions, episode, max_new_tokens=args.max_new_tokens)
-        self.entrants = contestants.prepare(named, self._tokenizers, inputs, room, args.seed, args.samples, tools)
+        self._room = sampling.prompt_room(max_length, args.max_new_tokens)
+        self.entrants = contestants.prepare(
+            {each: self._tokenizers[each] for each in named}, self._prompts, args.samples
+        )
         if judges and args.solved_at is None:
             say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
         self._settings["hash of the prompts"] = " ".join(model.prompts.fingerprint[:12] for model in self.entrants)
         report.add_code_versions(self._settings, judges, episode)
         longest = max(model.prompts.longest for model in self.entrants)
         longest += episode.after_prompts(longest, args.max_new_tokens, max_length, args.max_length is not None)
-        self._longest, self._limits = longest, _group(memory.MemoryArgs, args)
-        self._load = FrozenModels(longest, self._limits, self._device, sharded=episode.sampler_ranks > 1)
+        self._longest, self._limits, self._paths = longest, _group(memory.MemoryArgs, args), dict[str, Paths]()
+
+    def _prompts(self, tokenizer: Any) -> data.Dataset:
+        args, inputs = self._args, _group(data.DataArgs, self._args, eval_fraction=0)
+        tools = generating.additions(args.episode, tokenizer, args.max_new_tokens)
+        return data.load(inputs, tokenizer, self._room, args.seed, answers=0, shared=True, additions=tools)[0]
+
+    def _load(self, weights: models.ModelArgs) -> common.Policy:
+        """Frozen, and whole on each device unless vLLM splits it. One that is loaded again is not checked again."""
+        gc.collect()  # the model before it, if its modules refer to each other
+        known, how = self._paths.get(weights.model), (self._limits, weights.dtype, self._device)
+        policy = models.load_policy(weights, self._tokenizers[weights], self._longest, frozen=True, paths=known)
+        if self._args.episode.sampler_ranks > 1:
+            for module in memory.units(policy, *how):
+                fully_shard(module, **memory.fsdp_options(*how))
+        else:
+            memory.place_whole(policy, *how)
+        self._paths[weights.model] = policy.paths
+        return policy
 
     def _refuse_false_measures(self, is_new: bool) -> None:
         args, count = self._args, len(self._judges)
@@ -93,7 +111,7 @@ class Comparison(contextlib.ExitStack):
                 self._sample(model, stage, logprobs)
 
     def _sample(self, model: contestants.Contestant, stage: Stage, logprobs: _Logprobs) -> None:
-        args, policy = self._args, self._load(model.weights, model.tokenizer)
+        args, policy = self._args, self._load(model.weights)
         method = generating.Method(args.episode, model.weights, self._longest, args.temperature, args.compile)
         method = dataclasses.replace(method, top_k=args.top_k, top_p=args.top_p, scores_later=True)
         for rows in stage.batches(args.batch_size):
@@ -130,7 +148,7 @@ class Comparison(contextlib.ExitStack):
         stages = [(model, Stage(args.out, "KL", model)) for model in others]
         if all(stage.is_done for _, stage in stages):
             return
-        reference = self._load(self._reference, self._tokenizers[self._reference])
+        reference = self._load(self._reference)
         for model, stage in stages:
             for rows in stage.batches(args.batch_size):
                 ours = [sample["_logprob"] for row in rows for sample in model.samples[row]]
@@ -162,4 +180,4 @@ class Comparison(contextlib.ExitStack):
         return [list(itertools.chain(*groups)) for groups in zip(*(model.samples for model in self.entrants))]
 
     def write(self, summary: report.Summary, sizes: Sequence[int], pairs: Sequence[Any]) -> None:
-        report.write(self._args.out, self.entrants, summary, sizes, pairs)
+        launch.on_rank_zero(report.write, self._args.out, self.entrants, summary, sizes, pairs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import re
 from pathlib import Path
 
@@ -25,12 +24,13 @@ def _origin(start: str) -> dict[str, str]:
     return {name: x for name, x in found.items() if isinstance(x, str) and re.fullmatch(r"\w[\w.:/-]*", x)}
 
 
-def write(folder: Path, run: Path, start: str, step: float = math.inf, library: str = "transformers") -> None:
+def write(folder: Path, run: Path, start: str, step: float) -> None:
     """For the model of `run` at `step`, which began as `start`."""
     settings, origin, latest = records.read_settings(run) or {}, _origin(start), dict[str, str]()
     for line in records.logged(run / "metrics.jsonl", step):
         shown = [name for name in line if name.startswith("eval/") or name in ("loss", "accuracy", "score", "kl")]
         latest |= {name: f"{line[name]:.4g} at step {line['step']}" for name in shown if line[name] is not None}
+    library = "peft" if (folder / "adapter_config.json").exists() else "transformers"
     header = {"library_name": library, "tags": ["plain-rlhf"]} | origin
     base = f"`{origin['base_model']}`" if "base_model" in origin else "a local model"
     licence = f"`{origin['license']}`" if "license" in origin else "not known here"

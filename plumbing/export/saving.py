@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+import transformers
 import tyro
 from safetensors import SafetensorError
 from torch import Tensor
@@ -89,20 +90,30 @@ def _for_a_reward_adapter(tokenizer: Any, base_pad_id: int | None) -> Any:
     return tokenizer
 
 
-def _write_notes(folder: Path, run: Path, **more: Any) -> None:
-    notes = json.loads((records.read_settings(run) or {}).get(model_names.PROMPTING, "{}")) | more
-    if notes:
+def _describe(folder: Path, run: Path, start: str, step: float, **more: Any) -> None:
+    """The card, and our notes of how the model was prompted."""
+    card.write(folder, run, start, step)
+    if notes := json.loads((records.read_settings(run) or {}).get(model_names.PROMPTING, "{}")) | more:
         (folder / model_names.NOTES).write_text(json.dumps(notes, indent=1) + "\n")
 
 
+def _save_weights(folder: Path, lm: Any, others: dict[str, Tensor], dtype: str) -> None:
+    exact = lm._keep_in_fp32_modules_strict or ()  # such as a router's bias, as transformers would load it
+    for name, parameter in lm.named_parameters():
+        if dtype == "bf16" and not any(part in name for part in exact):
+            parameter.data = parameter.data.bfloat16()
+    lm.save_pretrained(folder, state_dict=lm.state_dict() | others if others else None)
+
+
 def _fill(folder: Path, lm: Any, tokenizer: Any, start: models.ModelArgs, dtype: str = "fp32") -> None:
-    whole = lm if hasattr(lm, "score") else families.as_its_source(lm, start.model, start.trust_remote_code)
-    if dtype == "bf16":
-        exact = whole._keep_in_fp32_modules_strict or ()  # such as a router's bias, as transformers would load it
-        for name, parameter in whole.named_parameters():
-            parameter.data = parameter.data if any(part in name for part in exact) else parameter.data.bfloat16()
-    others = {} if hasattr(lm, "score") else families.unloaded_tensors(whole, start.model)
-    whole.save_pretrained(folder, state_dict=whole.state_dict() | others if others else None)
+    if hasattr(lm, "score"):
+        _save_weights(folder, lm, {}, dtype)
+    else:  # transformers loads generation settings that it will not save, such as `top_p` with no sampling
+        whole, settings = families.as_its_source(lm, start.model, start.trust_remote_code), lm.generation_config
+        whole.generation_config = transformers.GenerationConfig()
+        _save_weights(folder, whole, families.unloaded_tensors(whole, start.model), dtype)
+        settings.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+        whole.generation_config = settings
     source_files.keep_config(folder, start.model, start.trust_remote_code)
     source_files.save_tokenizer(tokenizer, folder, start.model, start.trust_remote_code)
     families.copy_processor_files(start.model, folder)
@@ -127,17 +138,15 @@ def _save_adapter(lm: Any, weights: dict[str, Tensor], args: models.ModelArgs, t
         notes = {} if is_new else {"base": base}  # we score by length, and can share the weights of the original
         base = model_names.as_a_base(str(out / "base"), out)
         say(f"the adapter goes on {out / 'base'}")
-    config = adapters.config(
-        lm, args.lora_rank, args.lora_alpha, args.lora_experts, "SEQ_CLS" if is_reward else "CAUSAL_LM"
-    )
+    config = adapters.config(lm, args.lora_rank, args.lora_alpha, args.lora_experts)
+    config.task_type = "SEQ_CLS" if is_reward else "CAUSAL_LM"
     wrapped = adapters.import_peft().get_peft_model(lm, config)
     lm.load_state_dict({name: weight for name, weight in weights.items() if "lora_" in name}, strict=False)
     config.base_model_name_or_path, config.revision = base
     with _atomically(out / "adapter") as folder:
         wrapped.save_pretrained(folder, save_embedding_layers=False)
         source_files.save_tokenizer(tokenizer, folder, args.model, args.trust_remote_code)
-        card.write(folder, out, args.model, library="peft")
-        _write_notes(folder, out, **notes)
+        _describe(folder, out, args.model, math.inf, **notes)
         quantize.save_kind(args.quantize, folder)
         if hasattr(lm.config, "score_mean"):
             (folder / "score_mean.json").write_text(str(lm.config.score_mean))
@@ -152,44 +161,27 @@ def _check_start(args: models.ModelArgs, out: Path) -> None:
         raise UserError(f"{args.model} has changed since this run began: restore it, and run the same command again")
 
 
-def _settle(lm: Any, tokenizer: Any, classifier: bool) -> None:
+def _settle(lm: Any, tokenizer: Any) -> None:
     """Make transformers' own classes score and stop as training did."""
-    if classifier:
+    if hasattr(lm, "score"):
         return _end_at_terminator(tokenizer)
     lm.generation_config.eos_token_id = models.stop_ids(lm, tokenizer)
 
 
-def _write(
-    lm: Any,
-    tokenizer: Any,
-    classifier: bool,
-    start: models.ModelArgs,
-    out: Path,
-    dtype: str,
-    run: Path,
-    step: float = math.inf,
-) -> None:
-    if classifier:
+def _write(out: Path, lm: Any, tokenizer: Any, start: models.ModelArgs, dtype: str, run: Path, step: float) -> None:
+    if hasattr(lm, "score"):
         _give_own_pad(lm, tokenizer)
     with _atomically(out) as folder:
         _fill(folder, lm, tokenizer, start, dtype)
-        card.write(folder, run, start.model, step)
-        _write_notes(folder, run)
+        _describe(folder, run, start.model, step)
 
 
-def save(
-    model: common.Policy | common.Scorer,
-    args: models.ModelArgs,
-    tokenizer: Any,
-    out: Path,
-    score_mean: float = 0.0,
-) -> None:
-    """Write `out/model` in the run's --export-dtype, last of all, so that it marks a finished run.
+def save(model: Any, args: models.ModelArgs, tokenizer: Any, out: Path, score_mean: float = 0.0) -> None:
+    """Write a policy or a scorer as `out/model`, last of all, so that it marks a finished run.
 
     Rank 0 loads the starting model again and puts the trained tensors in, which leaves no trace of FSDP.
-    `score_mean` is a reward model's.
     """
-    classifier, lm = isinstance(model, common.Scorer), None
+    classifier, lm, tokenizer = isinstance(model, common.Scorer), None, copy.deepcopy(tokenizer)
     with launch.together():
         if dist.get_rank() == 0:
             _check_start(args, out)
@@ -198,18 +190,14 @@ def save(
             for layer in token_rows.layers_with(model)[:1]:
                 token_rows.add(lm, layer.token_ids.tolist())
     weights = _gather_trained(model.lm, lm)
-
-    def write(lm: Any, tokenizer: Any) -> None:  # it is given a copy of the tokenizer, which it changes
-        token_rows.merge(lm)
-        if classifier:
-            lm.config.score_mean = score_mean
-        _settle(lm, tokenizer, classifier)
-        if args.lora_rank:
-            lm = _save_adapter(lm, weights, args, tokenizer, out)
-        dtype = (records.read_settings(out) or {}).get("export_dtype", "fp32")
-        _write(lm, tokenizer, classifier, args, out / "model", dtype, run=out)
-
-    launch.on_rank_zero(write, lm, copy.deepcopy(tokenizer))
+    with launch.together():
+        if lm:
+            token_rows.merge(lm)
+            lm.config.update({"score_mean": score_mean} if classifier else {})
+            _settle(lm, tokenizer)
+            lm = _save_adapter(lm, weights, args, tokenizer, out) if args.lora_rank else lm
+            dtype = (records.read_settings(out) or {}).get("export_dtype", "fp32")
+            _write(out / "model", lm, tokenizer, args, dtype, out, math.inf)
     say(f"saved {out / 'model'}")
 
 
@@ -225,9 +213,9 @@ def _write_checkpoint(checkpoint: Path, out: Path, trust_remote_code: bool, dtyp
         raise UserError(f"{out} would mark that run as finished: choose another --out")
     tokenizer = models.stored_tokenizer(str(checkpoint), trust_remote_code)
     lm, _ = models.load_pretrained(str(checkpoint), found.is_reward, torch.float32, trust_remote_code)
-    _settle(lm, tokenizer, found.is_reward)
+    _settle(lm, tokenizer)
     start = models.ModelArgs(found.start, trust_remote_code=trust_remote_code, quantize=found.settings.get("quantize"))
-    _write(lm, tokenizer, found.is_reward, start, folder, dtype, found.run, found.step)
+    _write(folder, lm, tokenizer, start, dtype, found.run, found.step)
 
 
 def save_checkpoint(

@@ -52,7 +52,7 @@ def _fused_experts(lm: Any) -> set[str]:
     return {name for block in blocks(lm) for name, x in block.named_parameters() if x.dim() == 3 and "expert" in name}
 
 
-def config(lm: Any, rank: int, alpha: float | None, experts: bool, task_type: str | None = None) -> Any:
+def config(lm: Any, rank: int, alpha: float | None, experts: bool) -> Any:
     own, linear = blocks(lm), _targets(lm)
     path = next(name for name, module in lm.named_modules() if module is own)  # a vision tower has layers too
     return import_peft().LoraConfig(
@@ -61,7 +61,6 @@ def config(lm: Any, rank: int, alpha: float | None, experts: bool, task_type: st
         target_modules=rf"(.*\.)?{re.escape(path)}\.\d+\.({'|'.join(map(re.escape, sorted(linear)))})",
         target_parameters=sorted(_fused_experts(lm)) if experts else None,
         fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in linear.values()),
-        task_type=task_type,
     )
 
 

@@ -1,4 +1,4 @@
-"""What differs among checkpoints: their class, a vision tower, quantised storage, and settings that will not save."""
+"""What differs among checkpoints: their class, a vision tower, quantised storage, and tensors that need care."""
 
 import copy
 import json
@@ -11,11 +11,12 @@ from typing import Any
 import safetensors
 import torch
 import transformers
+from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from fastpath.paths import plain_path, text_part
-from plumbing.console import UserError, say_once, warn, warn_once
+from plumbing.console import UserError, say_once, warn
 from plumbing.storage import model_names
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -39,7 +40,7 @@ def model_class(config: Any, classifier: bool) -> Any:
     # transformers has no sequence classifier for some causal families, but its generic one fits them.
     family = transformers.MODEL_MAPPING[type(config)].__base__
     name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
-    members = {"__module__": family.__module__, "base_model_prefix": family.base_model_prefix}
+    members = {"__module__": family.__module__, "base_model_prefix": family.base_model_prefix or "model"}
     return type(name, (GenericForSequenceClassification, family), members)
 
 
@@ -58,15 +59,21 @@ def widen(config: Any, name: str, quiet: bool = False) -> None:
         say_once(f"{name} is stored in {method}, and is dequantised as it loads")
 
 
+def blank(config: Any, classifier: bool, trust_remote_code: bool) -> Any:
+    """A model in fp32 whose weights are never touched, and so take no memory."""
+    kind, config = model_class(config, classifier), copy.deepcopy(config)
+    with no_init_weights():
+        if hasattr(kind, "from_config"):
+            return kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        return kind(config)
+
+
 def buffers_in_fp32(lm: Any, classifier: bool, trust_remote_code: bool) -> None:
     """Loading in 16 bits also rounds constants that are not stored, such as Gemma's embedding scale. Make them anew."""
     rounded = [name for name, buffer in lm.named_buffers() if buffer.is_floating_point() and buffer.itemsize == 2]
     if not rounded:
         return
-    kind, options = model_class(lm.config, classifier), {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
-    config, stored = copy.deepcopy(lm.config), lm.state_dict().keys()
-    with no_init_weights():  # so its weights are never touched, and take no memory
-        exact = kind.from_config(config, **options) if hasattr(kind, "from_config") else kind(config)
+    exact, stored = blank(lm.config, classifier, trust_remote_code), lm.state_dict().keys()
     for name in rounded:
         owner, _, attribute = name.rpartition(".")
         setattr(lm.get_submodule(owner), attribute, (lm if name in stored else exact).get_buffer(name).float())
@@ -79,6 +86,12 @@ def hold_router_biases(lm: Any) -> None:
         if attribute in ("e_score_correction_bias", "expert_bias"):
             delattr(lm.get_submodule(owner), attribute)
             lm.get_submodule(owner).register_buffer(attribute, weight.data.float())
+
+
+def fuse_gelu(lm: Any) -> None:
+    """The same function, in one pass over memory."""
+    for name in [name for name, layer in lm.named_modules(remove_duplicate=False) if type(layer) is NewGELUActivation]:
+        lm.set_submodule(name, torch.nn.GELU("tanh"))
 
 
 def freeze_all_but_text(lm: Any) -> None:
@@ -108,7 +121,6 @@ def as_its_source(lm: Any, name: str, trust_remote_code: bool) -> Any:
         return lm
     for key, weight in lm.named_parameters():
         places[key].data = weight.data
-    whole.generation_config = lm.generation_config
     return whole
 
 
@@ -133,30 +145,6 @@ def copy_processor_files(name: str, folder: Path) -> None:
             shutil.copyfile(found, folder / file)
 
 
-def savable(settings: Any, name: str) -> Any:
-    """transformers loads generation settings that it will not save, such as `length_penalty` with no beams."""
-
-    def is_valid(candidate: Any) -> bool:
-        try:
-            candidate.validate(strict=True)
-        except ValueError:
-            return False
-        return True
-
-    if is_valid(settings):
-        return settings
-    kept = transformers.GenerationConfig()
-    lost: list[str] = []
-    for key, value in sorted(
-        settings.to_diff_dict().items(), key=lambda item: item[0] not in ("do_sample", "num_beams")
-    ):
-        candidate = copy.deepcopy(kept)
-        setattr(candidate, key, value)
-        kept, lost = (candidate, lost) if is_valid(candidate) else (kept, [*lost, f"{key}={value}"])
-    warn_once(f"an export of {name} leaves out generation settings that transformers will not save: {', '.join(lost)}")
-    return kept
-
-
 def rehearse_export(lm: Any, tokenizer: Any, name: str) -> None:
     """Write all of it but the weights, so that what would fail after the last step fails before the first."""
     with tempfile.TemporaryDirectory() as folder:
@@ -164,8 +152,8 @@ def rehearse_export(lm: Any, tokenizer: Any, name: str) -> None:
         if _is_multimodal(lm.config) and not any(Path(folder).iterdir()):
             warn(f"no processor files were found for {name}, so its export will have none")
         try:
-            for part in filter(None, (copy.deepcopy(lm.config), getattr(lm, "generation_config", None), tokenizer)):
-                part.save_pretrained(folder)
+            copy.deepcopy(lm.config).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
         except Exception as error:  # each class validates in a way of its own
             reason = " ".join(str(error).split())[:300]
             raise UserError(f"{name} could not be exported after training: fix its files ({reason})") from None

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,7 +13,6 @@ import safetensors
 import torch
 import transformers
 from torch import nn
-from transformers.activations import NewGELUActivation
 
 import common
 from fastpath.paths import Paths, WithPaths, blocks
@@ -89,14 +88,15 @@ def load_tokenizer(args: ModelArgs, chat_template: str | None = None) -> Any:
     config = load_config(args.model, args.trust_remote_code)
     if config.is_encoder_decoder:
         raise UserError(f"{args.model} is an encoder-decoder model ({config.model_type}): give a causal LM")
-    tokenizer = _own_tokenizer(args.model, args.trust_remote_code)
+    tokenizer = stored_tokenizer(args.model, args.trust_remote_code, tokenizers.load)
     tokenizer.checkpoint_stops = _configured_stops(args.model, config)  # so that the data's turns can end on them
     tokenizer.is_for_chats = bool(tokenizer.had_template or chat_template or model_names.checkpoint(args.model))
     tokenizer.prompting = model_names.notes(args.model)
     if chat_template and tokenizer.prompting.get("prompt_format") == "raw":  # which would leave that template unused
         del tokenizer.prompting["prompt_format"]
     known = len(tokenizer)
-    tokenizer.has_grown = len(_with_template(tokenizer, chat_template, args)) > known
+    _set_template(tokenizer, chat_template, args.trust_remote_code, args.all_template_tokens)
+    tokenizer.has_grown = len(tokenizer) > known
     return tokenizer
 
 
@@ -114,18 +114,13 @@ def check(args: ModelArgs, trains: bool = True) -> None:
     if not families.is_causal(config):
         raise UserError(f"{name} ({config.model_type}) is not a causal LM")
     families.widen(config, name, quiet=True)
-    if trains:
-        _check_trainable(args)
-    if args.quantize:
-        quantize.import_bitsandbytes()
-    check_files(name)
-
-
-def _check_trainable(args: ModelArgs) -> None:
-    if args.quantize and not args.lora_rank:
+    if trains and args.quantize and not args.lora_rank:
         raise UserError("--quantize needs --lora-rank, such as 16: quantised weights cannot be trained")
     if args.lora_rank:
         import_peft()
+    if args.quantize:
+        quantize.import_bitsandbytes()
+    check_files(name)
 
 
 def check_files(name: str) -> None:
@@ -139,28 +134,20 @@ def check_files(name: str) -> None:
             pass
 
 
-def _own_tokenizer(name: str, trust_remote_code: bool) -> Any:
-    if found := model_names.checkpoint(name):
-        all_tokens = found.settings.get("all_template_tokens", False)
-        args = ModelArgs(name, trust_remote_code=trust_remote_code, all_template_tokens=all_tokens)
-        return _with_template(_own_tokenizer(found.start, trust_remote_code), found.chat_template, args)
-    source = tokenizer_source(name)
-    return tokenizers.load(repository(source), trust_remote_code, commit(source))
-
-
-def _with_template(tokenizer: Any, chat_template: str | None, args: ModelArgs) -> Any:
+def _set_template(tokenizer: Any, chat_template: str | None, trust_remote_code: bool, all_tokens: bool) -> None:
     if chat_template is not None:
-        lender = functools.partial(stored_tokenizer, trust_remote_code=args.trust_remote_code)
-        tokenizers.set_template(tokenizer, chat_template, lender, args.all_template_tokens)
-    return tokenizer
+        lender = functools.partial(stored_tokenizer, trust_remote_code=trust_remote_code)
+        tokenizers.set_template(tokenizer, chat_template, lender, all_tokens)
 
 
-def stored_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def stored_tokenizer(name: str, trust_remote_code: bool = False, load: Callable[..., Any] = tokenizers.saved) -> Any:
     """As it was saved, which may be with no template. A checkpoint's is as its run would save it."""
-    if model_names.checkpoint(name):
-        return _own_tokenizer(name, trust_remote_code)
-    source = tokenizer_source(name)
-    return tokenizers.saved(repository(source), trust_remote_code, commit(source))
+    if not (found := model_names.checkpoint(name)):
+        source = tokenizer_source(name)
+        return load(repository(source), trust_remote_code, commit(source))
+    tokenizer = stored_tokenizer(found.start, trust_remote_code, tokenizers.load)
+    _set_template(tokenizer, found.chat_template, trust_remote_code, found.settings.get("all_template_tokens", False))
+    return tokenizer
 
 
 def fit_length(args: ModelArgs, max_length: int | None) -> int:
@@ -197,47 +184,27 @@ def load_pretrained(
     need. Even then they do if they are `for_device` and that is a GPU, to which they go a block at a time.
     """
     with _loading(name):
-        root, *over = model_names.chain(name)
+        (root, *over), config = model_names.chain(name), load_config(name, trust_remote_code)
         heads = [size for size in map(overlays.labels, over if classifier else ()) if size]
-        if over and host_memory.ranks_here() > 1:  # as it is stored, a model takes no rank's own memory
-            host_memory.check_copies(
-                _load_whole(root, classifier, torch.bfloat16, trust_remote_code, False, None)[0], name
-            )
-        how = (torch.float32, trust_remote_code, False) if over else (dtype, trust_remote_code, for_device)
-        lm, missing = _load_whole(root, classifier, *how, heads[-1] if heads else num_labels)
+        if labels := heads[-1] if heads else num_labels:
+            config.num_labels = labels
+        families.widen(config, root)
+        if over and host_memory.ranks_here() > 1:  # as it is stored, a whole model takes no rank's own memory
+            with torch.device("meta"):
+                host_memory.check_copies(families.blank(config, classifier, trust_remote_code), name)
+        is_fp32 = over or (dtype == torch.float32 and not (for_device and torch.cuda.is_available()))
+        options = {"config": config, "dtype": torch.float32 if is_fp32 else "auto", "output_loading_info": True}
+        kind = families.model_class(config, classifier)
+        lm, report = model_names.load(kind, root, trust_remote_code=trust_remote_code, **options)
+        if over or dtype == torch.float32:
+            families.buffers_in_fp32(lm, classifier, trust_remote_code)
+        families.hold_router_biases(lm)
+        families.fuse_gelu(lm)
+        quantize.load_factors(lm, model_names.file(root, quantize.FACTORS))
         for each in over:
             lm = overlays.apply(lm, each, stored_tokenizer(each, trust_remote_code))
     # Evaluation mode for good: it is the one switch that turns off every kind of dropout.
-    return lm.eval(), missing - ({"score.weight"} if heads else set())
-
-
-def _load_whole(
-    name: str, classifier: bool, dtype: torch.dtype, trust_remote_code: bool, for_device: bool, num_labels: int | None
-) -> tuple[Any, set[str]]:
-    upcasts_now = dtype == torch.float32 and not (for_device and torch.cuda.is_available())
-    config = load_config(name, trust_remote_code)
-    with _loading(name):
-        config.update({"num_labels": num_labels} if num_labels else {})
-        families.widen(config, name)
-        lm, report = model_names.load(
-            families.model_class(config, classifier),
-            name,
-            config=config,
-            dtype=dtype if upcasts_now else "auto",
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-        )
-        if dtype == torch.float32:
-            families.buffers_in_fp32(lm, classifier, trust_remote_code)
-        families.hold_router_biases(lm)
-        quantize.load_factors(lm, model_names.file(name, quantize.FACTORS))
-    if not classifier:
-        lm.generation_config = families.savable(lm.generation_config, name)
-    for module in list(lm.modules()):
-        for attribute, child in module.named_children():
-            if isinstance(child, NewGELUActivation):
-                setattr(module, attribute, nn.GELU("tanh"))  # the same function in one pass over memory
-    return lm, set(report["missing_keys"])
+    return lm.eval(), set(report["missing_keys"]) - ({"score.weight"} if heads else set())
 
 
 def load_start(
@@ -262,9 +229,10 @@ def load_start(
     return lm
 
 
-def choose_trainable(lm: Any, args: ModelArgs) -> None:
+def _make_trainable(lm: Any, args: ModelArgs, tokenizer: Any) -> None:
     """Add LoRA adapters and freeze layers as the flags say. A score head always trains."""
-    _check_trainable(args)
+    host_memory.check_export(lm, args.model)
+    families.rehearse_export(lm, tokenizer, args.model)
     lm.requires_grad_(True)
     families.freeze_all_but_text(lm)
     if args.lora_rank:
@@ -281,7 +249,8 @@ def choose_trainable(lm: Any, args: ModelArgs) -> None:
         lm.score.requires_grad_(True)
 
 
-def _take_paths(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
+def _prepare(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
+    quantize.mark(model.lm, args.quantize, args.model)
     model.unchecked = dict.fromkeys(["sampler", *["trunk"] * (known is None)], (max_length, args.model))
     if known is not None:
         return model.take(known)
@@ -302,14 +271,11 @@ def load_policy(
     `paths` are those of a copy that is already loaded, and spare a second check.
     """
     lm = load_start(args, tokenizer, False, args.dtype, for_device=True)
-    quantize.mark(lm, args.quantize, args.model)
     policy = common.Policy(lm, value_head).eval()
-    _take_paths(policy, args, max_length, paths)
+    _prepare(policy, args, max_length, paths)
     if frozen:
         return policy.requires_grad_(False)
-    host_memory.check_export(lm, args.model)
-    families.rehearse_export(lm, tokenizer, args.model)
-    choose_trainable(lm, args)
+    _make_trainable(lm, args, tokenizer)
     stops_on_terminator = templates.stop_ids(tokenizer)[0] in as_list(lm.generation_config.eos_token_id)
     is_known = stops_on_terminator and not getattr(tokenizer, "has_grown", False)
     if args.train_template_tokens and not is_known and not lm.get_input_embeddings().weight.requires_grad:
@@ -328,11 +294,8 @@ def load_scorer(
 ) -> common.Scorer:
     """As `load_policy`, under a scalar head: the checkpoint's own, or else a new one as in `load_start`."""
     scorer = common.Scorer(load_start(args, tokenizer, True, args.dtype, head_gain, for_device=True), offset).eval()
-    quantize.mark(scorer.lm, args.quantize, args.model)
-    _take_paths(scorer, args, max_length, paths)
-    host_memory.check_export(scorer.lm, args.model)
-    families.rehearse_export(scorer.lm, tokenizer, args.model)
-    choose_trainable(scorer.lm, args)
+    _prepare(scorer, args, max_length, paths)
+    _make_trainable(scorer.lm, args, tokenizer)
     return scorer
 
 

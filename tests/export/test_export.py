@@ -55,8 +55,9 @@ def test_a_reward_model_scores_the_same_in_training_in_transformers_and_in_ppo(
         assert [row["score"] for row in samples] == pytest.approx(own_scores(model, chats).tolist(), abs=1e-5)
 
 
-def test_a_family_without_a_classifier_class_still_gives_a_reward_model(flags, tmp_path):
-    out = run("reward", **flags("reward", tmp_path / "rm", model=make_model(tmp_path / "granite", "granite")))
+@pytest.mark.parametrize("family", ["granite", "llama4_text"])
+def test_a_family_without_a_classifier_class_still_gives_a_reward_model(family, flags, tmp_path):
+    out = run("reward", **flags("reward", tmp_path / "rm", model=make_model(tmp_path / "start", family)))
     again = run("reward", **flags("reward", tmp_path / "again", model=out / "model", max_steps=0))
     assert metrics(again)[0]["eval/loss"] == pytest.approx(metrics(out)[-1]["eval/loss"], abs=1e-6)
     assert metrics(again)[0]["eval/chosen_score"] == pytest.approx(metrics(out)[-1]["eval/chosen_score"], abs=1e-6)

@@ -127,12 +127,12 @@ def edit(folder, name, **changes):
 
 
 @pytest.mark.parametrize("odd", [dict(pad_token_id=-1), dict(length_penalty=2.0), dict(temperature=0.6, top_p=0.9)])
-def test_generation_settings_that_will_not_save_are_left_out_aloud(odd, flags, tmp_path, capsys):
+def test_generation_settings_that_transformers_would_not_save_are_kept(odd, flags, tmp_path):
     edit(start := make_model(tmp_path / "start"), "generation_config.json", repetition_penalty=1.1, **odd)
     out = run("sft", **flags("sft", tmp_path / "out", model=start, max_steps=1))
     saved = json.loads((out / "model/generation_config.json").read_text())
-    assert saved["repetition_penalty"] == 1.1 and EOS in saved["eos_token_id"] and not saved.keys() & odd.keys()
-    assert f"will not save: {next(iter(odd))}" in capsys.readouterr().out
+    assert saved["repetition_penalty"] == 1.1 and EOS in saved["eos_token_id"] and saved.items() >= odd.items()
+    assert load_lm(out / "model").generation_config.to_dict().items() >= odd.items()
 
 
 def test_what_would_stop_the_export_stops_the_start(flags, tmp_path, monkeypatch):

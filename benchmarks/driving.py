@@ -101,9 +101,8 @@ def drive(
     with (
         mock.patch.object(data, "load", load),
         mock.patch.object(data, "Order", lambda *_, **__: SimpleNamespace(rows=lambda step: numbers[step - 1])),
-        mock.patch.multiple(
-            runs, Run=Run, State=lambda _, optimizer, *__, **___: SimpleNamespace(optimizers=[optimizer], extra={})
-        ),
+        mock.patch.object(runs, "Run", Run),
+        mock.patch.object(runs.State, "__post_init__", lambda _: None),  # its digests serve only checkpoints
         mock.patch.object(torch.optim, "AdamW", adamw),
         mock.patch.object(Loader, "rehearse", rehearse),
         contextlib.suppress(_Done),

@@ -140,7 +140,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 def _on_host(name: str, classifier: bool, device: torch.device = _META) -> Any:
-    """Stored in fp16, so `memory.to_shard` makes a new tensor of each weight, as it does when it moves one to a GPU."""
+    """Stored in fp16, so `memory.units` makes a new tensor of each weight, as it does when it moves one to a GPU."""
     family, dimensions, others = MODELS[name]
     config = transformers.AutoConfig.for_model(family, **dict(zip(_DIMENSIONS, dimensions)), **others, num_labels=1)
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM

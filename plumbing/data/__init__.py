@@ -3,5 +3,3 @@
 from plumbing.data.dataset import Dataset, longer_wins
 from plumbing.data.loading import Additions, DataArgs, load
 from plumbing.data.order import Order, in_turn
-
-__all__ = ["Additions", "DataArgs", "Dataset", "Order", "in_turn", "load", "longer_wins"]

@@ -166,6 +166,8 @@ def _settle(lm: Any, tokenizer: Any) -> None:
     if hasattr(lm, "score"):
         return _end_at_terminator(tokenizer)
     lm.generation_config.eos_token_id = models.stop_ids(lm, tokenizer)
+    if (lm.generation_config.pad_token_id or 0) < 0:  # `generate` would look it up
+        lm.generation_config.pad_token_id = None
 
 
 def _write(out: Path, lm: Any, tokenizer: Any, start: models.ModelArgs, dtype: str, run: Path, step: float) -> None:

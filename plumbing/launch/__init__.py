@@ -3,5 +3,3 @@
 from plumbing.flags import parse
 from plumbing.launch.ending import clean_exit, script
 from plumbing.launch.ranks import device, gather, on_every_rank, on_rank_zero, start, together
-
-__all__ = ["clean_exit", "device", "gather", "on_every_rank", "on_rank_zero", "parse", "script", "start", "together"]

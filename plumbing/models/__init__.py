@@ -19,25 +19,3 @@ from plumbing.models.loading import (
 from plumbing.models.memory import MemoryArgs, full_tensor, skip_unless_finite
 from plumbing.models.overlays import stop_ids
 from plumbing.models.routing import balancing
-
-__all__ = [
-    "MemoryArgs",
-    "ModelArgs",
-    "WithoutAdapters",
-    "balancing",
-    "check",
-    "check_files",
-    "fit_length",
-    "full_tensor",
-    "is_classifier",
-    "load_config",
-    "load_policy",
-    "load_pretrained",
-    "load_scorer",
-    "load_start",
-    "load_tokenizer",
-    "skip_unless_finite",
-    "stop_ids",
-    "stored_tokenizer",
-    "without_adapters",
-]

@@ -38,7 +38,11 @@ def model_class(config: Any, classifier: bool) -> Any:
     if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map"):
         return transformers.AutoModelForSequenceClassification
     # transformers has no sequence classifier for some causal families, but its generic one fits them.
-    family = transformers.MODEL_MAPPING[type(config)].__base__
+    if (trunk := transformers.MODEL_MAPPING[type(config)]).can_generate():
+        raise UserError(
+            f"transformers has no {config.model_type} without its LM head to score with: give a text-only model"
+        )
+    family = trunk.__base__
     name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
     members = {"__module__": family.__module__, "base_model_prefix": family.base_model_prefix or "model"}
     return type(name, (GenericForSequenceClassification, family), members)
@@ -59,21 +63,13 @@ def widen(config: Any, name: str, quiet: bool = False) -> None:
         say_once(f"{name} is stored in {method}, and is dequantised as it loads")
 
 
-def blank(config: Any, classifier: bool, trust_remote_code: bool) -> Any:
-    """A model in fp32 whose weights are never touched, and so take no memory."""
-    kind, config = model_class(config, classifier), copy.deepcopy(config)
-    with no_init_weights():
-        if hasattr(kind, "from_config"):
-            return kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        return kind(config)
-
-
-def buffers_in_fp32(lm: Any, classifier: bool, trust_remote_code: bool) -> None:
+def buffers_in_fp32(lm: Any) -> None:
     """Loading in 16 bits also rounds constants that are not stored, such as Gemma's embedding scale. Make them anew."""
     rounded = [name for name, buffer in lm.named_buffers() if buffer.is_floating_point() and buffer.itemsize == 2]
     if not rounded:
         return
-    exact, stored = blank(lm.config, classifier, trust_remote_code), lm.state_dict().keys()
+    with no_init_weights():  # so its weights are never touched, and take no memory
+        exact, stored = type(lm)._from_config(copy.deepcopy(lm.config), dtype=torch.float32), lm.state_dict().keys()
     for name in rounded:
         owner, _, attribute = name.rpartition(".")
         setattr(lm.get_submodule(owner), attribute, (lm if name in stored else exact).get_buffer(name).float())

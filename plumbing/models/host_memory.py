@@ -11,14 +11,13 @@ def ranks_here() -> int:
 
 
 def _lack(lm: Any, copies: int) -> str | None:
-    needed = copies * 4 * sum(weight.numel() for weight in lm.parameters()) / 2**30
+    needed = copies * 4 * sum(weight.numel() for weight in lm.parameters() if not weight.is_meta) / 2**30
     there = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return f"takes {needed:.3g} GiB of the host's memory, and it has {there:.3g}" if needed > there else None
 
 
 def check_copies(base: Any, name: str) -> None:
-    """Each rank merges an adapter or a checkpoint into a copy of its own. `base` need hold no weights."""
-    base.tie_weights()
+    """Each rank merges an adapter or a checkpoint into a copy of its own."""
     if lack := _lack(base, ranks_here()):
         raise UserError(
             f"merging {name} on each of {ranks_here()} ranks {lack}: give a whole model, such as its run's model/, "

@@ -184,27 +184,34 @@ def load_pretrained(
     need. Even then they do if they are `for_device` and that is a GPU, to which they go a block at a time.
     """
     with _loading(name):
-        (root, *over), config = model_names.chain(name), load_config(name, trust_remote_code)
+        root, *over = model_names.chain(name)
         heads = [size for size in map(overlays.labels, over if classifier else ()) if size]
-        if labels := heads[-1] if heads else num_labels:
-            config.num_labels = labels
-        families.widen(config, root)
-        if over and host_memory.ranks_here() > 1:  # as it is stored, a whole model takes no rank's own memory
-            with torch.device("meta"):
-                host_memory.check_copies(families.blank(config, classifier, trust_remote_code), name)
-        is_fp32 = over or (dtype == torch.float32 and not (for_device and torch.cuda.is_available()))
-        options = {"config": config, "dtype": torch.float32 if is_fp32 else "auto", "output_loading_info": True}
-        kind = families.model_class(config, classifier)
-        lm, report = model_names.load(kind, root, trust_remote_code=trust_remote_code, **options)
+        load = functools.partial(_load_whole, root, classifier, trust_remote_code, heads[-1] if heads else num_labels)
+        if over and host_memory.ranks_here() > 1:  # as it is stored, a model takes no rank's own memory
+            host_memory.check_copies(load("auto")[0], name)
+        upcasts_now = over or (dtype == torch.float32 and not (for_device and torch.cuda.is_available()))
+        lm, missing = load(torch.float32 if upcasts_now else "auto")
         if over or dtype == torch.float32:
-            families.buffers_in_fp32(lm, classifier, trust_remote_code)
-        families.hold_router_biases(lm)
-        families.fuse_gelu(lm)
-        quantize.load_factors(lm, model_names.file(root, quantize.FACTORS))
+            families.buffers_in_fp32(lm)
         for each in over:
             lm = overlays.apply(lm, each, stored_tokenizer(each, trust_remote_code))
     # Evaluation mode for good: it is the one switch that turns off every kind of dropout.
-    return lm.eval(), set(report["missing_keys"]) - ({"score.weight"} if heads else set())
+    return lm.eval(), missing - ({"score.weight"} if heads else set())
+
+
+def _load_whole(name: str, classifier: bool, trust_remote_code: bool, labels: int | None, dtype: Any) -> Any:
+    config = load_config(name, trust_remote_code)
+    with _loading(name):
+        config.update({"num_labels": labels} if labels else {})
+        families.widen(config, name)
+        options = {"config": config, "dtype": dtype, "trust_remote_code": trust_remote_code}
+        lm, report = model_names.load(
+            families.model_class(config, classifier), name, output_loading_info=True, **options
+        )
+        families.hold_router_biases(lm)
+        families.fuse_gelu(lm)
+        quantize.load_factors(lm, model_names.file(name, quantize.FACTORS))
+    return lm, set(report["missing_keys"])
 
 
 def load_start(

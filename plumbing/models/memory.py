@@ -65,7 +65,7 @@ def fsdp_options(args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> 
     }
 
 
-def apply_compile(model: nn.Module, args: MemoryArgs) -> None:
+def _compile(model: nn.Module, args: MemoryArgs) -> None:
     """With --compile: each block, and a policy's LM head."""
     if not args.compile:
         return
@@ -78,7 +78,7 @@ def apply_compile(model: nn.Module, args: MemoryArgs) -> None:
         model.compile_head = True
 
 
-def apply_checkpointing(model: nn.Module, args: MemoryArgs) -> None:
+def _checkpoint(model: nn.Module, args: MemoryArgs) -> None:
     """With --activation-checkpointing. transformers' own switch works only in training mode, which has dropout."""
     if args.activation_checkpointing and any(parameter.requires_grad for parameter in model.parameters()):
         for block in blocks(model):
@@ -123,11 +123,13 @@ def _reach_every_expert(model: nn.Module) -> None:
             block.register_forward_hook(functools.partial(join, experts))
 
 
-def to_shard(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
+def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
     """Yield each block for `fully_shard` as it reaches the device, then the root, which keeps tied weights together.
 
     If FSDP has nothing to do, the model is moved and nothing is yielded. Every rank must call this.
     """
+    _compile(model, args)
+    _checkpoint(model, args)
     _reach_every_expert(model)
     if _needs_fsdp(model, args, dtype):
         for module in (*blocks(model), model):  # frozen blocks too: the root would gather them all at once
@@ -148,16 +150,9 @@ def _settle(model: Any, args: MemoryArgs, dtype: torch.dtype, device: torch.devi
     probe.check(model, dtype, args.compile)
 
 
-def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
-    """Each block and then the root, as in `to_shard`, after --compile and --activation-checkpointing."""
-    apply_compile(model, args)
-    apply_checkpointing(model, args)
-    yield from to_shard(model, args, dtype, device)
-
-
 def place_whole(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.device) -> None:
     """For a model that only samples or scores: a copy on each device. Every rank must call this."""
-    apply_compile(model, args)
+    _compile(model, args)
     _move(model, dtype, device)
     _settle(model, args, dtype, device)
 

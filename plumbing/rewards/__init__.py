@@ -14,6 +14,3 @@ from plumbing.rewards.loading import (
 )
 from plumbing.rewards.reading import Input
 from plumbing.rewards.scoring import Verdict, call_functions, conclude, judge, own_episodes
-
-__all__ = ["Answer", "Classifier", "Input", "Reward", "Verdict", "call_functions", "can_be_critic", "check"]
-__all__ += ["code_version", "conclude", "has_model", "judge", "load_beside", "own_episodes", "require", "with_model"]

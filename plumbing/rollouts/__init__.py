@@ -2,5 +2,3 @@
 
 from plumbing.rollouts.rollout import Rollout, RolloutBatch
 from plumbing.rollouts.sampler import RolloutArgs, Sampler
-
-__all__ = ["Rollout", "RolloutArgs", "RolloutBatch", "Sampler"]

@@ -3,5 +3,3 @@
 from plumbing.runs.metrics import Metrics, phase, weighted_means
 from plumbing.runs.run import Run, RunArgs
 from plumbing.storage.state import State
-
-__all__ = ["Metrics", "Run", "RunArgs", "State", "phase", "weighted_means"]

@@ -61,7 +61,7 @@ def record(out: Path, script: ModuleType, settings: Settings, done: int) -> None
     sources, earlier = _sources(script), [each for each in records.read_code(out) if each["after_step"] <= done]
     now = {"files": {name: _hash(source) for name, (_, source, _) in sources.items()}} | _installed()
     for last in earlier[-1:] if done else ():
-        changed = sorted({name for kind in now for name, _ in last[kind].items() ^ now[kind].items()})
+        changed = [x for kind in now for x in last[kind] | now[kind] if last[kind].get(x) != now[kind].get(x)]
         if not changed:
             return
         listed = ", ".join(changed[:6]) + f" and {len(changed) - 6} more" * (len(changed) > 6)

@@ -69,6 +69,13 @@ def _is_new(out: Path) -> bool:
     return not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
 
 
+def _stored_settings(args: RunArgs) -> dict[str, Any]:
+    """Of the run that this one starts from, or resumes."""
+    place = args.start_from if args.start_from and _is_new(args.out) else args.out
+    found = model_names.checkpoint(place)
+    return records.read_settings(found.run if found else place) or {}
+
+
 def _refuse_fleeting_models(settings: Settings) -> None:
     for spec in (spec for flag in settings.marked("place") for spec in records.listed(settings[flag])):
         if (found := model_names.checkpoint(model_names.split_label(spec)[0])) and not (found.run / "model").exists():
@@ -125,12 +132,10 @@ class Run(contextlib.ExitStack):
         self.step, self._first_step = 0, 1
         self.updates = 0  # optimizer steps that this process has begun
         self.is_new = launch.on_rank_zero(_is_new, self.out)  # with no checkpoint of its own, its models stay as loaded
-        branches = self.is_new and self._args.start_from and not args.inputs.dry_run
-        self._source = launch.on_rank_zero(lambda: start_from.find(args.run.start_from, self.out) if branches else None)
-        self.steps_before = self._source.step if self._source else 0  # those that it takes over from --start-from
+        self._source: model_names.Checkpoint | None = None
+        self.steps_before = 0  # those that a new run takes over from --start-from
         self.changed: Collection[str] = ()  # the settings in which it differs from that run
-        earlier = self._source.run if self._source else self.out
-        self._stored = launch.on_rank_zero(lambda: records.read_settings(earlier) or {})
+        self._stored = launch.on_rank_zero(_stored_settings, self._args)
         model_names.pin(self._stored)
         if not self._unsettled():  # or else `Sampler` calls it, once it has settled --max-new-tokens
             self.check()
@@ -147,10 +152,13 @@ class Run(contextlib.ExitStack):
         if not is_dry:
             launch.on_rank_zero(trackers.check, self._args.track)
             out_folder.check(self.out, self._settings)
-            if self.is_new:
-                launch.on_rank_zero(_refuse_fleeting_models, self._settings)
-        if self._source:
-            launch.on_rank_zero(start_from.check, self._source, self._settings)
+            launch.on_rank_zero(self._find_source)
+
+    def _find_source(self) -> model_names.Checkpoint | None:
+        if not self.is_new:
+            return None
+        _refuse_fleeting_models(self._settings)
+        return start_from.find(self._args.start_from, self.out, self._settings) if self._args.start_from else None
 
     def open(self, steps: int, train: data.Dataset, held_out: data.Dataset, **other_data: data.Dataset) -> "Run":
         """For `with`, which holds the folder. A run resumes only with the same data and starting models."""
@@ -168,7 +176,9 @@ class Run(contextlib.ExitStack):
         self._settings.note(
             {PROMPTING: json.dumps(train.prompting), records.ROWS: train.sources, "the user's code": code}
         )
+        self._source = launch.on_rank_zero(self._find_source)  # anew, since a live run may have removed the first
         if self._source:
+            self.steps_before = self._source.step
             self.changed = launch.on_rank_zero(start_from.announce, self._source, self._settings, steps)
             self._settings.note({_STARTED_FROM: str(self._source.path)})
         elif _STARTED_FROM in self._stored and not self.is_new:

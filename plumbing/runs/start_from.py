@@ -10,8 +10,8 @@ from plumbing.storage.model_names import Checkpoint
 from plumbing.storage.settings import Settings
 
 
-def find(name: Path, out: Path) -> Checkpoint:
-    """A checkpoint, or a run's newest intact one."""
+def _intact(name: Path, out: Path) -> Checkpoint:
+    """The one that is named, or a run's newest."""
     named = model_names.checkpoint(name)
     run = named.run if named else name.resolve()
     if (settings := records.read_settings(run)) is None:
@@ -34,8 +34,9 @@ def _draws_held_out(settings: Settings) -> bool:
     return settings["eval_fraction"] and not settings["eval_data"]
 
 
-def check(source: Checkpoint, settings: Settings) -> None:
-    """Before the data is read. `settings` are the new run's."""
+def find(name: Path, out: Path, settings: Settings) -> Checkpoint:
+    """`settings` are the new run's, as far as they are known. Nothing is written."""
+    source = _intact(name, out)
     changes, split = settings.changes_from(source.settings), _split(source.settings)
     if fixed := [setting for setting in ("script", *settings.marked("fixed")) if setting in changes]:
         fix = "use its script" if "script" in fixed else f"add {settings.flags_of(source.settings, fixed)}"
@@ -47,6 +48,7 @@ def check(source: Checkpoint, settings: Settings) -> None:
             f"{source.path} needs the --model that it started from, {source.settings['model']}, as it was then. "
             "To begin at step 0 with a new reference, give the checkpoint as --model instead."
         )
+    return source
 
 
 def announce(source: Checkpoint, settings: Settings, steps: int) -> list[str]:

@@ -55,14 +55,15 @@ def _checksum(path: Path, *_: int) -> int:
     return value
 
 
-def _checksums(folder: Path, alone: bool = False) -> dict[str, int]:
-    """The ranks share the reading, unless one is `alone`."""
+def _checksums(folder: Path, first: int = 0, every: int = 1) -> dict[str, int]:
     files = sorted(path for path in folder.iterdir() if path.name != "manifest.json" and path.is_file())
-    if alone:
-        return {path.name: checksum(path) for path in files}
-    with launch.together() as sums:
-        sums += [(path.name, checksum(path)) for path in files[dist.get_rank() :: dist.get_world_size()]]
-    return dict(sums)
+    return {path.name: checksum(path) for path in files[first::every]}
+
+
+def _shared_checksums(folder: Path) -> dict[str, int]:
+    """The ranks share the reading."""
+    parts = launch.on_every_rank(lambda: _checksums(folder, dist.get_rank(), dist.get_world_size()))
+    return {name: value for part in parts for name, value in part.items()}
 
 
 def step_of(path: Path) -> int:
@@ -104,7 +105,7 @@ def save(folder: Path, step: int, state: State) -> None:
             f"free some space and run the same command again ({cause})"
         ) from None
     launch.on_rank_zero(lambda: (partial / _VALUES).write_bytes(as_bytes(values | {_SETTINGS: state.settings()})))
-    manifest = {"format": FORMAT, "step": step, "files": _checksums(partial)}
+    manifest = {"format": FORMAT, "step": step, "files": _shared_checksums(partial)}
     launch.on_rank_zero((partial / "manifest.json").write_text, json.dumps(manifest))
     launch.on_rank_zero(disk.publish, partial, folder / f"step-{step}")
 
@@ -115,15 +116,22 @@ def prune(folder: Path, keep: int, spare: Path) -> None:
         shutil.rmtree(old.rename(folder / "partial"))  # renamed first, so that a kill leaves no half under a good name
 
 
-def is_intact(path: Path, alone: bool = False) -> bool:
+def _manifest(path: Path) -> dict[str, int]:
+    """Its files' checksums. It is empty if they cannot be read."""
     try:
         manifest = json.loads((path / "manifest.json").read_text())
         version, files = int(manifest["format"]), dict(manifest["files"])
     except (OSError, ValueError, KeyError, TypeError):
-        return False
+        return {}
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this version reads up to {FORMAT}: upgrade plain-rlhf")
-    return files.items() <= _checksums(path, alone).items()
+    return files
+
+
+def is_intact(path: Path, alone: bool = False) -> bool:
+    """Every rank must call this, unless one does it `alone`."""
+    files = _manifest(path) if alone else launch.on_rank_zero(_manifest, path)
+    return bool(files) and files.items() <= (_checksums if alone else _shared_checksums)(path).items()
 
 
 def _index(path: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.thorough
 def placed(folder, **flags):
     args, limits = models.ModelArgs(folder, **flags), memory.MemoryArgs()
     policy = models.load_policy(args, models.load_tokenizer(args), 64)
-    for module in memory.to_shard(policy, limits, args.dtype, launch.device()):
+    for module in memory.units(policy, limits, args.dtype, launch.device()):
         fully_shard(module, **memory.fsdp_options(limits, args.dtype, launch.device()))
     return policy
 

@@ -74,6 +74,20 @@ def test_a_multimodal_checkpoint_is_a_reward_model_and_a_policy(family, flags, t
     assert line["grad_norm"] > 0 and line["sampler_gap"] < 1e-3
 
 
+def test_a_family_with_no_trunk_of_its_own_is_refused_as_a_reward_model(tmp_path):
+    transformers.Llama4Config().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="no llama4 without its LM head"):
+        models.load_pretrained(str(tmp_path), True, torch.float32)
+
+
+def test_a_damaged_base_is_named_and_not_its_adapter(flags, tmp_path):
+    base = make_model(tmp_path / "base")
+    out = run("sft", **flags("sft", tmp_path / "out", model=base, lora_rank=2, max_steps=0))
+    Path(base, "model.safetensors").write_bytes(b"torn")
+    with pytest.raises(UserError, match=f"cannot load the model {base};"):
+        models.load_pretrained(str(out / "adapter"), False, torch.float32)
+
+
 def test_qwen_loads_alike_under_the_names_of_its_text_class_and_of_the_whole(flags, tmp_path, capsys):
     start, small = make_multimodal(tmp_path / "start", "qwen3_5"), dict(lora_rank=2, quantize="8bit", max_steps=1)
     sft = run("sft", **flags("sft", tmp_path / "sft", model=start, **small))
@@ -126,12 +140,19 @@ def edit(folder, name, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("odd", [dict(pad_token_id=-1), dict(length_penalty=2.0), dict(temperature=0.6, top_p=0.9)])
+@pytest.mark.parametrize("odd", [dict(length_penalty=2.0), dict(temperature=0.6, top_p=0.9)])
 def test_generation_settings_that_transformers_would_not_save_are_kept(odd, flags, tmp_path):
-    edit(start := make_model(tmp_path / "start"), "generation_config.json", repetition_penalty=1.1, **odd)
+    edit(
+        start := make_model(tmp_path / "start"),
+        "generation_config.json",
+        repetition_penalty=1.1,
+        pad_token_id=-1,
+        **odd,
+    )
     out = run("sft", **flags("sft", tmp_path / "out", model=start, max_steps=1))
     saved = json.loads((out / "model/generation_config.json").read_text())
     assert saved["repetition_penalty"] == 1.1 and EOS in saved["eos_token_id"] and saved.items() >= odd.items()
+    assert "pad_token_id" not in saved
     assert load_lm(out / "model").generation_config.to_dict().items() >= odd.items()
 
 

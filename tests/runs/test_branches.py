@@ -307,3 +307,17 @@ def test_a_checkpoint_that_its_run_may_yet_remove_is_no_model_to_train_from(flag
     run_until(1, "sft", flags("sft", tmp_path / "first"))
     with pytest.raises(UserError, match="has not finished.*plumbing.export"):
         run("sft", **flags("sft", tmp_path / "out", model=tmp_path / "first/checkpoints/step-1"))
+
+
+def test_a_branch_follows_a_source_that_went_on_while_the_data_was_read(flags, tmp_path, monkeypatch):
+    first, opened = run("sft", **flags("sft", tmp_path / "first", save_every=1)), runs.Run.open
+    newest = (first / "checkpoints/step-3").rename(tmp_path / "not-yet")
+
+    def later(*args):
+        newest.rename(first / "checkpoints/step-3")
+        shutil.rmtree(first / "checkpoints/step-2")
+        return opened(*args)
+
+    monkeypatch.setattr(runs.Run, "open", later)
+    branch = run("sft", **flags("sft", tmp_path / "branch", start_from=first, max_steps=4))
+    assert [line["step"] for line in metrics(branch)] == [4]

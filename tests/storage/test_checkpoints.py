@@ -3,9 +3,11 @@
 import dataclasses
 import errno
 import json
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from faults import run_until, saved
 from helpers import assert_same_run, run
@@ -67,3 +69,23 @@ def test_a_field_that_the_checkpoint_lacks_is_named(tmp_path):
     for kind in ("extra", "constants"):
         with pytest.raises(UserError, match="before the script's State had 'new'"):
             checkpoints.load(tmp_path, dataclasses.replace(state, **{kind: {"new": torch.ones(1)}}))
+
+
+def resumed_with_no_manifest_on_rank_1(flags):
+    read = Path.read_text
+
+    def unseen(path, *args, **kwargs):
+        if path.name == "manifest.json" and path.parent.name == "step-2" and dist.get_rank():
+            raise FileNotFoundError(path)
+        return read(path, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "read_text", unseen)
+        return run("sft", **flags)
+
+
+def test_ranks_agree_on_the_checkpoint_though_one_cannot_read_its_manifest(flags, two_ranks, tmp_path):
+    run_until(2, "sft", settings := flags("sft", tmp_path / "out", save_every=1))
+    assert two_ranks.call(resumed_with_no_manifest_on_rank_1, settings) == [tmp_path / "out"] * 2
+    assert saved(tmp_path / "out") == ["step-2", "step-3"]
+    assert_same_run(tmp_path / "out", run("sft", **settings | dict(out=tmp_path / "unbroken")))

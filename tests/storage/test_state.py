@@ -153,3 +153,12 @@ def test_a_run_keeps_its_code_and_says_what_changed(flags, tmp_path, capsys, mon
     one, two = json.loads((out / "code.json").read_text())
     assert (one["script"], one["commit"], two["after_step"], one["flags"]["max_steps"]) == ("fork.py", None, 2, 4)
     assert one["versions"]["torch"].startswith(torch.__version__.partition("+")[0]) and "clip" not in one["flags"]
+
+
+def test_the_users_own_files_come_first_among_many_changes(flags, tmp_path, capsys):
+    run_until(1, "sft", given := flags("sft", tmp_path))
+    (entry,) = json.loads((tmp_path / "code.json").read_text())
+    entry |= {kind: dict.fromkeys(entry[kind], "other") for kind in ("files", "shared")}
+    (tmp_path / "code.json").write_text(json.dumps([entry]))
+    run("sft", **given)
+    assert "with other code: sft.py, common.py, fastpath/" in capsys.readouterr().out

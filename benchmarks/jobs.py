@@ -150,7 +150,7 @@ def load(name: str, classifier: bool = False, dtype: torch.dtype = torch.float32
 def config_of(shape: str, tiny: bool) -> Any:
     """A real model's family and dimensions, or just its family."""
     family, dimensions, others = SHAPES[shape]
-    sizes = dict(zip(_DIMENSIONS.split(), (1024, 32, 64, 2, 4, 2, 32) if tiny else dimensions))
+    sizes = dict(zip(_DIMENSIONS.split(), SHAPES["llama-tiny"][1] if tiny else dimensions))
     usual = dict(tie_word_embeddings=True, max_position_embeddings=16384, bos_token_id=0, eos_token_id=0)
     return transformers.AutoConfig.for_model(family, **sizes | usual | others)
 

@@ -82,7 +82,9 @@ def prepare(tokenizers: Mapping[models.ModelArgs, Any], load: Callable[[Any], An
     for number, (weights, tokenizer) in enumerate(tokenizers.items()):
         style = repr((tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map))
         style += repr((tokenizer.prompting, tokenizer.is_for_chats))
-        prompts = read[style] = read[style] if style in read else load(tokenizer)
+        if style not in read:
+            read[style] = load(tokenizer)
+        prompts = read[style]
         if entrants and not np.array_equal(prompts.prompt_hashes, entrants[0].prompts.prompt_hashes):
             raise UserError(
                 f"{weights.model} can take {len(prompts):,} of the prompts and {entrants[0].weights.model} "

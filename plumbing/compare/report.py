@@ -104,8 +104,10 @@ def _draw(path: Path, summary: Summary, sizes: Sequence[int]) -> None:
     figure.savefig(path, dpi=120)
 
 
-def write(out: Path, entrants: Sequence[Contestant], summary: Summary, sizes: Sequence[int], pairs: Any) -> None:
-    """For rank 0. `sizes` are those of best-of-n, and `pairs` has one or None for each prompt."""
+def write(
+    out: Path, entrants: Sequence[Contestant], summary: Summary, sizes: Sequence[int], pairs: Sequence[_Pair | None]
+) -> None:
+    """For rank 0. `sizes` are those of best-of-n, and `pairs` has one for each prompt."""
     lines = (_line(model.weights.model, sample) for model in entrants for group in model.samples for sample in group)
     disk.replace(out / "samples.jsonl", disk.as_lines(lines))
     if "score" in next(iter(summary.values())):

@@ -178,10 +178,13 @@ def _write(out: Path, lm: Any, tokenizer: Any, start: models.ModelArgs, dtype: s
         _describe(folder, run, start.model, step)
 
 
-def save(model: Any, args: models.ModelArgs, tokenizer: Any, out: Path, score_mean: float = 0.0) -> None:
-    """Write a policy or a scorer as `out/model`, last of all, so that it marks a finished run.
+def save(
+    model: common.Policy | common.Scorer, args: models.ModelArgs, tokenizer: Any, out: Path, score_mean: float = 0.0
+) -> None:
+    """Write `out/model` in the run's --export-dtype, last of all, so that it marks a finished run.
 
     Rank 0 loads the starting model again and puts the trained tensors in, which leaves no trace of FSDP.
+    `score_mean` is a reward model's.
     """
     classifier, lm, tokenizer = isinstance(model, common.Scorer), None, copy.deepcopy(tokenizer)
     with launch.together():
@@ -195,9 +198,11 @@ def save(model: Any, args: models.ModelArgs, tokenizer: Any, out: Path, score_me
     with launch.together():
         if lm:
             token_rows.merge(lm)
-            lm.config.update({"score_mean": score_mean} if classifier else {})
+            if classifier:
+                lm.config.score_mean = score_mean
             _settle(lm, tokenizer)
-            lm = _save_adapter(lm, weights, args, tokenizer, out) if args.lora_rank else lm
+            if args.lora_rank:
+                lm = _save_adapter(lm, weights, args, tokenizer, out)
             dtype = (records.read_settings(out) or {}).get("export_dtype", "fp32")
             _write(out / "model", lm, tokenizer, args, dtype, out, math.inf)
     say(f"saved {out / 'model'}")

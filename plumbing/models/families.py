@@ -37,11 +37,11 @@ def model_class(config: Any, classifier: bool) -> Any:
         return transformers.AutoModelForCausalLM if is_listed else transformers.AutoModelForImageTextToText
     if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map"):
         return transformers.AutoModelForSequenceClassification
-    # transformers has no sequence classifier for some causal families, but its generic one fits them.
     if (trunk := transformers.MODEL_MAPPING[type(config)]).can_generate():
         raise UserError(
             f"transformers has no {config.model_type} without its LM head to score with: give a text-only model"
         )
+    # transformers has no sequence classifier for some causal families, but its generic one fits them.
     family = trunk.__base__
     name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
     members = {"__module__": family.__module__, "base_model_prefix": family.base_model_prefix or "model"}

@@ -199,7 +199,9 @@ def load_pretrained(
     return lm.eval(), missing - ({"score.weight"} if heads else set())
 
 
-def _load_whole(name: str, classifier: bool, trust_remote_code: bool, labels: int | None, dtype: Any) -> Any:
+def _load_whole(
+    name: str, classifier: bool, trust_remote_code: bool, labels: int | None, dtype: Any
+) -> tuple[Any, set[str]]:
     config = load_config(name, trust_remote_code)
     with _loading(name):
         config.update({"num_labels": labels} if labels else {})
@@ -257,6 +259,7 @@ def _make_trainable(lm: Any, args: ModelArgs, tokenizer: Any) -> None:
 
 
 def _prepare(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
+    """For placing it: mark the layers to quantise, and the paths that are still to be checked."""
     quantize.mark(model.lm, args.quantize, args.model)
     model.unchecked = dict.fromkeys(["sampler", *["trunk"] * (known is None)], (max_length, args.model))
     if known is not None:

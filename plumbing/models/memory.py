@@ -78,7 +78,7 @@ def _compile(model: nn.Module, args: MemoryArgs) -> None:
         model.compile_head = True
 
 
-def _checkpoint(model: nn.Module, args: MemoryArgs) -> None:
+def _checkpoint_activations(model: nn.Module, args: MemoryArgs) -> None:
     """With --activation-checkpointing. transformers' own switch works only in training mode, which has dropout."""
     if args.activation_checkpointing and any(parameter.requires_grad for parameter in model.parameters()):
         for block in blocks(model):
@@ -129,7 +129,7 @@ def units(model: nn.Module, args: MemoryArgs, dtype: torch.dtype, device: torch.
     If FSDP has nothing to do, the model is moved and nothing is yielded. Every rank must call this.
     """
     _compile(model, args)
-    _checkpoint(model, args)
+    _checkpoint_activations(model, args)
     _reach_every_expert(model)
     if _needs_fsdp(model, args, dtype):
         for module in (*blocks(model), model):  # frozen blocks too: the root would gather them all at once

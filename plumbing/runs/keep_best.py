@@ -49,7 +49,8 @@ def mark(flag: str | None, out: Path) -> None:
 def report(flag: str, out: Path, source: Checkpoint | None) -> None:
     if not (found := _best(flag, out, _saved(out))):
         return warn(f"--keep-best kept nothing: no evaluation after a step gave a finite {flag}")
-    (metric, sign), before = _metric(flag), _best(flag, source.run, [source.step]) if source else _best(flag, out, [0])
+    metric, sign = _metric(flag)
+    before = _best(flag, source.run, [source.step]) if source else _best(flag, out, [0])
     say(f"the best checkpoint is {out / found['checkpoint']}, or {out / 'best'}: {metric} {found['value']:.4g}")
     if before and sign * before["value"] < sign * found["value"]:
         warn(f"{metric} was better before this run's first step, at {before['value']:.4g}")

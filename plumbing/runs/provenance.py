@@ -1,6 +1,5 @@
 """What a run was made with: code.json, and under code/ a copy of the script and of the files that flags name."""
 
-import collections
 import functools
 import hashlib
 import importlib.metadata
@@ -36,11 +35,13 @@ def _installed() -> dict[str, dict[str, str]]:
     return {"versions": versions, "shared": {str(path.relative_to(_ROOT)): _hash(path.read_bytes()) for path in shared}}
 
 
+@functools.cache
 def _commit(folder: Path) -> str | None:
     """With -dirty after it if a tracked file is edited. None outside a checkout."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    found = shutil.which("git") and subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip()
-    return found or None
+    if shutil.which("git") is None:
+        return None
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
 
 
 def _sources(script: ModuleType) -> dict[str, tuple[Path, bytes, bool]]:
@@ -51,7 +52,7 @@ def _sources(script: ModuleType) -> dict[str, tuple[Path, bytes, bool]]:
     groups = [{path: path.read_bytes() for path in files if path.is_file()}, *user_code.sources()]
     copied = {_ROOT / "common.py", own, *(next(iter(group)) for group in groups[1:])}
     named: dict[str, tuple[Path, bytes, bool]] = {}
-    for path, source in collections.ChainMap(*reversed(groups)).items():
+    for path, source in {path: source for group in groups for path, source in group.items()}.items():
         named[f"{len(named)}-{path.name}" if path.name in named else path.name] = path, source, path in copied
     return named
 

@@ -69,11 +69,10 @@ def _is_new(out: Path) -> bool:
     return not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
 
 
-def _stored_settings(args: RunArgs) -> dict[str, Any]:
-    """Of the run that this one starts from, or resumes."""
-    place = args.start_from if args.start_from and _is_new(args.out) else args.out
-    found = model_names.checkpoint(place)
-    return records.read_settings(found.run if found else place) or {}
+def _stored_settings(out: Path, source: Path | None) -> dict[str, Any]:
+    """Of the run that this one starts from, or else resumes."""
+    found = model_names.checkpoint(source) if source else None
+    return found.settings if found else records.read_settings(source or out) or {}
 
 
 def _refuse_fleeting_models(settings: Settings) -> None:
@@ -135,7 +134,7 @@ class Run(contextlib.ExitStack):
         self._source: model_names.Checkpoint | None = None
         self.steps_before = 0  # those that a new run takes over from --start-from
         self.changed: Collection[str] = ()  # the settings in which it differs from that run
-        self._stored = launch.on_rank_zero(_stored_settings, self._args)
+        self._stored = launch.on_rank_zero(_stored_settings, self.out, self._args.start_from if self.is_new else None)
         model_names.pin(self._stored)
         if not self._unsettled():  # or else `Sampler` calls it, once it has settled --max-new-tokens
             self.check()
@@ -262,7 +261,8 @@ class Run(contextlib.ExitStack):
             if checkpoints.step_of(path.with_suffix("")) > kept:
                 path.unlink()
         keep_best.mark(self._args.keep_best, out)
-        return [{}, *records.logged(out / "metrics.jsonl")][-1]
+        lines = records.logged(out / "metrics.jsonl")
+        return lines[-1] if lines else {}
 
     def _follow(self, state: checkpoints.State) -> None:
         """Checkpoints are saved from it, and `updates` counts its optimizers' steps."""

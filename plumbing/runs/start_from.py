@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, say, warn, warn_once
 from plumbing.storage import checkpoints, model_names, records
 from plumbing.storage.model_names import Checkpoint
 from plumbing.storage.settings import Settings
@@ -21,7 +21,9 @@ def _intact(name: Path, out: Path) -> Checkpoint:
     for path in [named.path] if named else reversed(checkpoints.saved(run / "checkpoints")):
         if checkpoints.is_intact(path, alone=True):
             return Checkpoint(path, settings)
-        warn(f"{path} is damaged, so --start-from passes over it")
+        if named:
+            raise UserError(f"the checkpoint {name} is damaged: name another")
+        warn_once(f"{path} is damaged, so --start-from passes over it")
     raise UserError(f"--start-from {name} has no intact checkpoint")
 
 

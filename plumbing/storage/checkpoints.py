@@ -174,6 +174,12 @@ def read_weights(path: Path, model: str, lm: nn.Module, only: str = "") -> None:
         dcp.load(ours, checkpoint_id=path, no_dist=True)
 
 
+def _values(path: Path) -> dict[str, Any]:
+    """Releases up to 992f7d2 wrote none."""
+    places = {"cuda:0": str(launch.device())}  # rank 0 wrote them
+    return torch.load(path / _VALUES, places, weights_only=True) if (path / _VALUES).exists() else {}
+
+
 def _has_state(keys: Iterable[str]) -> set[str]:
     """The start of the keys of each weight that an optimizer has state for."""
     return {key.rpartition("/")[0] + "/" for key in keys if key.startswith(("adam/", "optimizer-"))}
@@ -194,8 +200,7 @@ def _check_optimizers(path: Path, state: State, keys: Collection[str], settings:
 
 def restore(path: Path, state: State, carried: Collection[str] | None = None) -> int:
     """From an intact checkpoint, whose step is returned. A branch takes only the `carried` of `state.extra`."""
-    index, places = _index(path), {"cuda:0": str(launch.device())}  # rank 0 wrote the values; up to 992f7d2, none
-    values = torch.load(path / _VALUES, places, weights_only=True) if (path / _VALUES).exists() else {}
+    index, values = _index(path), _values(path)
     stored = {key: entry.size for key, entry in index.items()}
     settings, keys = values.pop(_SETTINGS, []), stored.keys() | values.keys()
     weights = {f"weights/{name}": parameter for name, parameter in state.trained().items()}

@@ -206,7 +206,10 @@ def test_a_branch_passes_over_a_damaged_checkpoint_and_leaves_it(flags, tmp_path
     first = run("sft", **flags("sft", tmp_path / "first", save_every=1))
     next((first / "checkpoints/step-3").glob("*.distcp")).write_bytes(b"torn")
     assert [line["step"] for line in metrics(run("sft", **flags("sft", tmp_path / "out", start_from=first)))] == [3]
-    assert "step-3 is damaged" in capsys.readouterr().out and kept(first) == [2, 3]
+    assert capsys.readouterr().out.count("step-3 is damaged") == 1 and kept(first) == [2, 3]
+    with pytest.raises(UserError, match="step-3 is damaged: name another"):
+        run("sft", **flags("sft", tmp_path / "named", start_from=first / "checkpoints/step-3", max_steps=4))
+    assert "warning" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("flag", "best"), [("eval/loss", 2), ("loss:max", 4)])

@@ -50,6 +50,10 @@ def test_finished_foreign_busy_and_newer_folders_are_left_alone(flags, tmp_path,
     assert os.listdir(tmp_path / "theirs") == ["args.json"]
 
 
+def test_a_folder_may_have_any_name(flags, tmp_path):
+    assert (run("sft", **flags("sft", tmp_path / "checkpoints/step-1", max_steps=0)) / "model").exists()
+
+
 def test_a_resume_goes_by_content_and_not_by_spelling(flags, llama, tmp_path, monkeypatch, capsys):
     labelled = make_model(tmp_path / "labelled", classifier=True, num_labels=2, pad_token_id=255)
     settings = flags("ppo", tmp_path / "out", reward=f"{labelled}:1")

@@ -7,6 +7,7 @@ A nested dataclass is a group of flags, and adds no prefix to them.
 """
 
 import dataclasses
+import enum
 import functools
 import inspect
 import math
@@ -21,145 +22,217 @@ from plumbing.console import UserError
 
 _T = TypeVar("_T")
 _LARGEST = 1_000_000
-_FIRST_RUN = (
-    "model teacher data reward out dry_run batch_size group_size max_steps lr kl_coef max_new_tokens lora_rank samples"
-)
+_FIRST_RUN = [  # --help opens with these flags, in this order
+    *("model", "teacher", "data", "reward", "out", "dry_run", "batch_size", "group_size"),
+    *("max_steps", "lr", "kl_coef", "max_new_tokens", "lora_rank", "samples"),
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Range:
-    words: str
-    holds: Callable[[float], bool]
+    description: str
+    contains: Callable[[float], bool]
 
 
 @dataclasses.dataclass(frozen=True)
 class Needs:
-    """`Annotated[int, Needs("kl_target")]`: a new run refuses this flag unless that one is set, or has this value."""
+    """`Annotated[int, Needs("kl_target")]` refuses this flag unless that one is set, or has the given value."""
 
     flag: str
-    value: Any = None
+    value: object = None
 
+    def is_met_by(self, other: object) -> bool:
+        """Say whether the needed flag's value, `other`, gives this flag an effect."""
+        if self.value is None:
+            return bool(other)
+        return other == self.value
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return dashed(self.flag)
+        return f"{dashed(self.flag)} {self.value}"
+
+
+class Rule(enum.Enum):
+    """A flag's type can carry these. Without any, the flag must stay the same to resume, and may change in a branch."""
+
+    MAY_CHANGE = enum.auto()  # It may change when the run resumes.
+    PER_RANK = enum.auto()  # It may differ from rank to rank.
+    FIXED = enum.auto()  # It may not change even in a branch, since it decides what a checkpoint's tensors mean.
+    PLACE = enum.auto()  # It names models or files, which are compared by their content.
+    INHERITED = enum.auto()  # It is not on the command line. Only a stored run can give it another value.
+
+
+_SIZE_RANGE = _Range(f"from 1 to {_LARGEST:,}", lambda x: 1 <= x <= _LARGEST)
+_COUNT_RANGE = _Range(f"from 0 to {_LARGEST:,}", lambda x: 0 <= x <= _LARGEST)
 
 Positive = Annotated[_T, _Range("above 0", lambda x: 0 < x < math.inf)]
 NonNegative = Annotated[_T, _Range("0 or more", lambda x: 0 <= x < math.inf)]
 Fraction = Annotated[float, _Range("between 0 and 1", lambda x: 0 <= x <= 1)]
-Size = Annotated[int, _Range(f"from 1 to {_LARGEST:,}", lambda x: 1 <= x <= _LARGEST)]  # of what takes memory
-Count = Annotated[int, _Range(f"from 0 to {_LARGEST:,}", lambda x: 0 <= x <= _LARGEST)]
+Size = Annotated[int, _SIZE_RANGE]  # Size and Count have a ceiling, and are for numbers that take memory.
+Count = Annotated[int, _COUNT_RANGE]
 
-# A run resumes only if its other flags are as they were. A branch may change them.
-MayChange = Annotated[_T, "may change"]  # when the run resumes
-PerRank = Annotated[_T, "may change", "per rank"]  # and may also differ from rank to rank
-Fixed = Annotated[_T, "fixed"]  # even in a branch, since it decides what a checkpoint's tensors mean
-Place = Annotated[_T, "place"]  # names models or files, which are compared by what they hold
+MayChange = Annotated[_T, Rule.MAY_CHANGE]
+PerRank = Annotated[_T, Rule.MAY_CHANGE, Rule.PER_RANK]
+Fixed = Annotated[_T, Rule.FIXED]
+Place = Annotated[_T, Rule.PLACE]
+Inherited = Annotated[tyro.conf.Suppress[_T], Rule.FIXED, Rule.INHERITED]
 
 
 class _Auto(int):
     def __repr__(self) -> str:
         return "auto"
 
-    def __reduce__(self) -> str:  # a copy is still the one object
+    def __reduce__(self) -> str:  # so that a copy is still the same object
         return "AUTO"
 
 
 AUTO = _Auto(-1)  # the default of a number that depends on other flags
 
 
-def default(args: Any, **values: Any) -> None:
-    """For `__post_init__`: give these values to the flags that the user left at `AUTO`."""
+def default(args: object, **values: object) -> None:
+    """Give these values to the flags that the user left at `AUTO`. A script calls this in `__post_init__`."""
     for name, value in values.items():
         if getattr(args, name) is AUTO:
             object.__setattr__(args, name, value)
 
 
-def require(holds: Any, message: str) -> None:
+def require(holds: object, message: str) -> None:
+    """Stop with this message, as the user's mistake, unless the condition holds."""
     if not holds:
         raise UserError(message)
 
 
-def _marks(kind: Any) -> list[Any]:
-    own = getattr(kind, "__metadata__", ())
-    return [*own, *(mark for part in get_args(kind) if part not in own for mark in _marks(part))]
+def _marks(annotation: object) -> list[object]:
+    """Collect the `Annotated` metadata at every depth of a type, as in `Positive[float] | None`."""
+    marks = list(getattr(annotation, "__metadata__", ()))
+    inner_types = [part for part in get_args(annotation) if part not in marks]
+    for inner_type in inner_types:
+        marks += _marks(inner_type)
+    return marks
+
+
+_source_of = functools.cache(inspect.getsource)
 
 
 @dataclasses.dataclass(frozen=True)
 class Flag:
+    """This describes one field of a script's `Args`, or of a group within it."""
+
     name: str
-    kind: Any
-    default: Any  # dataclasses.MISSING if it has none
-    group: str  # the field that holds its dataclass, or "" for a script's own
-    owner: type
+    annotation: object
+    default: object  # dataclasses.MISSING if it has none
+    group: str  # the field that holds its dataclass, or "" for a script's own flag
+    owner: type  # the dataclass that declares it
 
     @property
-    def marks(self) -> list[Any]:
-        return _marks(self.kind)
+    def marks(self) -> list[object]:
+        return _marks(self.annotation)
 
-    def value(self, args: Any) -> Any:
-        return getattr(getattr(args, self.group) if self.group else args, self.name)
+    @property
+    def needs(self) -> list[Needs]:
+        return [mark for mark in self.marks if isinstance(mark, Needs)]
+
+    def value(self, args: object) -> Any:
+        holder = getattr(args, self.group) if self.group else args
+        return getattr(holder, self.name)
 
     @property
     def help(self) -> str:
-        source = "".join(map(_source, self.owner.__mro__[:-1]))
-        found = re.search(rf'^    {self.name}: .*?(?:  # (.*)|\n    """(.*)""")$', source, re.MULTILINE)
-        ceilings = [" At most a million." for mark in self.marks if mark in (*_marks(Size), *_marks(Count))]
-        return "".join([found[1] or found[2] if found else "", *ceilings])
+        """The help is the comment after the field, or the string on the line below it."""
+        source = "".join(_source_of(owner) for owner in self.owner.__mro__ if owner is not object)
+        match = re.search(rf'^    {self.name}: .*?(?:  # (.*)|\n    """(.*)""")$', source, re.MULTILINE)
+        text = ""
+        if match:
+            text = match[1] or match[2]
+        if _SIZE_RANGE in self.marks or _COUNT_RANGE in self.marks:
+            text += " At most a million."
+        return text
 
 
-_source = functools.cache(inspect.getsource)
-
-
-def declared(args_class: Any, group: str = "") -> Iterator[Flag]:
-    kinds = get_type_hints(args_class, include_extras=True)
+def declared(args_class: type, group: str = "") -> Iterator[Flag]:
+    """Yield every flag of a dataclass, with those of its groups."""
+    annotations = get_type_hints(args_class, include_extras=True)
     for field in dataclasses.fields(args_class):
-        if dataclasses.is_dataclass(kinds[field.name]):
-            yield from declared(kinds[field.name], field.name)
+        annotation = annotations[field.name]
+        if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+            yield from declared(annotation, field.name)
+        elif field.default_factory is dataclasses.MISSING:
+            yield Flag(field.name, annotation, field.default, group, args_class)
         else:
-            made = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-            yield Flag(field.name, kinds[field.name], made, group, args_class)
+            yield Flag(field.name, annotation, field.default_factory(), group, args_class)
 
 
 def dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def spelt(name: str, value: Any) -> list[str]:
-    """The words that give a flag this value."""
-    if isinstance(value, bool):
-        return [dashed(name if value else f"no_{name}")]
-    return [dashed(name), *map(str, value if isinstance(value, list) else [value])]
+def as_words(name: str, value: object) -> list[str]:
+    """Return the words of a command line that give a flag this value."""
+    if value is True:
+        return [dashed(name)]
+    if value is False:
+        return [dashed(f"no_{name}")]
+    if isinstance(value, list):
+        return [dashed(name), *map(str, value)]
+    return [dashed(name), str(value)]
 
 
-def refuse_idle(args: Any) -> None:
-    """Flags that ask for something which this run would not do."""
-    every = {flag.name: flag for flag in declared(type(args))}
-    for flag in (flag for flag in every.values() if flag.value(args) != flag.default):
-        for needs in (mark for mark in flag.marks if isinstance(mark, Needs)):
-            other, value = every[needs.flag].value(args), "" if needs.value is None else f" {needs.value}"
-            is_met = other == needs.value if value else other
-            require(is_met, f"{dashed(flag.name)} does nothing without {dashed(needs.flag)}{value}: change either flag")
+def without_effect(args: object) -> dict[str, Needs]:
+    """Find the flags that can have no effect on this run, each with what it needs and lacks."""
+    by_name = {flag.name: flag for flag in declared(type(args))}
+    unmet = {}
+    for flag in by_name.values():
+        for needs in flag.needs:
+            if not needs.is_met_by(by_name[needs.flag].value(args)):
+                unmet[flag.name] = needs
+    return unmet
 
 
-def _for_help(args_class: Any) -> type:
-    """The same flags, with those of a first run in a group that comes first. tyro draws a box for each dataclass."""
-    boxes: dict[str, list[Any]] = {"first run": [], "algorithm": []}
+def refuse_idle(args: object) -> None:
+    """Refuse a flag that asks for something which this run would not do."""
+    unmet = without_effect(args)
+    for flag in declared(type(args)):
+        if flag.name in unmet and flag.value(args) != flag.default:
+            raise UserError(f"{dashed(flag.name)} does nothing without {unmet[flag.name]}: change either flag")
+
+
+def _grouped_for_help(args_class: type) -> type:
+    """Regroup the flags, with those of a first run at the top. tyro draws a box for each dataclass."""
+    boxes: dict[str, list[Flag]] = {"first run": [], "algorithm": []}
     for flag in declared(args_class):
-        kind = Annotated[flag.kind, tyro.conf.arg(help=flag.help)]  # type: ignore[name-defined]
-        title = "first run" if flag.name in _FIRST_RUN.split() else flag.group or "algorithm"
-        boxes.setdefault(title, []).append((flag.name, kind, dataclasses.field(default=flag.default)))
-    boxes["first run"].sort(key=lambda field: _FIRST_RUN.split().index(field[0]))
+        if flag.name in _FIRST_RUN:
+            boxes["first run"].append(flag)
+        else:
+            boxes.setdefault(flag.group or "algorithm", []).append(flag)
+    boxes["first run"].sort(key=lambda flag: _FIRST_RUN.index(flag.name))
+
     groups = []
-    for number, (title, fields) in enumerate(boxes.items()):
-        box = dataclasses.make_dataclass("Group", fields, namespace={"__doc__": " "}, kw_only=True)
-        groups.append((f"group{number}", Annotated[box, tyro.conf.arg(name=title)]))
+    for number, (title, box) in enumerate(boxes.items()):
+        fields = []
+        for flag in box:
+            annotation = Annotated[flag.annotation, tyro.conf.arg(help=flag.help)]  # type: ignore[name-defined]
+            fields.append((flag.name, annotation, dataclasses.field(default=flag.default)))
+        group = dataclasses.make_dataclass("Group", fields, namespace={"__doc__": " "}, kw_only=True)
+        groups.append((f"group{number}", Annotated[group, tyro.conf.arg(name=title)]))
     return dataclasses.make_dataclass("Args", groups)
+
+
+def _refuse_out_of_range(flag: Flag, value: float | None) -> None:
+    if value is None or value is AUTO:
+        return
+    for mark in flag.marks:
+        if isinstance(mark, _Range):
+            require(mark.contains(value), f"{dashed(flag.name)} must be {mark.description}, not {value}")
 
 
 def parse(args_class: type[_T], argv: Sequence[str] | None = None, description: str | None = None) -> _T:
     """Read the command line, and refuse a number that is out of its range."""
-    wants_help = {"-h", "--help"}.intersection(sys.argv[1:] if argv is None else argv)
-    shown = _for_help(args_class) if wants_help else args_class
-    args: Any = tyro.cli(shown, args=argv, description=description, config=(tyro.conf.OmitArgPrefixes,))
+    words = sys.argv[1:] if argv is None else argv
+    parsed_class: type = args_class
+    if "-h" in words or "--help" in words:
+        parsed_class = _grouped_for_help(args_class)
+    args: _T = tyro.cli(parsed_class, args=argv, description=description, config=(tyro.conf.OmitArgPrefixes,))
     for flag in declared(args_class):
-        for limits in (mark for mark in flag.marks if isinstance(mark, _Range)):
-            if (value := flag.value(args)) is not None and value is not AUTO:
-                require(limits.holds(value), f"{dashed(flag.name)} must be {limits.words}, not {value}")
+        _refuse_out_of_range(flag, flag.value(args))
     return args

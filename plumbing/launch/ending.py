@@ -23,8 +23,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from plumbing import flags
 from plumbing.console import UserError, printable
+from plumbing.launch import old_defaults
 
 OUT_OF_MEMORY = (
     "out of memory. These flags leave the result as it is, and the run resumes with them: a lower "
@@ -179,7 +179,7 @@ def script(main: Callable[[Any], None], args_class: type) -> None:
     """Run `main` on the command line's flags, as all that this process does."""
     try:
         with clean_exit():
-            main(flags.parse(args_class, description=sys.modules[args_class.__module__].__doc__))
+            main(old_defaults.parse(args_class, description=sys.modules[args_class.__module__].__doc__))
     except BaseException as error:  # Python waits at exit for every thread, such as one stuck in `asyncio.to_thread`
         if getattr(error, "code", 1) and sum(not thread.daemon for thread in threading.enumerate()) > 1:
             exit_after(5, "warning: a thread is still running, and is not waited for")

@@ -19,7 +19,7 @@ from fastpath.paths import Paths, WithPaths, blocks
 from fastpath.positions import max_positions, stated_positions
 from plumbing.chat import templates, tokenizers
 from plumbing.console import UserError, say, say_once, warn
-from plumbing.flags import Count, Fixed, MayChange, Needs, Place, Positive
+from plumbing.flags import Count, Fixed, Inherited, MayChange, Needs, Place, Positive
 from plumbing.models import adapters, families, host_memory, overlays, quantize, token_rows
 from plumbing.models.adapters import import_peft
 from plumbing.models.overlays import as_list
@@ -51,8 +51,8 @@ class ModelArgs:
     """Hold the frozen linear layers of every model in this many bits. Training then needs --lora-rank."""
     train_template_tokens: Fixed[bool] = True
     """Where the embeddings are frozen, still train the rows of a template's tokens that the model does not know."""
-    all_template_tokens: Fixed[bool] = True
-    """Add every control token of a --chat-template to the tokenizer, and not only those of a plain chat."""
+    all_template_tokens: Inherited[bool] = True
+    """This is no flag. A --chat-template of a release up to 08c9a8b added only the control tokens of a plain chat."""
 
     @property
     def dtype(self) -> torch.dtype:

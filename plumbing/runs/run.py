@@ -25,7 +25,7 @@ import common
 from plumbing import data, disk, flags, launch, trackers
 from plumbing.console import UserError, say
 from plumbing.data.order import Order
-from plumbing.flags import MayChange, NonNegative, PerRank, Positive
+from plumbing.flags import MayChange, NonNegative, PerRank, Positive, Rule
 from plumbing.launch import ending, user_code
 from plumbing.models import headroom
 from plumbing.runs import keep_best, provenance, start_from
@@ -76,7 +76,7 @@ def _stored_settings(out: Path, source: Path | None) -> dict[str, Any]:
 
 
 def _refuse_fleeting_models(settings: Settings) -> None:
-    for spec in (spec for flag in settings.marked("place") for spec in records.listed(settings[flag])):
+    for spec in (x for flag in settings.flags_with(Rule.PLACE) for x in records.listed(settings[flag])):
         if (found := model_names.checkpoint(model_names.split_label(spec)[0])) and not (found.run / "model").exists():
             raise UserError(
                 f"a run needs its models to the end, and {found.run} has not finished, so it may yet remove {spec}. "
@@ -146,8 +146,7 @@ class Run(contextlib.ExitStack):
         """As soon as every flag has its value: refuse what the flags alone show to be wrong. Nothing is written."""
         is_dry = self._flags.inputs.dry_run
         self._settings = Settings(self._script, self._flags, reads=not is_dry)
-        if self.is_new:  # one that has begun with an idle flag goes on
-            flags.refuse_idle(self._flags)
+        flags.refuse_idle(self._flags)
         if not is_dry:
             launch.on_rank_zero(trackers.check, self._args.track)
             out_folder.check(self.out, self._settings)

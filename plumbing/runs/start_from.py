@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.console import UserError, say, warn, warn_once
+from plumbing.flags import Rule
 from plumbing.storage import checkpoints, model_names, records
 from plumbing.storage.model_names import Checkpoint
 from plumbing.storage.settings import Settings
@@ -40,7 +41,7 @@ def find(name: Path, out: Path, settings: Settings) -> Checkpoint:
     """`settings` are the new run's, as far as they are known. Nothing is written."""
     source = _intact(name, out)
     changes, split = settings.changes_from(source.settings), _split(source.settings)
-    if fixed := [setting for setting in ("script", *settings.marked("fixed")) if setting in changes]:
+    if fixed := [setting for setting in ("script", *settings.flags_with(Rule.FIXED)) if setting in changes]:
         fix = "use its script" if "script" in fixed else f"add {settings.flags_of(source.settings, fixed)}"
         raise UserError(f"{source.run} is another kind of run ({'; '.join(changes[name] for name in fixed)}): {fix}")
     if _draws_held_out(settings) and _split(settings) != split:

@@ -1,4 +1,4 @@
-"""A run's settings, which are its flags and the ids of what they name."""
+"""A run's settings, which are its flags and the ids of the models and files that they name."""
 
 import json
 import shlex
@@ -9,58 +9,73 @@ from typing import Any
 
 from plumbing import flags, launch
 from plumbing.console import UserError
-from plumbing.storage import identity, model_names, older_runs
-from plumbing.storage.records import ID, differences, listed
+from plumbing.flags import Rule
+from plumbing.launch import old_defaults
+from plumbing.storage import identity, model_names, older_runs, records
+from plumbing.storage.records import ID
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-class Settings(dict[str, Any]):
-    """As args.json holds them. Every rank must make them, since that reads what the flags name."""
+def _code_files(value: object) -> list[Path]:
+    """Return the Python files that a flag's value names."""
+    names = [model_names.split_label(spec)[0] for spec in records.listed(value)]
+    return [Path(name).resolve() for name in names if name.endswith(".py")]
 
-    def __init__(self, script: str, args: Any, reads: bool = True) -> None:
+
+class Settings(dict[str, Any]):
+    """These are the settings as args.json holds them. Every rank must make them, since the ranks share the hashing."""
+
+    def __init__(self, script: str, args: object, reads: bool = True) -> None:
+        """With `reads` off, as in a dry run, no model or file is read, and the settings have no ids."""
         self._flags = list(flags.declared(type(args)))
         super().__init__({flag.name: _as_json(flag.value(args)) for flag in self._flags}, script=script)
-        self.defaults = {flag.name: _as_json(flag.default) for flag in self._flags if flag.default is not MISSING}
-        self.may_change = set(self.marked("may change"))
-        self.update(identity.of_flags(self, self.marked("place")) if reads else {})
+        with_default = [flag for flag in self._flags if flag.default is not MISSING and flag.default is not flags.AUTO]
+        self.defaults = {flag.name: _as_json(flag.default) for flag in with_default}
+        self.may_change = set(self.flags_with(Rule.MAY_CHANGE))
+        self._without_effect = set(flags.without_effect(args))
+        if reads:
+            self.update(identity.of_flags(self, self.flags_with(Rule.PLACE)))
 
-    def marked(self, mark: str) -> list[str]:
-        return [flag.name for flag in self._flags if mark in flag.marks]
+    def flags_with(self, rule: Rule) -> list[str]:
+        return [flag.name for flag in self._flags if rule in flag.marks]
 
     def note(self, more: Mapping[str, Any]) -> None:
-        """Settings that are stored, and may change."""
+        """Add settings that are stored, and that may change when the run resumes."""
         self.update(more)
         self.may_change |= more.keys()
 
     def _completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """A flag that is newer than the stored run counts as what that run did."""
-        return older_runs.with_ids(self.defaults | older_runs.with_flags(stored), self)
+        """Give each flag that is newer than the stored run the value that matches what that run did."""
+        return older_runs.with_ids(self.defaults | old_defaults.of_settings(stored) | dict(stored), self)
 
     def changes_from(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """A file of code may be edited, so it is known by its place."""
+        """Describe each setting that differs from a stored run's, unless it may change or has no effect on this run."""
         if not stored:
             return {}
         stored = self._completed(stored)
-        moved = [name for name in self.marked("place") if _code(stored.get(name)) != _code(self[name])]
-        return differences(stored | {ID + name: "another" for name in moved}, self, self.may_change)
+        for name in self.flags_with(Rule.PLACE):
+            # A file of code may be edited, so it is known by its path and not by its content.
+            if _code_files(stored.get(name)) != _code_files(self[name]):
+                stored[ID + name] = records.OTHER_ID
+        return records.differences(stored, self, ignored=self.may_change | self._without_effect)
 
     def flags_of(self, stored: Mapping[str, Any], names: Collection[str]) -> str | None:
-        """For a command line: these flags as the stored run had them. None if that would not undo the changes."""
+        """Write these flags for a command line, as the stored run had them. Return None if that would not be enough."""
         stored = self._completed(stored)
-        if all(name.isidentifier() and stored[name] != self[name] for name in names):
-            return shlex.join(word for name in names for word in flags.spelt(name, stored[name]))
-        return None
+        words = []
+        for name in names:
+            is_flag = name.isidentifier()
+            if not is_flag or stored[name] == self[name]:  # the content has changed, under the same name
+                return None
+            words += flags.as_words(name, stored[name])
+        return shlex.join(words)
 
     def refuse_unless_ranks_agree(self) -> None:
         first, *others = launch.gather(dict(self))
         for rank, other in enumerate(others, 1):
-            if changes := differences(first, other, self.marked("per rank")):
+            if changes := records.differences(first, other, ignored=self.flags_with(Rule.PER_RANK)):
                 listing = "; ".join(changes.values())
                 raise UserError(f"rank {rank} differs from rank 0 ({listing}): give all the same command and files")
-
-
-def _code(value: Any) -> list[Path]:
-    return [Path(name).resolve() for name, _ in map(model_names.split_label, listed(value)) if name.endswith(".py")]

@@ -11,7 +11,7 @@ import dpo
 from plumbing import launch
 from plumbing.console import UserError
 from plumbing.data import sources
-from plumbing.flags import dashed, declared
+from plumbing.flags import Rule, dashed, declared
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_help_opens_with_the_flags_of_a_first_run_and_describes_every_flag(scrip
         module.cli()
     first, _, rest = capsys.readouterr().out.partition("first run options")[2].partition(" options")
     first, rest = (re.findall(r"^[^\w\n]{1,2}(--[a-z][a-z-]*)", text, re.MULTILINE) for text in (first, rest))
-    every = list(declared(module.Args))
+    every = [flag for flag in declared(module.Args) if Rule.INHERITED not in flag.marks]
     assert first[:2] == ["--model", "--data"] and len(first) <= 12 and all(flag.help for flag in every)
     assert {*first, *rest} == {dashed(flag.name) for flag in every}
 

@@ -1,9 +1,9 @@
 """What a release stored still opens, and the same flags still give its numbers. tests/stored/record.py made both."""
 
+import hashlib
 import importlib
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import ROOT, assert_same_line, metrics, read_rows, weights
 
-from plumbing import export, launch, plot
+from plumbing import disk, export, launch, models, plot
 from plumbing.console import UserError
 
 STORED = ROOT / "tests/stored"
@@ -46,15 +46,6 @@ def run(script, *words):
     module.main(launch.parse(module.Args, list(map(str, words))))
 
 
-def as_advised(command, out):
-    """The command, with the flags that its refusal asks for."""
-    before = (out / "args.json").read_text()
-    with pytest.raises(UserError, match="holds another run") as refusal:
-        run(*command, "--out", out)
-    assert (out / "args.json").read_text() == before
-    return [*command, *shlex.split(re.search("to resume it, add (.*), or choose", str(refusal.value))[1])]
-
-
 def assert_as_released(out, released):
     """Later versions may add metrics and fields, and must keep those that there were."""
     for ours, theirs in zip(metrics(out), metrics(released), strict=True):
@@ -78,9 +69,49 @@ def test_the_same_flags_give_the_same_numbers(name):
 def test_a_stored_run_resumes_to_the_same_result(commit, name, capsys):
     out, command = stored(commit, name)
     whole = unfinished(out)
-    run(*as_advised(command, out), "--out", out)
+    run(*command, "--out", out)
     assert "resuming after step 2" in capsys.readouterr().out
     assert_as_released(out, whole)
+
+
+@pytest.mark.parametrize("name", ["sft", "grpo"])
+def test_a_stored_run_and_its_branch_resume_by_the_same_command_a_second_time(name, capsys):
+    out, command = stored("08c9a8b", name)
+    whole = unfinished(out)
+    for folder, more in ((out, []), (Path("branch"), ["--start-from", whole / "checkpoints/step-2"])):
+        for _ in range(2):
+            run(*command, *more, "--out", folder)
+            torch.testing.assert_close(weights(folder), weights(whole), rtol=0, atol=2e-4)
+            shutil.rmtree(folder / "model")
+    said = capsys.readouterr().out
+    assert said.count("resuming after step 3") == 2 and said.count("keeps its defaults: --max-length 1024") == 4
+
+
+def test_a_stored_run_keeps_the_tokens_that_its_template_gave_it():
+    """The stored run's template gains a token for calls, which its release would not have added."""
+    out, command = stored("08c9a8b", "sft")
+    whole = unfinished(out)
+    template = Path("chatml.jinja")
+    template.write_text(
+        template.read_text().replace("{{ m.content }}", "{{ m.content }}{{ '<|call|>' if m.tool_calls }}")
+    )
+    settings = json.loads((out / "args.json").read_text())
+    settings["settings"]["hash of the chat template's file"] = hashlib.sha256(template.read_bytes()).hexdigest()[:12]
+    (out / "args.json").write_text(json.dumps(settings))
+    run(*command, "--out", out)
+    assert_as_released(out, whole)
+    run(*command, "--max-steps", 0, "--out", "new")
+    for model, has_it in ((out / "model", False), (out / "checkpoints/step-3", False), ("new/model", True)):
+        assert ("<|call|>" in models.stored_tokenizer(str(model)).get_vocab()) == has_it
+
+
+def test_a_stored_folder_with_no_work_in_it_starts_anew_with_todays_defaults():
+    out, command = stored("08c9a8b", "grpo")
+    for path in set(out.iterdir()) - {out / "args.json"}:
+        disk.remove(path)
+    run(*command, "--max-steps", 0, "--max-new-tokens", 2, "--out", out)
+    settings = json.loads((out / "args.json").read_text())["settings"]
+    assert settings["temperature"] == 1 and "old defaults" not in settings
 
 
 @each_run
@@ -89,7 +120,7 @@ def test_a_stored_checkpoint_is_a_model_and_a_start_for_a_branch(commit, name):
     export.save_checkpoint(out / "checkpoints/step-2", Path("exported/model"))
     assert Path("exported/model/config.json").exists()
     torch.testing.assert_close(weights(Path("exported")), weights(out), rtol=0, atol=1e-2)  # a step apart
-    run(*as_advised(command, out), "--start-from", out, "--out", "branch")
+    run(*command, "--start-from", out, "--out", "branch")
     torch.testing.assert_close(weights(Path("branch")), weights(out), rtol=0, atol=2e-4)
 
 
@@ -104,7 +135,6 @@ def test_stored_runs_are_plotted(commit):
 def test_a_run_whose_rows_now_give_other_tokens_goes_on_as_a_branch():
     out, command = stored("992f7d2", "traces")
     unfinished(out)
-    command = as_advised(command, out)
     with pytest.raises(UserError, match="training data was .*--start-from runs/traces"):
         run(*command, "--out", out)
     run(*command, "--start-from", out, "--out", "branch")
@@ -118,6 +148,8 @@ def test_a_run_whose_rows_now_give_other_tokens_goes_on_as_a_branch():
         ("ppo", "--stop .", r"stop was \[\], now"),
         ("grpo", "--loss-average response", "loss_average was token, now response"),
         ("dpo", "--quantize 8bit", "quantize was None, now 8bit"),
+        ("grpo", "--importance-cap 2", r"importance_cap was None, now 2.0\): to resume it, add --importance-cap None,"),
+        ("sft", "--balance-experts", "balance_experts was False, now True"),
     ],
 )
 def test_a_flag_that_a_stored_run_lacks_counts_as_what_that_run_did(name, change, message):
@@ -130,7 +162,7 @@ def test_a_flag_that_a_stored_run_lacks_counts_as_what_that_run_did(name, change
 @pytest.mark.parametrize(("failed", "stage"), [("tool", "samples"), ("score", "scores")])
 def test_a_stored_comparison_resumes_to_the_same_result(failed, stage, capsys):
     out, command = stored("992f7d2", f"sample-{failed}")
-    run(*as_advised(command, out), "--out", out)
+    run(*command, "--out", out)
     assert re.search(f"resuming: {stage} of .* with 4 of 7 prompts done", capsys.readouterr().out)
     whole = Path("runs/sample")
     for ours, theirs in zip(read_rows(out / "samples.jsonl"), read_rows(whole / "samples.jsonl"), strict=True):
@@ -144,5 +176,5 @@ def test_a_stored_comparison_resumes_to_the_same_result(failed, stage, capsys):
 def test_a_finished_comparison_shows_its_table_again(commit, capsys):
     out, command = stored(commit, "sample")
     with pytest.raises(SystemExit, match="0"):
-        run(*as_advised(command, out), "--out", out)
+        run(*command, "--out", out)
     assert re.search("win_rate.*already finished", capsys.readouterr().out, re.DOTALL)

@@ -21,22 +21,26 @@ from plumbing.storage import checkpoints, out_folder
 
 
 @pytest.mark.parametrize(
-    ("script", "changes"),
+    ("script", "changes", "idle"),
     [
-        ("ppo", dict(kl_coef=0)),
-        ("ppo", dict(kl_target=None)),
-        ("dpo", dict(simpo_gamma=1)),
-        ("sft", dict(lora_alpha=4)),
+        ("ppo", dict(kl_coef=0), ["kl_target", "kl_horizon"]),
+        ("ppo", dict(kl_target=None), ["kl_horizon"]),
+        ("dpo", dict(simpo_gamma=1), ["simpo_gamma"]),
+        ("sft", dict(lora_alpha=4), ["lora_alpha"]),
     ],
 )
-def test_a_flag_that_would_do_nothing_is_refused_but_a_stored_run_goes_on(script, changes, flags, tmp_path):
+def test_a_flag_that_would_do_nothing_is_refused_and_a_stored_run_goes_on_without_it(
+    script, changes, idle, flags, tmp_path
+):
     given = flags(script, tmp_path, max_steps=2, **changes)
     with pytest.raises(UserError, match="does nothing"):
         run(script, **given)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("plumbing.flags.refuse_idle", lambda *_: None)
         run_until(1, script, given)
-    assert len(metrics(run(script, **given))) == 3
+    with pytest.raises(UserError, match="does nothing"):
+        run(script, **given)
+    assert len(metrics(run(script, **given | dict.fromkeys(idle)))) == 3
 
 
 @pytest.mark.parametrize("place", [(checkpoints, "save"), (checkpoints, "prune"), (keep_best, "mark"), "reward"])

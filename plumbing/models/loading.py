@@ -24,7 +24,7 @@ from plumbing.models import adapters, families, host_memory, overlays, quantize,
 from plumbing.models.adapters import import_peft
 from plumbing.models.overlays import as_list
 from plumbing.storage import model_names
-from plumbing.storage.model_names import commit, repository, tokenizer_source
+from plumbing.storage.model_names import commit, location, tokenizer_source
 
 _ENDLESS = 2**20  # tokens, for a model that states no positions
 
@@ -144,7 +144,7 @@ def stored_tokenizer(name: str, trust_remote_code: bool = False, load: Callable[
     """As it was saved, which may be with no template. A checkpoint's is as its run would save it."""
     if not (found := model_names.checkpoint(name)):
         source = tokenizer_source(name)
-        return load(repository(source), trust_remote_code, commit(source))
+        return load(location(source), trust_remote_code, commit(source))
     tokenizer = stored_tokenizer(found.start, trust_remote_code, tokenizers.load)
     _set_template(tokenizer, found.chat_template, trust_remote_code, found.settings.get("all_template_tokens", False))
     return tokenizer

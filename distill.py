@@ -24,7 +24,7 @@ import common
 from plumbing import data, flags, launch, models, runs
 from plumbing.flags import AUTO, Fraction, Needs, NonNegative, Place, Positive, Size
 from plumbing.loader import Loader
-from plumbing.rollouts import Rollout, RolloutArgs, Sampler
+from plumbing.rollouts import Rollout, RolloutArgs, Sampler, end_tokens
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,41 @@ def teachers_of(args: Args, prompts: data.Dataset, rows: np.ndarray) -> np.ndarr
     return np.array([numbers[name] for name in named], int)
 
 
-def token_kl(args: Args, student: common.Output, teacher: common.Output) -> Tensor:
-    """[targets] Both estimators have the same mean, and so do their gradients."""
-    if student.distribution and teacher.distribution:
-        return common.kl_full(student.distribution, teacher.distribution)
-    ratios = (student.logprobs - student.logprobs.detach()).exp()  # 1, with the log-prob's gradient
-    return ratios * common.kl_k1(student.logprobs, teacher.logprobs).detach()
+def score_failures(args: Args, rollout: Rollout) -> Rollout:
+    """In the metric `score`, an episode with no score counts as it does in grpo.py."""
+    failure_score = args.rollout.failure_score
+    if failure_score is None:
+        failure_score = min([0.0, *rollout.given_scores])
+    return rollout.with_failure_score(failure_score)
+
+
+def event_logprobs(output: common.Output, labels: Tensor, end_ids: Tensor) -> Tensor:
+    """[targets] Each sampled token's log-prob. For a token that ends the answer, it is that of ending by any token."""
+    assert output.distribution
+    ends = torch.isin(labels, end_ids).nonzero()[:, 0]
+    ending = output.distribution.at(ends).measure(lambda log_p: log_p[:, end_ids].logsumexp(1))
+    return output.logprobs.index_put((ends,), ending)
+
+
+def token_kl(args: Args, student: common.Output, teacher: common.Output, labels: Tensor, end_ids: Tensor) -> Tensor:
+    """[targets] Both estimators have the same mean, and so do their gradients.
+
+    To end is one event, whichever of `end_ids` says so. Otherwise a student would learn that its own end token is
+    wrong long before it learnt its teacher's, and would stop ending its answers.
+    """
+
+    def full_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+        going_on = (log_p.exp() * (log_p - log_q)).index_fill(1, end_ids, 0).sum(1)
+        log_p_end = log_p[:, end_ids].logsumexp(1)
+        log_q_end = log_q[:, end_ids].logsumexp(1)
+        return going_on + log_p_end.exp() * (log_p_end - log_q_end)
+
+    assert student.distribution and teacher.distribution
+    if args.kl_estimator == "full":
+        return student.distribution.measure(full_kl, teacher.distribution)
+    logprobs = event_logprobs(student, labels, end_ids)
+    ratios = (logprobs - logprobs.detach()).exp()  # 1, with the log-prob's gradient
+    return ratios * common.kl_k1(logprobs, event_logprobs(teacher, labels, end_ids)).detach()
 
 
 def measure(
@@ -96,14 +125,15 @@ def measure(
     `hinted` is the rollout as the teachers read it. `whose`, [episodes], has each one's teacher, or -1 for none.
     """
     count = (rollout.num_tokens * common.to_device(whose >= 0, rollout.device)).sum().clamp(min=1)
-    per_token, whole = rollout.sampler_logprobs.new_zeros(2, len(rollout.episode)), args.kl_estimator == "full"
+    per_token = rollout.sampler_logprobs.new_zeros(2, len(rollout.episode))
+    end_ids = common.to_device(np.array(policy.lm.generation_config.eos_token_id), rollout.device)
     for number in np.unique(whose[whose >= 0]).tolist():
         teacher = teachers[number]
         for batch in hinted.micro_batches([policy, teacher], whose == number):  # this rank's share
-            output = policy(batch if hinted is rollout else rollout.batch_like(batch), whole=whole)
+            output = policy(batch if hinted is rollout else rollout.batch_like(batch), whole=True)
             with torch.no_grad():
-                marks = teacher(within_vocabulary(batch, teacher), whole=whole)
-            kl = token_kl(args, output, marks)
+                marks = teacher(within_vocabulary(batch, teacher), whole=True)
+            kl = token_kl(args, output, marks, batch.labels, end_ids)
             if torch.is_grad_enabled():
                 (kl.sum() / count).backward()
             gap = (output.logprobs - rollout.sampler_logprobs[batch.tokens]).abs()
@@ -136,9 +166,9 @@ def assess(
 @torch.no_grad()
 def evaluate(args: Args, run: runs.Run, sampler: Sampler, policy: Any, teachers: Any, held_out: data.Dataset) -> None:
     for rows in run.held_out_batches(args.batch_size):
-        rollout = sampler.sample_held_out(policy, held_out, rows)
+        rollout = score_failures(args, sampler.sample_held_out(policy, held_out, rows))
         kl, parts = assess(args, sampler, policy, teachers, rollout, held_out, rows)
-        for metrics, episodes in [(rollout.metrics, rollout.num_scored), *parts]:
+        for metrics, episodes in [(rollout.metrics, rollout.num_episodes), *parts]:
             run.log_evaluation(metrics, weight=episodes)
         run.log_samples(rollout.lines, kl=rollout.sum_by_episode(kl))
 
@@ -166,6 +196,7 @@ def main(args: Args) -> None:
         policy = shard(loader, loader.policy())
         teachers = [shard(loader, loader.frozen(name)) for name in args.teacher]
         teachers = teachers or [loader.without_adapters() or shard(loader, loader.frozen())]  # with LoRA, a view
+        end_tokens.share(loader, policy, args.teacher)
         for model in sampler.load_rewards():
             shard(loader, model)
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
@@ -177,7 +208,7 @@ def main(args: Args) -> None:
             evaluate(args, run, sampler, policy, teachers, held_out)
         for step in run.steps():  # between steps it writes the metrics, saves, and obeys signals
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
-            rollout = sampler.sample(policy, train, order.rows(step))
+            rollout = score_failures(args, sampler.sample(policy, train, order.rows(step)))
             with run.timed("update"):
                 kl, parts = assess(args, sampler, policy, teachers, rollout, train, order.rows(step))  # backward
                 metrics = runs.weighted_means(parts)

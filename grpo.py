@@ -13,7 +13,7 @@ over each episode, with gradients, call `rollout.sum_by_episode(values, batch)`.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -46,6 +46,7 @@ class Args:
 
     missing_eos_penalty: NonNegative[float] = AUTO  # For not ending. auto is 1 if a reward is a model, and else 0.
     overlong_buffer: Count = 0  # DAPO: a penalty that grows from 0 to 1 over the last this many of --max-new-tokens.
+    skip_zero_advantage: bool = False  # Save time: groups with no advantage give no loss, and so no KL term either.
     leave_one_out: bool = False  # RLOO: the baseline is the mean of the group's other scores.
     group_deviation: Literal["auto", "on", "off"] = "auto"  # Divide by it? auto is on, unless --leave-one-out.
 
@@ -94,6 +95,17 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     return args.lr * factors[args.schedule]
 
 
+def score_failures(args: Args, rollout: Rollout) -> Rollout:
+    """An episode with no score counts as the lower of 0 and the lowest score in its rollout, or as --failure-score.
+
+    If it were left out, the policy would learn to get no score wherever it would get a bad one.
+    """
+    failure_score = args.rollout.failure_score
+    if failure_score is None:
+        failure_score = min([0.0, *rollout.given_scores])
+    return rollout.with_failure_score(failure_score)
+
+
 def equal_groups(rollout: Rollout) -> np.ndarray:
     """[groups] True where the reward, before any penalty, cannot tell a group's episodes apart."""
     return np.array([max(scores, default=0) - min(scores, default=0) <= 1e-5 for scores in rollout.scores_by_group])
@@ -101,10 +113,10 @@ def equal_groups(rollout: Rollout) -> np.ndarray:
 
 def collect(args: Args, sampler: Sampler, policy: common.Policy, train: data.Dataset, rows: np.ndarray) -> Rollout:
     """A scored group for each row. With --resample, groups of equal scores give way to those of other prompts."""
-    rollout = first = sampler.sample(policy, train, rows, args.group_size)
+    rollout = first = score_failures(args, sampler.sample(policy, train, rows, args.group_size))
     for _ in range(args.resample):
         if equal_groups(rollout).any():
-            others = sampler.sample_more(policy, train, like=first)
+            others = score_failures(args, sampler.sample_more(policy, train, like=first))
             rollout = rollout.replace_groups(equal_groups(rollout), others, wanted=~equal_groups(others))
     rollout.metrics |= {"equal_groups": equal_groups(first).mean(), "equal_groups_left": equal_groups(rollout).mean()}
     return rollout
@@ -131,7 +143,7 @@ def shape_scores(args: Args, rollout: Rollout, kl: Tensor | None) -> Tensor:
 
 
 def group_advantages(args: Args, scores: Tensor) -> Tensor:
-    """[groups, group_size]. An episode that no reward scored has a score of NaN, and an advantage of 0."""
+    """[groups, group_size]. An episode that failed before it sampled has a score of NaN, and is left out."""
     scored, scores = ~scores.isnan(), common.exact_ties(scores)  # or the division below would magnify rounding
     centred = (scores - scores.nanmean(1, keepdim=True)).where(scored, 0)
     count = scored.sum(1, keepdim=True)
@@ -145,7 +157,9 @@ def group_advantages(args: Args, scores: Tensor) -> Tensor:
 def loss_weights(args: Args, rollout: Rollout, minibatch: np.ndarray) -> Tensor:
     """[tokens] What each weighs in the loss. `minibatch`, [episodes], is true at its own."""
     members = common.to_device(minibatch, rollout.device)
-    tokens = rollout.num_tokens * (members & rollout.finished if args.mask_overlong else members)  # [episodes]
+    tokens = rollout.num_tokens * members  # [episodes]
+    if args.mask_overlong:  # A failed episode is unfinished too, but must not escape its loss.
+        tokens = tokens * (rollout.finished | rollout.failed)
     counts = tokens > 0
     if args.loss_average == "token":  # DAPO: all tokens weigh the same
         return (counts / tokens.sum().clamp(min=1))[rollout.episode]
@@ -185,27 +199,19 @@ def token_losses(
     elif args.kl_estimator == "k3" and reference:
         kl_loss = common.kl_k3(output.logprobs, seen.reference_logprobs[batch.tokens])
         kl_loss = kl_loss * ratios if args.kl_bias_correction else kl_loss
+    # A fork adds its term here. Under --skip-zero-advantage, groups with no advantage never get this far.
     losses = {"loss": policy_loss + args.kl_coef * kl_loss, "policy_loss": policy_loss, "kl_loss": kl_loss}
     approx_kl = common.kl_k3(old_logprobs, output.logprobs)
     return losses | {"approx_kl": approx_kl, "clip_fraction": clipped != ratios, "sampler_gap": gap.abs()}
 
 
-@torch.no_grad()
-def episodes_with_a_loss(args: Args, policy: common.Policy, reference: Any, seen: Experience) -> np.ndarray:
-    """[episodes] This only saves time: one with no advantage needs no pass, unless the loss has another term.
-
-    A fork may have added such a term. So one idle episode of each score is tried, and if any has a loss, all run.
-    """
-    rollout, every = seen.rollout, np.ones(seen.rollout.num_episodes, bool)
-    if args.kl_kind in ("k3", "full"):
-        return every
-    idle = (rollout.sum_by_episode(seen.advantages.abs()) == 0).cpu().numpy()
-    tried, total = rollout.one_for_each_score(idle), torch.zeros((), device=rollout.device)
-    moved = replace(seen, old_logprobs=rollout.sampler_logprobs + 0.1)  # a term may vanish at a ratio of 1
-    for batch in rollout.micro_batches([policy, reference], tried) if tried.any() else ():
-        total += token_losses(args, policy, reference, moved, batch)["loss"].abs().sum()
-    dist.all_reduce(total)
-    return every if total else ~idle
+def episodes_with_a_loss(args: Args, seen: Experience) -> np.ndarray:
+    """[episodes] True at those to run through the model. Any others still count in the loss's denominator."""
+    rollout = seen.rollout
+    if not args.skip_zero_advantage:
+        return np.ones(rollout.num_episodes, bool)
+    has_advantage = rollout.sum_by_episode(seen.advantages.abs()).view(rollout.num_groups, -1).any(1)  # [groups]
+    return has_advantage.cpu().numpy().repeat(rollout.group_size)
 
 
 def accumulate_gradients(
@@ -251,7 +257,7 @@ def train_step(
     sampler.show(rollout, reward=scores[rollout.episode], advantage=seen.advantages, kl=kl)
 
     with run.timed("update"):
-        has_loss = episodes_with_a_loss(args, policy, reference, seen)
+        has_loss = episodes_with_a_loss(args, seen)
         for minibatch in minibatches:
             metrics = accumulate_gradients(args, policy, reference, seen, minibatch, has_loss)
             sampler.check_gap(rollout, metrics["sampler_gap"])  # it stops the run if that is far more than rounding
@@ -267,12 +273,13 @@ def train_step(
 
 def evaluate(args: Args, run: runs.Run, sampler: Sampler, policy: Any, reference: Any, held_out: data.Dataset) -> None:
     for rows in run.held_out_batches(args.batch_size):
-        rollout, columns = sampler.sample_held_out(policy, held_out, rows), {}
+        rollout = score_failures(args, sampler.sample_held_out(policy, held_out, rows))
+        columns = {}
         if reference:
             columns["kl"] = rollout.sum_by_episode(logprobs_under(policy, rollout) - logprobs_under(reference, rollout))
             rollout.metrics["kl"] = rollout.mean(columns["kl"])
         loss = args.kl_coef * rollout.metrics.get("kl", 0) - rollout.metrics["score"]  # PPO's objective, negated
-        run.log_evaluation(rollout.metrics | {"loss": loss}, weight=rollout.num_scored)
+        run.log_evaluation(rollout.metrics | {"loss": loss}, weight=rollout.num_episodes)
         run.log_samples(rollout.lines, **columns)
 
 

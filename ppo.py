@@ -109,6 +109,27 @@ def learning_rate(args: Args, step: int, steps: int) -> float:
     return args.lr * factors[args.schedule]
 
 
+def score_failures(args: Args, rollout: Rollout) -> Rollout:
+    """An episode with no score counts as the lower of 0 and the lowest score in its rollout, or as --failure-score.
+
+    If it were left out, the policy would learn to get no score wherever it would get a bad one.
+    """
+    failure_score = args.rollout.failure_score
+    if failure_score is None:
+        failure_score = min([0.0, *rollout.given_scores])
+    return rollout.with_failure_score(failure_score)
+
+
+def abstention_penalties(rollout: Rollout) -> Tensor:
+    """[episodes] Where one of several rewards gave None, its term is the lower of 0 and its lowest in the rollout.
+
+    With no group to compare, nothing shows whether the prompt or the answer made it abstain. The answer must not gain.
+    """
+    terms = rollout.reward_terms  # [episodes, rewards]
+    lowest = terms.nan_to_num().amin(0).clamp(max=0)
+    return (terms.isnan() * -lowest).sum(1)
+
+
 def standardise(scores: Tensor, moments: Tensor) -> Tensor:
     """By the mean and deviation of all scores so far. `moments`, their count, sum and sum of squares, is updated."""
     moments += torch.stack([~scores.isnan(), scores.double(), scores.double().square()]).nansum(1)
@@ -119,7 +140,7 @@ def standardise(scores: Tensor, moments: Tensor) -> Tensor:
 
 
 def shape_scores(args: Args, scores: Tensor, finished: Tensor, moments: Tensor) -> Tensor:
-    """[episodes] Scale, clip and penalise. An episode that no reward scored has NaN, and no tokens."""
+    """[episodes] Scale, clip and penalise. An episode that failed before it sampled has NaN, and no tokens."""
     if args.scale_scores:
         scores = standardise(scores, moments)
     if args.score_clip is not None:
@@ -238,7 +259,8 @@ def experience(
     sampler_gap = gap.abs().mean()
     sampler.check_gap(rollout, sampler_gap)
 
-    scores = shape_scores(args, rollout.scores - sampler.score_mean, rollout.finished, moments)
+    scores = rollout.scores - sampler.score_mean - abstention_penalties(rollout)
+    scores = shape_scores(args, scores, rollout.finished, moments)
     rewards = token_rewards(rollout, scores, kl_coef * kl * (args.kl_estimator == "k1"))
     advantages = rollout.unpad(gae(rollout.pad(rewards), rollout.pad(values), args.gamma, args.gae_lambda))
     returns, advantages = advantages + values, common.whiten(advantages)
@@ -254,11 +276,11 @@ def experience(
 
 def evaluate(args: Args, run: runs.Run, sampler: Sampler, nets: Models, held_out: data.Dataset) -> None:
     for rows in run.held_out_batches(args.batch_size):
-        rollout = sampler.sample_held_out(nets.policy, held_out, rows)
+        rollout = score_failures(args, sampler.sample_held_out(nets.policy, held_out, rows))
         logprobs, reference_logprobs, _ = score_tokens(nets, rollout)
         kl = rollout.sum_by_episode(common.kl_k1(logprobs, reference_logprobs))
         loss = args.kl_coef * rollout.mean(kl) - rollout.metrics["score"]  # the objective, negated
-        run.log_evaluation(rollout.metrics | {"kl": rollout.mean(kl), "loss": loss}, weight=rollout.num_scored)
+        run.log_evaluation(rollout.metrics | {"kl": rollout.mean(kl), "loss": loss}, weight=rollout.num_episodes)
         run.log_samples(rollout.lines, kl=kl)
 
 
@@ -305,7 +327,7 @@ def main(args: Args) -> None:
             evaluate(args, run, sampler, nets, held_out)
         for step in run.steps():  # between steps it writes the metrics, saves, and obeys signals
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
-            rollout = sampler.sample(policy, train, order.rows(step))
+            rollout = score_failures(args, sampler.sample(policy, train, order.rows(step)))
             seen = experience(args, run, sampler, nets, rollout, kl_coef, moments)
             with run.timed("update"):
                 update(args, run, nets, optimizer, seen, kl_coef)

@@ -12,7 +12,7 @@ The models sample in turn, from the same random numbers. Then the reference read
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -92,13 +92,18 @@ def best_of_n_kl(scores: np.ndarray, kl: np.ndarray, n: int) -> np.ndarray:
 
 
 def win_rate(scores: np.ndarray, first_scores: np.ndarray) -> np.ndarray:
-    """Each of a prompt's samples against each of the first model's. A tie is half, and NaN is no score."""
+    """Each of a prompt's samples against each of the first model's. A tie is half."""
     rates = []
-    for ours, theirs in zip(scores, first_scores):
-        ours, theirs = ours[~np.isnan(ours)], np.sort(theirs[~np.isnan(theirs)])
+    for ours, theirs in zip(scores, np.sort(first_scores)):
         beaten = (theirs.searchsorted(ours, "left") + theirs.searchsorted(ours, "right")) / 2
-        rates.append(beaten.mean() / len(theirs) if len(ours) and len(theirs) else math.nan)
+        rates.append(beaten.mean() / len(theirs))
     return np.array(rates)
+
+
+def default_failure_score(prompts: Sequence[Sequence[dict]]) -> float:
+    """A sample with no score counts as the lower of 0 and the lowest score of any model, so that none gains by it."""
+    given_scores = [sample["score"] for samples in prompts for sample in samples if sample.get("score") is not None]
+    return min([0.0, *given_scores])
 
 
 def _mean(values: np.ndarray) -> float:
@@ -125,36 +130,61 @@ def _sizes(samples: int) -> list[int]:
     return sorted({2**power for power in range(samples.bit_length())} | {samples})
 
 
+def _column(samples: Sequence[Sequence[dict]], name: str, missing: float = math.nan) -> np.ndarray:
+    """[prompts, samples] One field of each sample, with `missing` where a sample has no value for it."""
+    values = np.array([[sample.get(name) for sample in group] for group in samples], float)
+    return np.where(np.isnan(values), missing, values)
+
+
+def _solved(samples: Sequence[Sequence[dict]], solved_by: int | None, solved_at: float | None) -> np.ndarray | None:
+    """[prompts, samples] A sample with no score is not solved. It is None where nothing says what "solved" means."""
+    scores = _column(samples, "score")
+    marks = scores
+    if solved_by or solved_at is None:
+        marks = _column(samples, f"score/{solved_by or 1}")
+    if solved_at is None:
+        is_one_reward = solved_by or "score/2" not in samples[0][0]
+        if not (is_one_reward and np.isin(marks[~np.isnan(marks)], (0, 1)).all()):
+            return None
+        solved_at = 1
+    return (marks >= solved_at - 1e-6) & ~np.isnan(scores)  # weights that sum to 1 may fall short
+
+
 def _by_prompt(
-    samples: Sequence[Sequence[dict]], first: Sequence[Sequence[dict]], solved_by: int | None, solved_at: float | None
+    samples: Sequence[Sequence[dict]],
+    first: Sequence[Sequence[dict]],
+    solved_by: int | None,
+    solved_at: float | None,
+    failure_score: float,
 ) -> dict[str, np.ndarray]:
-    """Each measure: [prompts]. Those of scores leave out samples that have none, and are NaN if too few are left."""
-
-    def column(name: str, groups: Sequence[Sequence[dict]] = samples) -> np.ndarray:
-        return np.array([[None if "failure" in x else x.get(name, 0) for x in group] for group in groups], float)  # NaN
-
-    def of_scored(measure: Callable[..., np.ndarray], size: int, *columns: np.ndarray) -> np.ndarray:
-        rows = [[each[[prompt]][:, kept] for each in columns] for prompt, kept in enumerate(~np.isnan(scores))]
-        return np.array([measure(*row, size)[0] if row[0].size >= size else math.nan for row in rows])
-
-    fields, scores = samples[0][0], column("score")
-    names = [name for name in ("score", "kl", "length", "turns", "tools/calls", "tools/errors") if name in fields]
-    parts = [name for name in fields if name.startswith("score/") and not np.isnan(column(name)).all()]
-    names += parts if len(parts) > 1 else []
-    measures = {name: np.array(list(map(_mean, column(name)))) for name in names}
-    measures["eos_rate"] = np.array(list(map(_mean, column("finished"))))
-    if np.isnan(scores).any():
-        measures["unscored"] = np.isnan(scores).mean(1)
+    """Each measure: [prompts]. All are over every sample, but a reward's own score is over those that it judged."""
+    fields = samples[0][0]
+    scores = _column(samples, "score", failure_score)
+    measures = {}
     if "score" in fields:
-        kl, sizes = column("kl"), _sizes(len(samples[0]))
-        measures["win_rate"] = win_rate(scores, column("score", first))
-        marks = column(f"score/{solved_by or 1}") if solved_by or solved_at is None else scores
-        is_clear = np.isin(marks[~np.isnan(marks)], (0, 1)).all() and (solved_by or parts == ["score/1"])
-        if solved_at is not None or is_clear:
-            solved = marks >= (1 if solved_at is None else solved_at) - 1e-6  # weights that sum to 1 may fall short
-            measures |= {f"pass@{k}": of_scored(pass_at_k, k, solved) for k in sizes}
-        measures |= {f"best_of_{n}_score": of_scored(best_of_n, n, scores, scores) for n in sizes}
-        measures |= {f"best_of_{n}_kl": of_scored(best_of_n_kl, n, scores, kl) for n in sizes}
+        measures["score"] = scores.mean(1)
+    for name in ("kl", "length", "turns", "tools/calls", "tools/errors"):
+        if name in fields:
+            measures[name] = _column(samples, name).mean(1)
+    if "score/2" in fields:
+        for name in fields:
+            if name.startswith("score/"):
+                measures[name] = np.array(list(map(_mean, _column(samples, name))))
+    measures["eos_rate"] = _column(samples, "finished").mean(1)
+    if "turns" in fields:
+        measures["failed"] = np.mean([["failure" in sample for sample in group] for group in samples], axis=1)
+    if "score" not in fields:
+        return measures
+
+    measures["unscored"] = np.isnan(_column(samples, "score")).mean(1)
+    measures["win_rate"] = win_rate(scores, _column(first, "score", failure_score))
+    sizes = _sizes(len(samples[0]))
+    solved = _solved(samples, solved_by, solved_at)
+    if solved is not None:
+        measures |= {f"pass@{k}": pass_at_k(solved, k) for k in sizes}
+    kl = _column(samples, "kl", 0.0)  # With no reference, the KL is from the model itself.
+    measures |= {f"best_of_{n}_score": best_of_n(scores, scores, n) for n in sizes}
+    measures |= {f"best_of_{n}_kl": best_of_n_kl(scores, kl, n) for n in sizes}
     return measures
 
 
@@ -163,11 +193,12 @@ def summarise(
     first: Sequence[Sequence[dict]],
     solved_by: int | None = None,
     solved_at: float | None = None,
+    failure_score: float = 0.0,
 ) -> dict[str, float | None]:
     """One model's means over the prompts, each with its standard error. `first` has the first model's samples."""
-    measures = _by_prompt(samples, first, solved_by, solved_at)
+    measures = _by_prompt(samples, first, solved_by, solved_at, failure_score)
     if samples is not first:  # a difference on each prompt, so that the prompts' own difficulty cancels
-        theirs = _by_prompt(first, first, solved_by, solved_at)
+        theirs = _by_prompt(first, first, solved_by, solved_at, failure_score)
         paired = [name for name in measures if name in theirs and name.startswith(("score", "pass@"))]
         measures |= {f"{name}_gain": measures[name] - theirs[name] for name in paired}
     summary: dict[str, float | None] = {}
@@ -200,8 +231,11 @@ def main(args: Args) -> None:
         comparison.add_kl(response_logprobs)
         comparison.add_scores()
         first = comparison.entrants[0].samples
+        failure_score = args.episode.failure_score
+        if failure_score is None:
+            failure_score = default_failure_score(comparison.pooled_samples())
         summary = {
-            model.weights.model: summarise(model.samples, first, args.solved_by, args.solved_at)
+            model.weights.model: summarise(model.samples, first, args.solved_by, args.solved_at, failure_score)
             for model in comparison.entrants
         }
         comparison.write(summary, _sizes(args.samples), list(map(pick_pair, comparison.pooled_samples())))

@@ -83,7 +83,7 @@ _BUGS = (
     ),
     _Bug("An evicted row keeps its keys", "fastpath/schedule.py", "room = evicted.cached = 0", "room = 0", "engine"),
     _Bug("A turn cut short keeps its keys", "fastpath/decoding.py", "differing[:1]", "differing[:0]", "engine"),
-    _Bug("GRPO skips episodes that have a loss", "grpo.py", "every if total else ~idle", "~idle", "exercises"),
+    _Bug("GRPO skips episodes that have a loss", "grpo.py", "not args.skip_zero_advantage", "False", "exercises"),
     _Bug(
         "On CUDA, a mask stays on the host",
         "grpo.py",

@@ -56,6 +56,7 @@ def _step(
     make_random_model(args.out / shape, False, shape)
     usual = speed_ours.episode_flags(max(lengths), turns)
     usual += f"--kl-coef 0 --missing-eos-penalty 0 --micro-batch-tokens 8192 --group-size {_GROUP}".split()
+    usual.append("--skip-zero-advantage")
     flags = [*usual, "--model", str(args.out / shape), "--reward", f"{__file__}:half_equal", *flags]
     ids = np.random.default_rng(0).integers(2, 1000, (args.prompts, args.prompt_tokens)).tolist()
     rows = [dict(prompt=p, answers=[], targets=[], record={"prompt": "w2", "number": n}) for n, p in enumerate(ids)]

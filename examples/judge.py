@@ -30,7 +30,7 @@ def _read(response: Any) -> float | None:
 
 
 async def mark(prompts: list[Any], completions: list[Any]) -> list[float | None]:
-    """From 0 to 1. None where the judge gives no mark: that episode teaches nothing, and is counted.
+    """From 0 to 1. None where the judge gives no mark: that episode counts as a failure, so no reply gains by it.
 
     The client tries a busy server again, as its Retry-After asks. After that the error stands, and the run saves.
     """

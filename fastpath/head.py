@@ -72,6 +72,10 @@ class Distribution(NamedTuple):  # a tuple, so that FSDP finds the tensor in a m
     hidden: Tensor  # [targets, hidden], or with no head the logits themselves
     head: Head | None
 
+    def at(self, targets: Tensor) -> "Distribution":
+        """Returns the distribution at only these of the targets."""
+        return Distribution(self.hidden[targets], self.head)
+
     def measure(self, function: Callable[..., Tensor], *others: "Distribution") -> Tensor:
         """`function` takes each distribution's log-probs, [chunk, vocabulary], to [chunk]. Returns [targets].
 

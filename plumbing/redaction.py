@@ -1,4 +1,4 @@
-"""Take passwords and keys out of flags, before they go anywhere that others read."""
+"""Take passwords and keys out of flags and of failures' texts, before they go anywhere that others read."""
 
 import os
 import re
@@ -9,6 +9,7 @@ _SECRET_NAME = re.compile(f"(^|[_-])({_SECRET_WORDS})($|[_-])", re.IGNORECASE)
 _SECRETS = [
     (r"(?<=://)[^/\s]*@", ""),  # a URL's user and password
     (r"(://[^\s?]*)\?\S*", r"\1"),  # and its query
+    (r"(?<!\S)(/[^\s?]*)\?[\w%.-]+=\S*", r"\1"),  # also where only the path is shown, as urllib3 does
     (r"(?<![A-Za-z0-9])(?:hf_|sk-|gh[pousr]_|AKIA)[\w-]{16,}", "REMOVED"),
     (r"""(?i)(authorization["']?\s*[=:]\s*["']?)[^"',]+""", r"\1REMOVED"),
     (r"""(?i)((?:key|token|secret|password|bearer)["']?(?:\s*[=:]\s*|(?<=bearer) )["']?)[^\s"',]+""", r"\1REMOVED"),
@@ -16,7 +17,7 @@ _SECRETS = [
 
 
 def redacted(value: Any, name: str = "") -> Any:
-    """A flag's value. All the text of a flag whose `name` speaks of a secret goes."""
+    """A text, or a flag's value. All the text of a flag whose `name` speaks of a secret goes."""
     if isinstance(value, list):
         return [redacted(each, name) for each in value]
     if not isinstance(value, str):

@@ -17,7 +17,7 @@ from plumbing.compare import contestants, report
 from plumbing.compare.contestants import Stage
 from plumbing.console import say
 from plumbing.models import memory, sampling
-from plumbing.rollouts import environments, generating, turns
+from plumbing.rollouts import environments, generating, processes, turns
 from plumbing.rollouts.rollout import joined
 from plumbing.rollouts.uniforms import Uniforms
 from plumbing.storage import model_names, out_folder, records
@@ -54,7 +54,7 @@ class Comparison(contextlib.ExitStack):
         self._judges = judges = environments.with_own_reward(rewards.check(*given), episode)
         self._settings = Settings("sample", args, reads=not args.dry_run)
         if not args.dry_run:
-            self._refuse_false_measures(is_new=stored is None)
+            self._refuse_false_measures()
             out_folder.check(args.out, self._settings)
 
         self._room = sampling.prompt_room(max_length, args.max_new_tokens)
@@ -87,20 +87,21 @@ class Comparison(contextlib.ExitStack):
         self._paths[weights.model] = policy.paths
         return policy
 
-    def _refuse_false_measures(self, is_new: bool) -> None:
+    def _refuse_false_measures(self) -> None:
         args, count = self._args, len(self._judges)
         has_reward = (args.solved_by or int(args.solved_at is not None)) <= count
         flags.require(
             has_reward, f"--solved-by and --solved-at are about a reward: count from 1 among the {count} given"
         )
-        if is_new:  # a folder that has begun so goes on
-            is_kl = not (args.reference and (args.top_k or args.top_p))
-            flags.require(is_kl, "samples under --top-k or --top-p do not measure a KL: leave them out, or --reference")
-            differ = args.temperature or args.samples == 1
-            flags.require(differ, f"--temperature 0 would give one response {args.samples} times: change either flag")
+        is_kl = not (args.reference and (args.top_k or args.top_p))
+        flags.require(is_kl, "samples under --top-k or --top-p do not measure a KL: leave them out, or --reference")
+        differ = args.temperature or args.samples == 1
+        flags.require(differ, f"--temperature 0 would give one response {args.samples} times: change either flag")
 
     def __enter__(self) -> "Comparison":
         self.enter_context(report.claimed(self._args.out, self._settings))
+        if self._args.episode.agent:
+            self.enter_context(processes.children_ended())
         self.callback(self._args.episode.code.close_all)
         return self
 
@@ -120,12 +121,14 @@ class Comparison(contextlib.ExitStack):
                 np.random.default_rng([args.seed, row, place, 1]) for row in rows for place in range(args.samples)
             ]
             uniforms = Uniforms([(stream, 0) for stream in streams], args.max_new_tokens)
+            earlier = list(itertools.chain(*model.samples[: rows[0]]))
+            failed_before = sum("failure" in sample for sample in earlier)
+            so_far = len(earlier) + len(uniforms)
+            method = dataclasses.replace(method, failures_among=so_far, failed_before=failed_before)
             # The rewards come later, when no policy is in memory.
             rollout = generating.generate(policy, model.tokenizer, self._judges, model.prompts, rows, uniforms, method)
             if self._checks_room and model is self.entrants[0] and rows[0] == 0:
                 generating.require_room(rollout.trajectories, args.max_new_tokens)
-            earlier = itertools.chain(*model.samples[: rows[0]])
-            generating.require_few_failures([*earlier, *rollout.lines])
             sequences = [each.sequences for each in rollout.trajectories]
             prompts = [model.prompts[row].prompt for row in rows.repeat(args.samples)]
             lines = [x | y for x, y in zip(rollout.lines, map(contestants.spell_ids, sequences, prompts))]

@@ -62,14 +62,15 @@ class Call:
 def in_a_thread(function: Callable[..., Any]) -> Callable[..., Any]:
     """As an `async` function. Python does not wait for that thread when it exits."""
 
-    def work(future: concurrent.futures.Future, arguments: dict[str, Any]) -> None:
+    def work(future: concurrent.futures.Future, call: Callable[[], Any]) -> None:
         if future.set_running_or_notify_cancel():
-            future.set_result(_outcome(functools.partial(function, **arguments)))
+            future.set_result(_outcome(call))
 
     @functools.wraps(function)
     async def awaited(**arguments: Any) -> Any:
         future: concurrent.futures.Future = concurrent.futures.Future()
-        threading.Thread(target=work, args=(future, arguments), daemon=True).start()
+        call = user_code.on_this_gpu(functools.partial(function, **arguments))
+        threading.Thread(target=work, args=(future, call), daemon=True).start()
         result = _unpacked(await asyncio.wrap_future(future))
         return await result if inspect.isawaitable(result) else result
 
@@ -112,6 +113,7 @@ class Calls:
         self._running = contextvars.ContextVar[Call | None]("call", default=None)  # tasks that it starts inherit this
         self._outside: list[Call | None] = []  # whose plain work is running. None is ours.
         self._looked, self._report_at = time.monotonic(), _FIRST_REPORT
+        self._is_abandoned = False
         self.met_a_coroutine = False
 
     def run(self, main: Awaitable) -> Any:
@@ -128,10 +130,19 @@ class Calls:
     def _until_done(self, task: asyncio.Future) -> None:
         while not task.done():
             self._loop.run_forever()
-            while self._jobs:
+            while self._jobs and not self._is_abandoned:
                 work, call, future = self._jobs.popleft()
-                if not future.done():
-                    future.set_result(_outcome(functools.partial(self._work, work, call)))
+                if future.done():
+                    continue
+                result, error = _outcome(functools.partial(self._work, work, call))
+                future.set_result((result, error))
+                if error:  # The caller hears of it before the next call, which may hang for as long, and can `abandon`.
+                    self._loop.call_soon(self._loop.stop)
+                    break
+
+    def abandon(self) -> None:
+        """Starts no more calls. The caller must then raise, so that `run` ends."""
+        self._is_abandoned = True
 
     def _work(self, work: Callable[[], Any], call: Call | None) -> Any:
         if self._gives_up and stop.is_overdue():

@@ -1,6 +1,7 @@
 """The user's own functions: loading them, and saying where one has failed."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -13,10 +14,14 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
+
+from plumbing import redaction
 from plumbing.console import UserError
 
+_Result = TypeVar("_Result")
 _OURS = ("common", "fastpath", "plumbing", "examples")
 _PREFIX = "_users_"  # in `sys.modules`, of each module that a flag names
 _SOURCES = "__plain_rlhf_sources__"  # on a module that a flag names: its file as imported, and those that it took
@@ -115,9 +120,31 @@ def load(flag: str, spec: str) -> Callable[..., Any]:
     return function
 
 
+def on_this_gpu(work: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Returns the same work for another thread, in which "cuda" would otherwise be the first card on every rank."""
+    if not torch.cuda.is_initialized():
+        return work
+    index = torch.cuda.current_device()
+
+    def with_device() -> _Result:
+        torch.cuda.set_device(index)
+        return work()
+
+    return with_device
+
+
+class _Threads(concurrent.futures.ThreadPoolExecutor):
+    """These run what the user's code gives to `asyncio.to_thread`, on the rank's own GPU."""
+
+    def submit(self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future:
+        return super().submit(on_this_gpu(functools.partial(function, *args, **kwargs)))
+
+
 @functools.cache
 def event_loop(process: int) -> asyncio.AbstractEventLoop:
-    return asyncio.new_event_loop()
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(_Threads())
+    return loop
 
 
 def place(frames: Sequence[tuple[FrameType, int]]) -> str:
@@ -130,7 +157,10 @@ def place(frames: Sequence[tuple[FrameType, int]]) -> str:
 
 @contextlib.contextmanager
 def blamed(title: str, subject: str, lateness: Callable[[], str] = str) -> Iterator[None]:
-    """Whatever the user's code raises, `sys.exit` too, becomes one line that names its place."""
+    """Whatever the user's code raises, `sys.exit` too, becomes one line that names its place.
+
+    Secrets are taken out here, since the text goes on to the model, the console, the samples and the trackers.
+    """
     folder = os.getcwd()
     try:
         with contextlib.chdir(folder):  # our paths may be relative, and other episodes share the process
@@ -138,11 +168,13 @@ def blamed(title: str, subject: str, lateness: Callable[[], str] = str) -> Itera
             if not os.path.samefile(".", folder):
                 raise UserError("changed the working folder; use absolute paths, or a subprocess's `cwd`")
     except UserError as error:
-        raise Fault(f"{title} {error}, {subject}", f"{title} {str(error).split()[0]}", str(error)) from None
+        text = redaction.redacted(str(error))
+        raise Fault(f"{title} {text}, {subject}", f"{title} {text.split()[0]}", text) from None
     except (Exception, SystemExit, asyncio.CancelledError, Interrupted) as error:
         where, kind = place(list(traceback.walk_tb(error.__traceback__))), type(error).__name__
         late = "" if isinstance(error, Exception) else lateness()
         text = "".join(traceback.format_exception_only(error)).partition(": ")[2].strip()  # its `str` may raise
+        text = redaction.redacted(text)
         reason = late or f"{kind}: {text}"
         what = late or f"failed with {kind}({text[:300]!r})"
         raise Fault(f"{title} {what}{where}, {subject}", f"{title} {late or kind}{where}", reason) from None

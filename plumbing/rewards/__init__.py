@@ -13,4 +13,4 @@ from plumbing.rewards.loading import (
     with_model,
 )
 from plumbing.rewards.reading import Input
-from plumbing.rewards.scoring import Verdict, call_functions, conclude, judge, own_episodes
+from plumbing.rewards.scoring import Verdict, call_functions, conclude, judge, own_episodes, warn_of_unscored

@@ -17,7 +17,9 @@ from plumbing.chat import messages
 from plumbing.console import UserError
 from plumbing.launch import calling, user_code
 
-Results = dict[str, dict[str, Any]]  # as JSON. By a function's number: its `score`, and any `metrics` and `columns`.
+# As JSON, by a function's number: its `score`, and any `metrics` and `columns`. An environment's or an agent's own
+# result has `was_cut` if the episode ran out of tokens before its score was given.
+Results = dict[str, dict[str, Any]]
 _OURS = "step model prompt completion finished length score kl turns messages failure sequences tools"  # of a sample
 
 

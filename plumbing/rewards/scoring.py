@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from plumbing import launch, runs
 from plumbing.chat import templates
-from plumbing.console import say_once, warn
+from plumbing.console import say_once
 from plumbing.launch import calling, user_code
 from plumbing.rewards import classifiers, functions, reading
 from plumbing.rewards.functions import Answer
@@ -23,11 +24,16 @@ from plumbing.rewards.loading import Reward
 class Verdict:
     """On the host, and the same on every rank."""
 
-    by_reward: np.ndarray  # [rewards, episodes], unweighted
-    scores: np.ndarray  # [episodes] their weighted sum
-    scored: np.ndarray  # [episodes] false where every reward gave None, or a model could not read the answer
+    by_reward: np.ndarray  # [rewards, episodes] unweighted, and NaN where that reward gave no number
+    scores: np.ndarray  # [episodes] their weighted sum, and NaN where the episode has no score
     lines: list[dict[str, Any]]  # for each episode: score, score/1, score/2, ..., and what `log_extra` gave
-    logged: dict[str, Any]  # reward/NAME for each name that `log_metric` gave
+    logged: dict[str, float]  # reward/NAME for each name that `log_metric` gave
+    logged_counts: dict[str, int]  # how many episodes each of those is a mean of
+
+    @property
+    def scored(self) -> np.ndarray:
+        """[episodes]"""
+        return ~np.isnan(self.scores)
 
 
 def own_episodes(rewards: Sequence[Reward], count: int, group_size: int) -> list[int]:
@@ -66,7 +72,9 @@ def judge(
     call = functools.partial(call_functions, rewards, own, group_size, step, timeout)
     for answer, results in zip(answers, itertools.chain(*launch.on_every_rank(call, user_code.Failure))):
         answer.results = results
-    return conclude(rewards, answers, step)
+    verdict = conclude(rewards, answers, step, group_size)
+    warn_of_unscored(verdict, answers)
+    return verdict
 
 
 def _model_scores(reward: Reward, answers: dict[int, Answer], title: str) -> dict[int, float]:
@@ -78,41 +86,78 @@ def _model_scores(reward: Reward, answers: dict[int, Answer], title: str) -> dic
     return classifiers.scores(model, classifiers.longest_text(model.lm, reward.tokenizer), read, answers, title)
 
 
+def _scores_of(reward: Reward, number: int, answers: Sequence[Answer]) -> list[float | None]:
+    """Returns one reward's score for each episode, or None where it has none."""
+    title = f"the reward {reward.name}"
+    played = {i: answer for i, answer in enumerate(answers) if not answer.has_failed}
+    if reward.function:
+        scores = {i: answer.results[str(number)]["score"] for i, answer in played.items()}
+    else:
+        scores = _model_scores(reward, played, title)
+    for i, score in scores.items():
+        if score is not None and not abs(score) < np.finfo(np.float32).max:
+            prompt = functions.tail(answers[i].record["prompt"])
+            raise user_code.Failure(f"{title} gave {score} for the prompt {prompt}; it must give a finite number")
+    return [scores.get(i) for i in range(len(answers))]
+
+
+def _has_failed(
+    reward: Reward, number: int, answers: Sequence[Answer], judged: np.ndarray, group_size: int
+) -> np.ndarray:
+    """[episodes] True where this reward owes a score and gave none. `judged` is true where it gave one.
+
+    As in TRL, a function may pass over a prompt that it does not apply to. But it does apply if it judged another
+    episode of the group, and an environment's own does if the episode was only cut before it could be asked.
+    """
+    if not reward.function:
+        return ~judged
+    applies = judged.reshape(-1, group_size).any(1).repeat(group_size)
+    if judged.any():
+        applies |= [answer.results.get(str(number), {}).get("was_cut", False) for answer in answers]
+    return applies & ~judged
+
+
 @torch.no_grad()
-def conclude(rewards: Sequence[Reward], answers: Sequence[Answer], step: int | None, needs_all: bool = True) -> Verdict:
+def conclude(rewards: Sequence[Reward], answers: Sequence[Answer], step: int | None, group_size: int = 1) -> Verdict:
     """Add the models' scores to the functions'. A model may be sharded, so all ranks run it together.
 
-    As in TRL, a function may return None for an episode that it does not apply to, which counts as 0. An episode
-    that every reward passes over has no score.
+    An episode has no score if no reward judged it, or if any reward failed on it: a sum that lacked one of its terms
+    could be the highest. What such an episode counts as is for the script to say.
     """
-    whole, numbers = {i: each for i, each in enumerate(answers) if not each.has_failed}, range(len(answers))
-    table: list[list[float | None]] = []
-    is_read = np.isin(numbers, list(whole))  # by every model. A sum that lacked one's score could be the highest.
+    table = [_scores_of(reward, number, answers) for number, reward in enumerate(rewards)]
+    by_reward = np.array(table, np.float32).reshape(len(rewards), len(answers))
+    judged = ~np.isnan(by_reward)
+    scored = judged.sum(0) > 0
     for number, reward in enumerate(rewards):
-        title = f"the reward {reward.name}"
-        if reward.function:
-            scores = {i: answer.results[str(number)]["score"] for i, answer in whole.items()}
-        else:
-            scores = _model_scores(reward, whole, title)
-        is_read &= np.isin(numbers, list(scores))
-        table.append([scores.get(i) for i in numbers])
-        for i in (i for i, value in scores.items() if not abs(value or 0) < np.finfo(np.float32).max):
-            prompt = functions.tail(answers[i].record["prompt"])
-            raise user_code.Failure(f"{title} gave {scores[i]} for the prompt {prompt}; it must give a finite number")
-    scored = is_read & np.array([not rewards or any(row[i] is not None for row in table) for i in numbers])
-    if unscored := [
-        functions.tail(answer.record["prompt"]) for i, answer in whole.items() if needs_all and not scored[i]
-    ]:
-        warn(f"{len(unscored)} of {len(answers)} episodes have no score for the means (the first is for {unscored[0]})")
-    by_reward = np.array([[value or 0 for value in row] for row in table], np.float32).reshape(-1, len(answers))
-    by_reward *= scored
-    totals = (np.array([reward.weight for reward in rewards], np.float32)[:, None] * by_reward).sum(0)
-    fields = {"score": [x if has else None for x, has in zip(totals.tolist(), scored)]} if rewards else {}
-    fields |= {f"score/{number}": row for number, row in enumerate(table, 1)}
-    lines, logged = [{name: values[i] for name, values in fields.items()} for i in numbers], []
-    for i, result in ((i, result) for i, answer in whole.items() for result in answer.results.values()):
-        lines[i] |= result.get("columns", {})
-        logged.append((result.get("metrics", {}), 1))
-    if step is not None and any(len(line) > len(fields) for line in lines):
+        scored &= ~_has_failed(reward, number, answers, judged[number], group_size)
+    weights = np.array([reward.weight for reward in rewards], np.float32)
+    totals = np.nansum(weights[:, None] * by_reward, axis=0)
+    totals[~scored] = np.nan
+
+    lines: list[dict[str, Any]] = []
+    logged: list[dict[str, float]] = []
+    for i, answer in enumerate(answers):
+        line: dict[str, Any] = {}
+        if rewards:
+            line["score"] = float(totals[i]) if scored[i] else None
+        line |= {f"score/{number}": scores[i] for number, scores in enumerate(table, 1)}
+        if not answer.has_failed:
+            for result in answer.results.values():
+                line |= result.get("columns", {})
+                logged.append(result.get("metrics", {}))
+        lines.append(line)
+    if step is not None and any(len(line) > 1 + len(rewards) for line in lines):
         say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
-    return Verdict(by_reward, totals, scored, lines, runs.weighted_means(logged))
+    means = runs.weighted_means([(metrics, 1) for metrics in logged])
+    return Verdict(by_reward, totals, lines, means, Counter(name for metrics in logged for name in metrics))
+
+
+def warn_of_unscored(verdict: Verdict, answers: Sequence[Answer]) -> None:
+    """Warns once in a run. A failed episode has had a warning of its own."""
+    unscored = [answer for answer, scored in zip(answers, verdict.scored) if not (scored or answer.has_failed)]
+    if unscored:
+        say_once(
+            f"warning: {len(unscored)} of {len(answers)} episodes have no score, the first for the prompt "
+            f"{functions.tail(unscored[0].record['prompt'])}. They count as failures, and `unscored` is their share",
+            kind="unscored",
+        )

@@ -43,13 +43,15 @@ class AgentEpisode(Episode):
             subject = f"for the prompt {functions.tail(self.transcript.record['prompt'])}"
             self._agent = calling.Call(title, subject, calling.in_a_thread(function), given, self._read, limit)
             try:
-                score = await setting.calls(self._agent)
-            except user_code.Fault:
-                if not (self._was_refused and self.transcript.turns):
+                result = {"score": await setting.calls(self._agent)}
+            except user_code.Fault as fault:
+                ran_out = self._was_refused and self.transcript.turns
+                if not ran_out or self._agent.lateness:
                     raise
-                setting.note("warning: some agents raise when they run out of tokens or turns, and so give no reward")
-                score = None
-        self.results = {str(number): {"score": score} for number, each in enumerate(setting.judges) if each.is_early}
+                # The error is shown, since it may be a mistake in the agent's handler for the refusal.
+                setting.note(f"warning: an episode ran out of tokens or turns, and then {fault}", fault.kind)
+                result = {"score": None, "was_cut": True}
+        self.results = {str(number): result for number, each in enumerate(setting.judges) if each.is_early}
 
     def _read(self, result: Any) -> float | None:
         if not self.transcript.turns:

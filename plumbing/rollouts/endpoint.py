@@ -1,17 +1,19 @@
 """OpenAI's Chat Completions API on loopback, for the agents of one rollout. It knows the protocol and no tokens."""
 
 import contextlib
+import hashlib
 import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
 
 from plumbing.chat import messages
 from plumbing.console import UserError
+from plumbing.rollouts import tool_calls
 
 _MODEL, _MAX_BODY = "policy", 32 * 2**20  # bytes
 _READ = (
@@ -21,6 +23,7 @@ _IGNORED = "model user seed metadata store service_tier prompt_cache_key prompt_
 _ONLY: dict[str, tuple] = {"tool_choice": ("auto", "none"), "n": (1,), "response_format": ({"type": "text"},)}
 _ONLY |= {"frequency_penalty": (0,), "presence_penalty": (0,), "logprobs": (False,), "logit_bias": ({},)}
 _ONLY |= {"modalities": (["text"],), "top_logprobs": (0,)}
+_SHALLOW = f"nested at most {tool_calls.MAX_DEPTH} levels deep"
 
 
 class Refusal(Exception):
@@ -54,6 +57,29 @@ class Completion:
 Answer = Callable[[Request], Awaitable[Completion]]
 
 
+@dataclass
+class _Session:
+    """One episode's dealings with its client. A request is known by the hash of its body."""
+
+    answer: Answer
+    on_refusal: Callable[[Refusal], None]
+    last_answers: dict[bytes, Completion] = field(default_factory=dict)
+    undelivered: set[bytes] = field(default_factory=set)  # the client had hung up by the time of the answer
+
+    async def answer_once(self, http_request: web.Request, request: Request) -> Completion:
+        """A client that never got its answer asks again. It gets the same one, so that the turn is trained once."""
+        digest = hashlib.sha256(await http_request.read()).digest()
+        says_so = http_request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # as OpenAI's clients do
+        is_repeat = says_so or digest in self.undelivered
+        self.undelivered.discard(digest)
+        if not (is_repeat and digest in self.last_answers):
+            self.last_answers.pop(digest, None)  # If this attempt is given up, its repeat must not get an older answer.
+            self.last_answers[digest] = await self.answer(request)
+        if http_request.transport is None or http_request.transport.is_closing():
+            self.undelivered.add(digest)
+        return self.last_answers[digest]
+
+
 def _require(holds: Any, param: str, wanted: str) -> None:
     if not holds:
         raise Refusal(f"{param} must be {wanted}", param)
@@ -62,6 +88,8 @@ def _require(holds: Any, param: str, wanted: str) -> None:
 def _read(body: Any) -> Request:
     _require(isinstance(body, dict), "the body", "a JSON object")
     body = {name: value for name, value in body.items() if value is not None}
+    for name, value in body.items():
+        _require(not tool_calls.is_too_deep(value), name, _SHALLOW)
     for name in sorted(body.keys() - {*_READ.split(), *_IGNORED.split()}):
         if body[name] not in _ONLY.get(name, ()):
             message = f"this {name} cannot be honoured, since training needs the policy's own samples: leave it out"
@@ -87,6 +115,9 @@ def _read(body: Any) -> Request:
         chat = messages.chat(body["messages"], "messages")
     except (UserError, messages.Unusable) as error:
         raise Refusal(str(error).replace("; see --map", ""), "messages") from None
+    except RecursionError:  # A call's arguments are JSON within a string, which only reading the chat parses.
+        raise Refusal(f"messages must be {_SHALLOW}", "messages") from None
+    _require(not tool_calls.is_too_deep(chat), "messages", _SHALLOW)
     calls = (
         0 if body.get("tool_choice") == "none" or not tools else 1 if body.get("parallel_tool_calls") is False else None
     )
@@ -118,7 +149,7 @@ def _bodies(done: Completion, is_streamed: bool, streams_usage: bool) -> Iterato
 
 class Endpoint:
     def __init__(self) -> None:
-        self._episodes: dict[str, tuple[Answer, Callable[[Refusal], None]]] = {}  # by their keys
+        self._episodes: dict[str, _Session] = {}  # by their keys
         self.base_url = ""
 
     @contextlib.asynccontextmanager
@@ -136,13 +167,14 @@ class Endpoint:
 
     @contextlib.contextmanager
     def key_for(self, answer: Answer, on_refusal: Callable[[Refusal], None]) -> Iterator[str]:
-        self._episodes[key := f"sk-{secrets.token_hex(24)}"] = answer, on_refusal
+        key = f"sk-{secrets.token_hex(24)}"
+        self._episodes[key] = _Session(answer, on_refusal)
         try:
             yield key
         finally:
             del self._episodes[key]
 
-    def _episode(self, request: web.Request) -> tuple[Answer, Callable[[Refusal], None]]:
+    def _episode(self, request: web.Request) -> _Session:
         if found := self._episodes.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
             return found
         raise Refusal("the API key is not that of an open episode", code="invalid_api_key", status=401)
@@ -150,11 +182,13 @@ class Endpoint:
     async def _handle(self, request: web.Request) -> web.Response:
         on_refusal: Callable[[Refusal], Any] = id
         try:
-            _, on_refusal = self._episode(request)
-            return await self._respond(request)
+            on_refusal = self._episode(request).on_refusal
+            response = await self._respond(request)
         except Refusal as refusal:
             on_refusal(refusal)
-            return web.json_response(refusal.body, status=refusal.status)
+            response = web.json_response(refusal.body, status=refusal.status)
+        response.force_close()  # An agent that never closes its client would leave a connection open for each episode.
+        return response
 
     async def _respond(self, request: web.Request) -> web.Response:
         if (request.method, request.path) == ("GET", "/v1/models"):
@@ -171,8 +205,8 @@ class Endpoint:
             raise Refusal(f"the body is over {_MAX_BODY:,} bytes", code="request_too_large", status=413) from None
         except (ValueError, RecursionError) as error:
             raise Refusal(f"the body is not valid JSON: {error}") from None
-        answer, _ = self._episode(request)  # it may have ended meanwhile
-        done = await answer(_read(body))
+        session = self._episode(request)  # it may have ended meanwhile
+        done = await session.answer_once(request, _read(body))
         options = body.get("stream_options") or {}
         bodies = list(_bodies(done, bool(body.get("stream")), bool(options.get("include_usage"))))
         if not body.get("stream"):

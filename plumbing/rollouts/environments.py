@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from transformers.utils import get_json_schema
 
 from plumbing import models, rewards
 from plumbing.console import UserError, warn_from_any_rank
-from plumbing.flags import MayChange, PerRank, Place, Positive, Size, require
+from plumbing.flags import Fraction, MayChange, PerRank, Place, Positive, Size, require
 from plumbing.launch import calling, user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import vllm_sampler
@@ -33,6 +34,10 @@ class EpisodeArgs:
     """One for each reward. The score is their weighted sum; by default the plain sum."""
     reward_inputs: tuple[rewards.Input, ...] = ()
     """One for each reward: does a classifier read prompt and completion joined, as a pair, or the completion alone?"""
+    failure_score: float | None = None
+    """What an episode with no score counts as. By default, the lower of 0 and the lowest score in its rollout."""
+    max_failed: MayChange[Fraction] = 0.25
+    """Stop as soon as your environment or agent has raised or hung in more than this share of a rollout's episodes."""
     environment: Place[str | None] = None
     """FILE.py:NAME. What makes an environment in TRL's or Gym's shape, or a function that answers a turn."""
     agent: Place[str | None] = None
@@ -63,6 +68,8 @@ class EpisodeArgs:
     """Memory only: the size of the sampler's KV cache, on each rank. What is free on CUDA, 1 on CPU."""
 
     def __post_init__(self) -> None:
+        if self.failure_score is not None and not math.isfinite(self.failure_score):
+            raise UserError(f"--failure-score must be a finite number, not {self.failure_score}")
         if self.sampler_ranks > 1 and self.sampler != "vllm":
             raise UserError("--sampler-ranks needs --sampler vllm: our own engine holds a whole policy on each rank")
         for flag, is_set in (("--max-turns", (self.max_turns or 1) > 1), ("--max-turn-tokens", self.max_turn_tokens)):
@@ -111,14 +118,23 @@ def _needs_a_turn(function: Callable[..., Any]) -> bool:
     return any(is_open or kind != inspect.Parameter.VAR_KEYWORD for kind in kinds)
 
 
+def _keep_loopback_from_proxies() -> None:
+    """Otherwise an agent's client would send its prompts and its key to the proxy that `http_proxy` names."""
+    for name in ("no_proxy", "NO_PROXY"):
+        given = os.environ.get(name) or os.environ.get(name.swapcase(), "")
+        hosts = [host.strip() for host in given.split(",") if host.strip()]
+        if hosts != ["*"] and "127.0.0.1" not in hosts:
+            hosts.append("127.0.0.1")
+        os.environ[name] = ",".join(hosts)
+
+
 class Environment:
     """What --environment, --tools and --agent name."""
 
     def __init__(self, args: EpisodeArgs) -> None:
         self._args, self.open = args, dict[int, Any]()  # instances that are not closed yet, by their `id`
-        for name in ("no_proxy", "NO_PROXY") if args.agent else ():  # or a client would send its prompts to a proxy
-            given = os.environ.get(name) or os.environ.get(name.swapcase(), "")
-            os.environ[name] = given if given == "*" or "127.0.0.1" in given else f"{given},127.0.0.1".lstrip(",")
+        if args.agent:  # before its file is imported, since a client reads the variables when it is made
+            _keep_loopback_from_proxies()
         self.agent = user_code.load("--agent", args.agent) if args.agent else None
         named = user_code.load("--environment", args.environment) if args.environment else None
         self._class: Any = getattr(named, "func", named)  # it may be a functools.partial

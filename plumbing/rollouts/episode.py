@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from plumbing import redaction, rewards
+from plumbing import rewards
 from plumbing.chat import messages
 from plumbing.chat.messages import UNREADABLE_CALL, Chat
 from plumbing.console import UserError
@@ -22,6 +22,7 @@ from plumbing.launch import calling, user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.rollouts.failures import FailureLimit
 from plumbing.rollouts.playing import Desk
 from plumbing.rollouts.uniforms import Uniforms
 
@@ -38,6 +39,7 @@ class Setting:
     limit: int  # --max-new-tokens
     step: int | None
     calls: calling.Calls
+    failure_limit: FailureLimit | None = None  # None if none of the user's code plays
     notes: dict[str, str] = field(default_factory=dict)  # lines for the user, by their kind
     outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)  # of calls, by the tool and any error
 
@@ -75,6 +77,7 @@ class Episode:
         self.results: functions.Results = {}
         self.tool_calls = self.tool_errors = 0
         self.is_out_of_room = False
+        self._step_gave_a_reward = False
         self._code, self._calls = setting.args.code, 0
 
     async def play(self, desk: Desk) -> None:
@@ -82,13 +85,24 @@ class Episode:
         try:
             await self._play(desk)
         except user_code.Fault as fault:
-            self.failure, self.transcript.finished = redaction.redacted(str(fault)), False
+            self.failure = str(fault)
+            self.transcript.finished = False
             self.setting.note(f"warning: an episode has failed, and has no score: {self.failure}", fault.kind)
         finally:
             for sequence in self.sequences:
                 desk.release(sequence)
+        self._stop_if_too_many_failed()
         if self.instance is not None:
             await self._code.close(self.setting.calls, self.instance)
+
+    def _stop_if_too_many_failed(self) -> None:
+        if self.setting.failure_limit is None:
+            return
+        try:
+            self.setting.failure_limit.count(self.failure)
+        except user_code.Failure:
+            self.setting.calls.abandon()
+            raise
 
     async def _play(self, desk: Desk) -> None:
         setting, transcript, most = self.setting, self.transcript, self.setting.args.max_turn_tokens
@@ -187,6 +201,7 @@ class Episode:
             raise UserError(f"returned {str(result)[:80]}; return observation, reward, terminated, truncated, info")
         observation, reward, terminated, truncated, info = result
         self.turn_rewards[self.transcript.turns - 1] = read_reward(reward) or 0.0
+        self._step_gave_a_reward |= reward is not None
         self.transcript.finished &= not truncated
         return None if terminated or truncated else self._read_reply(_observation(observation, info))
 
@@ -259,9 +274,18 @@ class Episode:
                 return result | {"score": read_reward(result["score"])}
 
             return await self._call(call.title, call.function, read, call.arguments)
-        has_last = self._code.has("get_reward")
-        last = await self._method("get_reward", self.instance.get_reward, read_reward) if has_last else 0.0
-        return {"score": sum(self.turn_rewards.values(), last or 0.0) if self.turn_rewards else last}
+        return await self._environments_score()
+
+    async def _environments_score(self) -> dict[str, Any]:
+        """Returns the sum of what `step` and `get_reward` gave."""
+        if self._code.has("step") and self.is_out_of_room:  # The sum so far would escape what the game's end costs.
+            return {"score": None, "was_cut": True}
+        last = None
+        if self._code.has("get_reward"):
+            last = await self._method("get_reward", self.instance.get_reward, read_reward)
+        if not self._step_gave_a_reward:
+            return {"score": last}
+        return {"score": sum(self.turn_rewards.values(), last or 0.0)}
 
     def answer(self) -> rewards.Answer:
         ids = np.array([token for sequence in self.sequences for token in sequence.ids], np.int32)

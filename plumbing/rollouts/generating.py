@@ -20,9 +20,10 @@ from plumbing.data.columns import template_options
 from plumbing.launch import calling, ending, user_code
 from plumbing.models import probe, sampling
 from plumbing.rewards import functions
-from plumbing.rollouts import environments, turns, vllm_sampler
+from plumbing.rollouts import environments, processes, turns, vllm_sampler
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.episode import Episode, Setting
+from plumbing.rollouts.failures import FailureLimit
 from plumbing.rollouts.playing import Desk
 from plumbing.rollouts.rollout import Rollout, Trajectory
 from plumbing.rollouts.uniforms import Rows, Uniforms
@@ -43,7 +44,9 @@ class Method:
     top_k: int | None = None  # nothing may train on what this gives, or the next
     top_p: float | None = None
     scores_later: bool = False  # call only the early rewards, and keep what they give in each line's `_early`
-    needs_scores: bool = True  # an episode that has none teaches nothing
+    needs_scores: bool = True  # warn of episodes that have none
+    failures_among: int | None = None  # the episodes that --max-failed is a share of, if not just the rollout's
+    failed_before: int = 0  # how many of those have failed already
     batch_size: int = 1  # for vLLM, which is sized once: the most episodes in a rollout,
     bytes_to_come: int = 0  # and what is free now and will not be
 
@@ -87,6 +90,17 @@ def additions(args: EpisodeArgs, tokenizer: Any, max_new_tokens: int) -> data.Ad
     return data.Additions(code.schemas)
 
 
+def _episodes_at_once(setting: Setting, count: int) -> int:
+    if not setting.args.code.begins_episodes:
+        return count
+    wanted = min(setting.args.max_environments, count)
+    at_once = processes.make_room_for_episodes(wanted)
+    if at_once < count:
+        limit = "the limit on open files, `ulimit -Hn`," if at_once < wanted else "--max-environments"
+        setting.note(f"{limit} lets a rank play {at_once} episodes at once; more would sample faster")
+    return at_once
+
+
 def _play(
     policy: common.Policy,
     setting: Setting,
@@ -108,9 +122,7 @@ def _play(
         kind = functools.partial(agent.AgentEpisode, door, method.max_length, draws.temperature)
         server, limits = door.serving(), method.max_length - lengths
     episodes = [kind(setting, *start) for start in starts]
-    at_once = min(args.max_environments, len(starts)) if args.code.begins_episodes else len(starts)
-    if at_once < len(starts):
-        setting.note(f"--max-environments lets a rank play {at_once} episodes at once; more would sample faster")
+    at_once = _episodes_at_once(setting, len(starts))
 
     async def play() -> None:
         async with server:
@@ -175,7 +187,11 @@ def generate(
         probe.check_sampler(policy, method.compile)
     writer = writer_for(tokenizer, models.stop_ids(policy.lm, tokenizer), episode)
     judges = environments.with_own_reward(judges, episode)
-    setting = Setting(episode, writer, judges, uniforms.width, step, calling.Calls(gives_up=code.begins_episodes))
+    failure_limit = None
+    if episode.has_turns:
+        failure_limit = FailureLimit(episode.max_failed, method.failures_among or count, method.failed_before)
+    calls = calling.Calls(gives_up=code.begins_episodes)
+    setting = Setting(episode, writer, judges, uniforms.width, step, calls, failure_limit)
     draws = Draws(Rows(), temperature, writer.stop_ids, method.top_k, method.top_p)
 
     def start(number: int) -> tuple[turns.Transcript, Uniforms, int]:
@@ -207,15 +223,22 @@ def generate(
         if scores_later:
             played = [replace(x, line=x.line | {"_early": y}) for x, y in zip(played, results)]
             answers = [replace(x, results={}) for x in answers]
-        verdict = rewards.conclude([] if scores_later else judges, answers, step, method.needs_scores)
+            judges = []
+        verdict = rewards.conclude(judges, answers, step, size)
+    if judges and method.needs_scores:
+        rewards.warn_of_unscored(verdict, answers)
 
-    trajectories = [replace(each, line=each.line | scored) for each, scored in zip(played, verdict.lines)]
-    is_kept = verdict.scored if method.needs_scores else [not each.has_failed for each in answers]
-    trajectories = [each if kept else each.without_targets() for each, kept in zip(trajectories, is_kept)]
-    metrics |= _times(metrics, shares, episode.has_turns) | _means(trajectories, verdict, episode.has_turns)
+    terms = verdict.by_reward.T * [judge.weight for judge in judges]  # [episodes, rewards]
+    terms[~verdict.scored] = 0
+    trajectories = [
+        replace(each, line=each.line | scores, reward_terms=own_terms.tolist())
+        for each, scores, own_terms in zip(played, verdict.lines, terms)
+    ]
+    reward_means, num_judged = _means_of_each_reward(verdict)
+    metrics |= _times(metrics, shares, episode.has_turns) | reward_means | _means(trajectories, episode.has_turns)
     places = sum(share.places for share in shares)
     metrics["decode_occupancy"] = sum(each.line["length"] for each in played) / max(places, 1)
-    return Rollout(trajectories, size, temperature, policy.device, metrics).summed_up()
+    return Rollout(trajectories, size, temperature, policy.device, metrics, num_judged=num_judged).summed_up()
 
 
 def _times(phases: runs.Metrics, shares: Sequence[_Share], has_turns: bool) -> runs.Metrics:
@@ -226,16 +249,28 @@ def _times(phases: runs.Metrics, shares: Sequence[_Share], has_turns: bool) -> r
     return {"time/sample": sample, "time/reward": phases["time/reward"] + slowest["reward"], **times}
 
 
-def _means(trajectories: Sequence[Trajectory], verdict: rewards.Verdict, has_turns: bool) -> runs.Metrics:
+def _means(trajectories: Sequence[Trajectory], has_turns: bool) -> runs.Metrics:
     lines = [each.line for each in trajectories]
-    means = verdict.logged | {"unscored": 1 - float(verdict.scored.mean())}
-    means |= {"failed": float(np.mean(["failure" in line for line in lines]))} if has_turns else {}
+    means: runs.Metrics = {}
+    if "score" in lines[0]:
+        means["unscored"] = float(np.mean([each.is_unscored for each in trajectories]))
+    if has_turns:
+        means["failed"] = float(np.mean(["failure" in line for line in lines]))
     counts = [name for name in ("turns", "sequences", "tools/calls", "tools/errors") if name in lines[0]]
-    means |= {name: float(np.mean([line[name] for line in lines])) for name in counts}
+    return means | {name: float(np.mean([line[name] for line in lines])) for name in counts}
+
+
+def _means_of_each_reward(verdict: rewards.Verdict) -> tuple[dict[str, float], dict[str, int]]:
+    """Returns score/N and reward/NAME, each over the episodes that its reward judged, and how many those are."""
+    means = dict(verdict.logged)
+    counts = dict(verdict.logged_counts)
     if len(verdict.by_reward) > 1:
-        by_reward = verdict.by_reward.sum(1) / max(1, verdict.scored.sum())
-        means |= {f"score/{number}": float(mean) for number, mean in enumerate(by_reward, 1)}
-    return means
+        for number, scores in enumerate(verdict.by_reward, 1):
+            given = scores[~np.isnan(scores)]
+            if len(given):
+                means[f"score/{number}"] = float(given.mean())
+                counts[f"score/{number}"] = len(given)
+    return means, counts
 
 
 def _require_working_tools(outcomes: Counter[tuple[str, str]]) -> None:
@@ -246,11 +281,6 @@ def _require_working_tools(outcomes: Counter[tuple[str, str]]) -> None:
                 f"{count} of {calls} calls of the tool {tool} failed alike, with {error[:300]!r}. "
                 "Mend it or, if the model is meant to read that, let it return the text"
             )
-
-
-def require_few_failures(lines: Sequence[dict[str, Any]]) -> None:
-    if 4 * len(failures := [line["failure"] for line in lines if "failure" in line]) > len(lines):
-        raise user_code.Failure(f"{len(failures)} of {len(lines)} episodes failed, the first since {failures[0]}")
 
 
 def require_room(trajectories: Sequence[Trajectory], max_new_tokens: int) -> None:

@@ -13,11 +13,12 @@ from torch import Tensor
 import common
 from common import Batch, Example
 from fastpath.transfer import indices_to_device
+from plumbing.launch import user_code
 
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """One episode on the host. If it failed, or lacks a score that the script needs, it has no targets."""
+    """One episode on the host. If it failed, it has the tokens that it had sampled until then."""
 
     sequences: tuple[Example, ...]  # each with one continuation, whose targets are the tokens that were sampled
     measures: np.ndarray  # [4, targets] each one's turn, log-prob, entropy, and any reward for ending its turn
@@ -26,19 +27,27 @@ class Trajectory:
     openings: Sequence[
         tuple[Any, dict, int]
     ] = ()  # a sequence's prompt, its template's options, its first turn's place
+    reward_terms: Sequence[float] = ()  # the terms of its score, with NaN for a reward that passed over it
+    failure_score: float = math.nan  # what it counts as if it has no score
+
+    @property
+    def is_unscored(self) -> bool:
+        """Is it without a score, in a run that has a reward?"""
+        return "score" in self.line and self.line["score"] is None
 
     @property
     def score(self) -> float:
-        return math.nan if (score := self.line.get("score", 0.0)) is None or "failure" in self.line else score
+        return self.failure_score if self.is_unscored else self.line.get("score", math.nan)
+
+    @property
+    def num_tokens(self) -> int:
+        """How many it sampled."""
+        return self.measures.shape[1]
 
     @property
     def length(self) -> int:
         """What it has used of --max-new-tokens. An agent's own tokens do not count."""
         return self.line["length"] if "sequences" in self.line else len(self.is_target)
-
-    def without_targets(self) -> "Trajectory":
-        sequences = tuple(replace(x, targets=(np.zeros(len(x.continuations[0]), bool),)) for x in self.sequences)
-        return replace(self, sequences=sequences, measures=self.measures[:, :0])
 
     @property
     def is_target(self) -> np.ndarray:
@@ -79,7 +88,7 @@ class RolloutBatch(Batch):
 class Rollout:
     """The same on every rank. A prompt's episodes are neighbours, and [tokens] has those of all episodes end to end.
 
-    An environment's tokens are not among them. An episode that no reward scored has a score of NaN, and no tokens.
+    An environment's tokens are not among them. An episode that failed before it sampled has a score of NaN.
     """
 
     trajectories: Sequence[Trajectory]
@@ -88,36 +97,71 @@ class Rollout:
     device: torch.device
     metrics: dict[str, Any] = field(default_factory=dict)  # score, length, entropy, time/sample, reward/NAME, ...
     are_weights_unchanged: Callable[[], bool] = lambda: True
+    num_judged: dict[str, int] = field(default_factory=dict)  # for score/N and reward/NAME: the episodes in that mean
 
     def __post_init__(self) -> None:
         self.num_episodes, self.num_groups = len(self.trajectories), len(self.trajectories) // self.group_size
-        self._counts = np.array([each.measures.shape[1] for each in self.trajectories])
-        self.num_scored = int(np.count_nonzero(self._counts))
+        self._counts = np.array([each.num_tokens for each in self.trajectories])
+        self.num_scored = sum(not each.is_unscored for each in self.trajectories)
         self._episode = np.repeat(np.arange(self.num_episodes), self._counts)
         measures = np.concatenate([each.measures for each in self.trajectories], axis=1, dtype=np.float32)
-        facts = [(each.score, each.line["finished"], each.length) for each in self.trajectories]
-        by_episode = common.to_device(np.array([*zip(*facts), self._counts], np.float32), self.device)
+        self._host_scores = np.array([each.score if each.num_tokens else math.nan for each in self.trajectories])
         by_token = common.to_device(measures, self.device)
 
-        self.scores = by_episode[0]  # [episodes] the rewards' weighted sum
-        self.finished = by_episode[1].bool()  # [episodes] it ended by itself, and not for lack of room
-        self.lengths = by_episode[2]  # [episodes] tokens after the prompt, with an environment's
-        self.num_tokens = by_episode[3]  # [episodes] how many of [tokens] are its own
+        self._scores = self._on_device(self._host_scores)
+        # [episodes] it ended by itself, and not for lack of room
+        self.finished = self._on_device([line["finished"] for line in self.lines]).bool()
+        # [episodes] the user's code raised or hung in it, which also leaves it unfinished
+        self.failed = self._on_device(["failure" in line for line in self.lines]).bool()
+        # [episodes] tokens after the prompt, with an environment's
+        self.lengths = self._on_device([each.length for each in self.trajectories])
+        self.num_tokens = self._on_device(self._counts)  # [episodes] how many of [tokens] are its own
         self.episode = common.to_device(self._episode, self.device)  # [tokens] whose each is
         self.turn = by_token[0].long()  # [tokens] which of that episode's turns it is in, from 0
         self.sampler_logprobs = by_token[1]  # [tokens] The trainer's differ from them by rounding.
         self.turn_rewards = by_token[3]  # [tokens] the part of `scores` that an environment gave at a turn's end
 
+    def _on_device(self, numbers: Sequence[float] | Sequence[Sequence[float]] | np.ndarray) -> Tensor:
+        return common.to_device(np.array(numbers, np.float32), self.device)
+
     def summed_up(self) -> "Rollout":
-        """With the metrics of the episodes that have a score."""
-        scored = [each for each in self.trajectories if each.measures.size]
-        facts = [(each.measures.shape[1], each.line["finished"], each.measures[2].sum()) for each in scored]
-        length, eos_rate, entropy = np.mean(facts or [(0, 0, 0)], axis=0).tolist()
+        """Adds the metrics that follow from the episodes. Each is over all of them."""
         if "score" in self.lines[0]:
-            self.metrics["score"] = float(np.mean([x.score for x in scored if not math.isnan(x.score)] or [0]))
-        self.metrics |= {"entropy": entropy / (length or 1), "length": length, "eos_rate": eos_rate}
+            self.metrics["score"] = float(np.mean([each.score for each in self.trajectories]))
+        total_entropy = sum(float(each.measures[2].sum()) for each in self.trajectories)
+        self.metrics["entropy"] = total_entropy / max(len(self._episode), 1)
+        self.metrics["length"] = float(self._counts.mean())
+        self.metrics["eos_rate"] = float(np.mean([line["finished"] for line in self.lines]))
         self.metrics["tokens"] = sum(example.num_tokens for example in self.examples)
         return self
+
+    @property
+    def given_scores(self) -> list[float]:
+        """On the host: the scores of the episodes that have one."""
+        return [line["score"] for line in self.lines if line.get("score") is not None]
+
+    def with_failure_score(self, failure_score: float) -> "Rollout":
+        """Returns the rollout in which each episode with no score counts as this, in `scores` and in the metric."""
+        if self.num_scored == self.num_episodes:
+            return self
+        trajectories = [replace(each, failure_score=failure_score) for each in self.trajectories]
+        mean_score = float(np.mean([each.score for each in trajectories]))
+        return replace(self, trajectories=trajectories, metrics=self.metrics | {"score": mean_score})
+
+    @property
+    def scores(self) -> Tensor:
+        """[episodes] The rewards' weighted sum, or the failure score."""
+        if np.isnan(self._host_scores[self._counts > 0]).any():
+            raise user_code.Failure(
+                "some episodes have no score, and this script does not say what they count as: "
+                "pass each rollout through `rollout.with_failure_score`, as `score_failures` in grpo.py does"
+            )
+        return self._scores
+
+    @property
+    def reward_terms(self) -> Tensor:
+        """[episodes, rewards] Each weighted, and NaN where a reward passed over an episode that others scored."""
+        return self._on_device([each.reward_terms for each in self.trajectories])
 
     @property
     def is_fresh(self) -> bool:
@@ -137,13 +181,13 @@ class Rollout:
 
     @property
     def scores_by_group(self) -> list[list[float]]:
-        """On the host, without the episodes that have no score."""
-        scores = np.reshape([each.score for each in self.trajectories], (self.num_groups, -1))
+        """On the host, without the episodes that failed before they sampled."""
+        scores = self._host_scores.reshape(self.num_groups, -1)
         return [group[~np.isnan(group)].tolist() for group in scores]
 
     def mean(self, values: Tensor) -> Tensor:
-        """Of [episodes], over those that have a score."""
-        return values.where(self.num_tokens > 0, 0).sum() / max(self.num_scored, 1)
+        """Of [episodes], over all of them. One that sampled nothing counts as 0."""
+        return values.where(self.num_tokens > 0, 0).sum() / self.num_episodes
 
     def sum_by_episode(self, values: Tensor, batch: RolloutBatch | None = None) -> Tensor:
         """[tokens] to [episodes]. With a `batch`, from its [targets]: an episode that is not there then has NaN."""
@@ -170,12 +214,6 @@ class Rollout:
     def in_groups(self, groups: np.ndarray) -> np.ndarray:
         """[episodes] on the host: true at those of the groups with these numbers."""
         return np.isin(np.arange(self.num_episodes) // self.group_size, groups)
-
-    def one_for_each_score(self, episodes: np.ndarray) -> np.ndarray:
-        """[episodes] on the host: of those that are true and scored, one for each score, finished and not."""
-        scored = np.flatnonzero(episodes & (self._counts > 0))
-        outcomes = {(self.trajectories[i].score, self.trajectories[i].line["finished"]): i for i in scored.tolist()}
-        return np.isin(np.arange(self.num_episodes), list(outcomes.values()))
 
     def micro_batches(
         self, models: Sequence[Any], episodes: np.ndarray | None = None, cut_groups: bool = False

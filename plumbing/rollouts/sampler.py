@@ -18,14 +18,14 @@ from plumbing.launch import user_code
 from plumbing.loader import Loader
 from plumbing.models import sampling
 from plumbing.rewards import functions
-from plumbing.rollouts import environments, generating, hints, token_page
+from plumbing.rollouts import environments, generating, hints, processes, token_page
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.rollout import Rollout
 from plumbing.rollouts.uniforms import Uniforms
 
 _ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
 _FAR_GAP = 0.5
-_NOT_EVALUATED = ("time/", "decode_occupancy", "tokens", "unscored")
+_NOT_EVALUATED = ("time/", "decode_occupancy", "tokens")
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Sampler:
         self.rewards: list[rewards.Reward] = []
         self._more: dict[int, np.random.Generator] = {}  # this step's stream for `sample_more`
         self._idle_steps, self._needs_reward, self._hint_column = 0, needs_reward, ""
+        self._has_sampled = False
 
     def load_prompts(self, hint_column: str | None = None) -> tuple[data.Dataset, data.Dataset]:
         """To train on, and held out. `hint_column` is for `with_hints`."""
@@ -100,6 +101,9 @@ class Sampler:
 
     @contextlib.contextmanager
     def _in_this_step(self) -> Iterator[None]:
+        if self._own.agent and not self._has_sampled:
+            self._run.enter_context(processes.children_ended())
+        self._has_sampled = True
         try:
             yield
         except user_code.Failure as failure:
@@ -108,7 +112,14 @@ class Sampler:
             if self._own.code.open:  # the run saves first
                 self._run.callback(self._own.code.close_all)
 
-    def _generate(self, policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, uniforms: Uniforms) -> Rollout:
+    def _generate(
+        self,
+        policy: common.Policy,
+        prompts: data.Dataset,
+        rows: np.ndarray,
+        uniforms: Uniforms,
+        failures_among: int | None = None,
+    ) -> Rollout:
         if len(self.rewards) < len(self._own.reward):
             raise UserError("this script must go through `sampler.load_rewards` before it samples")
         run, loader, updates = weakref.proxy(self._run), self._loader, self._run.updates  # a rollout keeps no model
@@ -119,6 +130,7 @@ class Sampler:
             self._args.temperature,
             loader.memory.compile,
             needs_scores=self._needs_reward,
+            failures_among=failures_among,
             batch_size=self._args.batch_size,
             bytes_to_come=run.bytes_to_come,
         )
@@ -134,15 +146,21 @@ class Sampler:
         run, new_tokens = self._run, self._args.max_new_tokens
         rollout = self._generate(policy, prompts, rows, Uniforms.take(run.rng, len(rows) * group_size, new_tokens))
         with self._in_this_step():
-            generating.require_few_failures(rollout.lines)
             if self._checks_room and run.step == run.steps_before + 1:
                 generating.require_room(rollout.trajectories, new_tokens)
-            if not len(rollout.episode):
-                raise user_code.Failure(
-                    f"no episode has a score, the first for the prompt {functions.tail(rollout.lines[0]['prompt'])}; "
-                    "a reward must give a finite number, not None, and answers must fit any reward model"
-                )
+            self._require_something_to_learn(rollout)
         return rollout
+
+    def _require_something_to_learn(self, rollout: Rollout) -> None:
+        first = rollout.lines[0]
+        if not len(rollout.episode):
+            raise user_code.Failure(f"every episode failed before it sampled, the first since {first['failure']}")
+        if self._needs_reward and not rollout.num_scored and self._own.max_failed < 1:
+            raise user_code.Failure(
+                f"no episode has a score, the first for the prompt {functions.tail(first['prompt'])}; a reward must "
+                "give a number, answers must fit any reward model, and a game must end within --max-new-tokens or at "
+                "--max-turns. If the policy is to blame, --max-failed 1 trains on"
+            )
 
     def sample_more(self, policy: common.Policy, prompts: data.Dataset, like: Rollout) -> Rollout:
         """As many groups again, for rows that are drawn at random."""
@@ -153,15 +171,21 @@ class Sampler:
         return self._generate(policy, prompts, rows, uniforms)
 
     def sample_held_out(self, policy: common.Policy, held_out: data.Dataset, rows: np.ndarray) -> Rollout:
-        """An episode for each row, from the same random numbers every time. So a change is the policy's."""
+        """An episode for each row, from the same random numbers every time. So a change is the policy's.
+
+        It logs score/N and reward/NAME itself, since each is a mean over its own number of episodes.
+        """
         every = Uniforms.take(np.random.default_rng([self._args.seed, 0, 1]), len(held_out), self._args.max_new_tokens)
-        rollout = self._generate(policy, held_out, rows, every.of(rows))
+        # A few held-out rows are too few to judge --max-failed by.
+        rollout = self._generate(policy, held_out, rows, every.of(rows), max(len(rows), self._args.batch_size))
+        for name, count in rollout.num_judged.items():
+            self._run.log_evaluation({name: rollout.metrics.pop(name)}, weight=count)
         rollout.metrics = {name: x for name, x in rollout.metrics.items() if not name.startswith(_NOT_EVALUATED)}
         return rollout
 
     def with_hints(self, rollout: Rollout, prompts: data.Dataset, rows: np.ndarray) -> tuple[Rollout, np.ndarray]:
         """With each row's hint after its question; and [episodes], true at those that have tokens and still fit."""
-        is_read = np.array([each.measures.size > 0 for each in rollout.trajectories])
+        is_read = np.array([each.num_tokens > 0 for each in rollout.trajectories])
         if not self._hint_column:
             return rollout, is_read
         writer, hinted = generating.writer_for(self._loader.tokenizer, (), self._own), list(rollout.trajectories)
@@ -169,7 +193,7 @@ class Sampler:
             if is_read[i] and hint.strip():
                 found = hints.added(writer, hinted[i], hint, self._loader.longest)
                 hinted[i], is_read[i] = found or hinted[i], found is not None
-        if unread := rollout.num_scored - is_read.sum():
+        if unread := sum(each.num_tokens > 0 for each in rollout.trajectories) - is_read.sum():
             line = (
                 f"step {self._run.step}: {unread} episodes do not fit --max-length with their hints, and are left out"
             )

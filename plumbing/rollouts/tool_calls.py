@@ -16,6 +16,17 @@ from plumbing.chat.messages import Unusable
 from plumbing.console import UserError, warn_once
 
 _PREFIX = 64  # tokens before a turn: enough for all that a chat template opens it with
+MAX_DEPTH = 100  # levels of JSON. Templates, copies and pickles all recurse, and Python's stack must hold them.
+
+
+def is_too_deep(value: Any) -> bool:
+    """Are its lists and objects nested more than `MAX_DEPTH` levels deep?"""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        in_objects = [inner for each in level if isinstance(each, dict) for inner in each.values()]
+        in_lists = [inner for each in level if isinstance(each, list) for inner in each]
+        level = in_objects + in_lists
+    return bool(level)
 
 
 def _format(call: dict[str, Any], function: Any, **other_fields: dict[str, Any]) -> dict[str, Any]:
@@ -124,6 +135,8 @@ class Parser:
                 name, arguments = call["function"]["name"], call["function"].setdefault("arguments", {})
                 if not (name and isinstance(name, str) and isinstance(arguments, dict)):
                     raise ValueError("a call needs a name, and an object of arguments")
+            if is_too_deep(message):
+                raise ValueError(f"its arguments are nested more than {MAX_DEPTH} levels deep")
             json.dumps(message, allow_nan=False, ensure_ascii=False).encode()  # it will be stored, and rendered
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(str(error.__cause__ or error)[:200]) from None

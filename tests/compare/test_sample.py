@@ -353,14 +353,15 @@ def test_bad_input_is_refused_before_any_work(compare, llama, judge, flags, tmp_
     assert before == {path: path.read_bytes() for path in trained.rglob("*") if path.is_file()}
 
 
-def test_a_sample_with_no_score_is_left_out_of_every_measure():
+def test_a_sample_with_no_score_counts_as_the_lowest_and_as_not_solved():
     def group(*scores):
         return [{"score": score, "score/1": score, "length": 1, "finished": True} for score in scores]
 
-    samples = [group(-1, None), group(-3, -5), group(None, None)]
-    found = sample.summarise(samples, [group(-2, -2)] * 3, solved_at=-3)
-    wanted = {"score": -2.5, "unscored": 0.5, "best_of_2_score": -3, "pass@1": 0.75, "pass@2": 1, "win_rate": 0.5}
-    assert {name: found[name] for name in wanted} == wanted and found["score_gain"] == -0.5
+    samples, first = [group(-1, None), group(-3, -5), group(None, None)], [group(-2, -2)] * 3
+    failure_score = sample.default_failure_score([*samples, *first])
+    found = sample.summarise(samples, first, solved_at=-5, failure_score=failure_score)
+    wanted = {"score": -4, "unscored": 0.5, "best_of_2_score": -3, "pass@1": 0.5, "pass@2": 2 / 3, "win_rate": 1 / 6}
+    assert {name: found[name] for name in wanted} == pytest.approx(wanted) and found["score_gain"] == -2
 
 
 @pytest.mark.parametrize("changes", [dict(temperature=0), dict(top_k=5), dict(top_p=0.9)])

@@ -81,6 +81,6 @@ def test_the_counter_sees_a_read(flags, tmp_path, monkeypatch):
     assert waits_per_step("sft", flags("sft", tmp_path, max_steps=2))[0] == LOG | {"reading_clip item": 1}
 
 
-def test_finding_the_episodes_with_no_loss_takes_two_waits_a_step(flags, tmp_path):
-    given = flags("grpo", tmp_path, kl_coef=0, minibatches=2, max_steps=2)
-    assert waits_per_step("grpo", given)[0].total() == sum(WAITS["grpo"].values()) + 2
+def test_finding_the_groups_with_no_advantage_takes_one_wait_a_step(flags, tmp_path):
+    given = flags("grpo", tmp_path, kl_coef=0, minibatches=2, max_steps=2, skip_zero_advantage=True)
+    assert waits_per_step("grpo", given)[0].total() == sum(WAITS["grpo"].values()) + 1

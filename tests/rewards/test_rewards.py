@@ -36,7 +36,7 @@ def test_functions_are_called_as_trl_calls_them_and_are_weighted(overlap, flags,
     changes = dict(data=data, eval_data=data, reward=[first, second], reward_weights=[2, 0.5], batch_size=3)
     out = run("ppo", **flags("ppo", tmp_path / "out", **changes))
     assert [row["score"] for row in read_rows(out / "samples.jsonl")] == [2, 22, 44] * 2
-    assert (metrics(out)[1]["score/1"], metrics(out)[1]["score/2"]) == pytest.approx((11, 4 / 3))
+    assert (metrics(out)[1]["score/1"], metrics(out)[1]["score/2"]) == pytest.approx((11, 4))
 
 
 @pytest.mark.parametrize("fault", ["[float('nan')] * len(completions)", "[1.0]", "1 / 0", "__import__('sys').exit()"])
@@ -142,7 +142,8 @@ def test_samples_and_evaluation_show_each_reward_and_what_it_logged(script, flag
         assert {s["score/2"] for s in samples} == {None, 1} and any(s["kl"] for s in samples)
         fields = {name: name for name in ("score", "score/1", "score/2", "kl", "length")}
         for name, field in (fields | {"eos_rate": "finished", "reward/length": "length"}).items():
-            assert line[f"eval/{name}"] == pytest.approx(np.mean([s[field] or 0 for s in samples]), abs=1e-5), name
+            judged = [s[field] for s in samples if s[field] is not None]
+            assert line[f"eval/{name}"] == pytest.approx(np.mean(judged), abs=1e-5), name
         assert line["reward/length"] == pytest.approx(line["length"])
         assert [row["th"] for row in Page(out / "tokens.html").rows].count("advantage") == 4
 

@@ -212,7 +212,7 @@ def test_sample_scores_with_open_environments_on_one_task_a_row(agent, llama, ju
 def test_every_instance_is_closed_after_a_fault(name, agent, monkeypatch, tmp_path):
     monkeypatch.setenv("FAULT", "1 / 0")
     with pytest.raises(
-        UserError, match=r"5 of 5 episodes failed.*`step` of the environment .* ZeroDivisionError.*my.py:\d+"
+        UserError, match=r"2 of 5 episodes failed.*`step` of the environment .* ZeroDivisionError.*my.py:\d+"
     ):
         run("sample", **agent("sample", "out", name))
     assert open_at_once(tmp_path) == 5

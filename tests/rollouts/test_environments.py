@@ -218,7 +218,7 @@ def test_rewards_and_samples_see_a_chats_whole_episode(flags, llama, judge, seen
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
-def test_an_episode_that_nothing_scores_teaches_nothing_and_is_counted(script, flags, two_ranks, tmp_path, capsys):
+def test_an_episode_that_nothing_scores_is_counted_as_a_failure(script, flags, two_ranks, tmp_path, capsys):
     file = write(
         tmp_path, "def score(completions, answer): return [a and 5 + len(c) for c, a in zip(completions, answer)]"
     )
@@ -234,9 +234,10 @@ def test_an_episode_that_nothing_scores_teaches_nothing_and_is_counted(script, f
         )
 
     one = run(script, **of("one", [("a", 1), ("b", None), ("c", 1)]))
-    assert all(line["unscored"] == pytest.approx(1 / 3) and line["score"] >= 5 for line in metrics(one)[1:])
-    assert "warning: 1 of 3 episodes have no score" in capsys.readouterr().out and metrics(one)[0]["eval/score"] >= 5
-    other = two_ranks.run(script, **of("other", [("a", 1), ("another prompt", None), ("c", 1)]))
-    torch.testing.assert_close(metrics(one)[-1]["grad_norm"], metrics(other)[-1]["grad_norm"], rtol=1e-3, atol=0)
+    assert all(line["unscored"] == pytest.approx(1 / 3) for line in metrics(one)[1:])
+    assert capsys.readouterr().out.count("warning: 1 of 3 episodes have no score") == 1
+    first, unscored, third = (line["score"] for line in read_rows(one / "samples.jsonl")[:3])
+    assert unscored is None and metrics(one)[0]["eval/score"] == pytest.approx((first + third) / 3)
+    assert_same_run(one, two_ranks.run(script, **of("two", [("a", 1), ("b", None), ("c", 1)])))
     with pytest.raises(UserError, match="step 1: no episode has a score"):
         run(script, **of("none", [("a", None)]))

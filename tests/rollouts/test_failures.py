@@ -50,7 +50,7 @@ def given(llama, tmp_path):
 TRAINING = dict(batch_size=8, group_size=2, max_steps=2, eval_fraction=0)
 
 
-def test_a_failed_episode_is_counted_and_teaches_nothing(given, two_ranks, capsys):
+def test_an_episode_that_fails_before_it_samples_is_counted_and_left_out(given, two_ranks, capsys):
     code = GAME + "def whole(completions): return [len(completions) % 2] * len(completions)"
     flags = given("one", code, "Game", [{"level": n} for n in range(4)], **TRAINING)
     one = run("grpo", **flags | {"reward": flags["environment"].replace(":Game", ":whole")})
@@ -58,17 +58,18 @@ def test_a_failed_episode_is_counted_and_teaches_nothing(given, two_ranks, capsy
     assert len(re.findall(r"has failed.*`reset`.*ZeroDivisionError.*my.py:\d", capsys.readouterr().out)) == 1
     flags |= {"reward": flags["environment"].replace(":Game", ":whole"), "out": one.with_name("two")}
     assert_same_run(one, two_ranks.run("grpo", **flags))
-    with pytest.raises(UserError, match="step 1: 4 of 8 episodes failed, the first since `reset`"):
+    with pytest.raises(UserError, match="step 1: 3 of 8 episodes failed, the first since `reset`"):
         run("grpo", **given("many", GAME, "Game", [{"level": n // 2, "n": n} for n in range(4)], **TRAINING))
 
 
-def test_sample_leaves_a_failed_episode_out_of_its_measures(given, llama, usual_model):
+def test_sample_counts_a_failed_episode_in_its_measures(given, llama, usual_model):
     rows, other = [{"level": n} for n in (1, 2, 3, 4, 0)], usual_model("other-agent", seed=3, num_hidden_layers=1)
     out = run("sample", **given("out", GAME, "Game", rows, batch_size=1, reference=other))
     *good, bad = read_rows(out / "samples.jsonl")
     summary = json.loads((out / "summary.json").read_text())[llama]
     assert "ZeroDivisionError" in bad["failure"] and bad["score"] is None and summary["unscored"] == 0.2
-    assert all(summary[name] == pytest.approx(sum(x[name] for x in good) / 4) for name in ("score", "length", "kl"))
+    assert summary["failed"] == 0.2
+    assert all(summary[name] == pytest.approx(sum(x[name] for x in good) / 5) for name in ("score", "length", "kl"))
 
 
 def test_any_callable_makes_the_environment_and_that_needs_no_data(given):

@@ -11,6 +11,7 @@ from plumbing.console import UserError
 from plumbing.rollouts import generating
 
 ROWS = [{"prompt": "Q" * n + ":", "who": n % 2, "tip": f"H{n}" if n < 5 else None} for n in range(1, 6)]
+ENDS = [256, *range(200, 224)]
 
 
 @pytest.fixture
@@ -28,6 +29,13 @@ def teachers(usual_model):
     return [usual_model("teacher-0", seed=3), usual_model("teacher-1", seed=4, vocab_size=264, num_hidden_layers=1)]
 
 
+def by_event(logits):
+    """Log-probs with all the end tokens as one event, which is the last. Padding follows the other tokens."""
+    logprobs = logits.log_softmax(1)
+    others = [token for token in range(logits.shape[1]) if token not in ENDS]
+    return torch.cat([logprobs[:, others], logprobs[:, ENDS].exp().sum(1, keepdim=True).log()], 1), others
+
+
 def plain_step(student, teachers, episodes, estimator):
     """`episodes` are the student's prompt, the teacher's, the teacher's number, the ids and which are targets."""
     kls, loss = [], 0
@@ -35,11 +43,12 @@ def plain_step(student, teachers, episodes, estimator):
         ids, pairs = torch.tensor(ids).long(), ((student, prompt), (teachers[number], hinted))
         ours, theirs = (lm(torch.tensor([[*x, *ids]])).logits[0, len(x) - 1 : -1][mask] / 0.8 for lm, x in pairs)
         if estimator == "full":
-            log_p, log_q = ours.log_softmax(1), theirs.detach()[:, :257].log_softmax(1)
+            log_p, log_q = by_event(ours)[0], by_event(theirs.detach()[:, :257])[0]
             kls.append((log_p.exp() * (log_p - log_q)).sum())
             loss = loss + kls[-1]
         else:
-            log_p, log_q = (x.log_softmax(1).gather(1, ids[mask, None]) for x in (ours, theirs))
+            events = [-1 if token in ENDS else by_event(ours)[1].index(token) for token in ids[mask].tolist()]
+            log_p, log_q = (by_event(x)[0][range(len(events)), events] for x in (ours, theirs))
             kls.append((log_p - log_q).sum())
             loss = loss + ((log_p - log_q).detach() * log_p).sum()
     count = sum(mask.sum() for *_, mask in episodes)
@@ -129,7 +138,8 @@ def test_rewards_are_only_measured_and_a_run_resumes(given, teachers, tmp_path, 
     assert [(x.get("kl"), x.get("eval/kl")) for x in measured] == [
         (x.get("kl"), x.get("eval/kl")) for x in metrics(plain)
     ]
-    assert measured[1]["score"] == 1 and measured[1]["unscored"] > 0 and "warning" not in capsys.readouterr().out
+    assert "score" not in metrics(plain)[1] and "unscored" not in metrics(plain)[1]
+    assert measured[1]["score"] == measured[1]["unscored"] == 0.5 and "warning" not in capsys.readouterr().out
 
 
 def test_a_student_may_have_more_padding_than_its_teacher(given, teachers, usual_model):

@@ -273,12 +273,13 @@ def test_one_pass_and_skipped_groups_change_no_result(changes, flags, two_ranks,
 
     reward = write_reward(tmp_path, SOME_EQUAL)
     given = dict(reward=reward, ppo_epochs=1, batch_size=12, group_size=3, missing_eos_penalty=0, lr=1e-2) | changes
+    given["skip_zero_advantage"] = None if "lora_rank" in changes else True  # it would skip k3's term too
     two = two_ranks.run("grpo", **flags("grpo", tmp_path / "two", **given))
     assert_same_run(two, run("grpo", **flags("grpo", tmp_path / "one", **given)), 1e-3)
     monkeypatch.setattr(generating, "generate", inexact)
     short = run("grpo", **flags("grpo", tmp_path / "short", **given))
     monkeypatch.setattr(grpo, "Experience", lambda rollout, a, _, b: experience(rollout, a, rollout.own, b))
-    monkeypatch.setattr(grpo, "episodes_with_a_loss", lambda *given: np.ones(given[-1].rollout.num_episodes, bool))
+    given["skip_zero_advantage"] = None
     long, names = run("grpo", **flags("grpo", tmp_path / "long", **given)), ("loss", "grad_norm", "score", "updates")
     torch.testing.assert_close(weights(short), weights(long), rtol=0, atol=1e-3)
     ours, theirs = ([line[name] for line in metrics(out)[1:] for name in names] for out in (short, long))
@@ -293,7 +294,7 @@ def test_with_no_group_to_learn_from_adam_still_takes_its_step(flags, tmp_path):
         "    return [85.7 if trainer_state.global_step else ids[0] for ids in completion_ids]\n"
     )
     given = dict(reward=f"{tmp_path}/my.py:score", kl_coef=0, ppo_epochs=1, missing_eos_penalty=0, schedule="constant")
-    given |= dict(batch_size=14, group_size=7)
+    given |= dict(batch_size=14, group_size=7, skip_zero_advantage=True)
     one, two = (run("grpo", **flags("grpo", tmp_path / str(n), max_steps=n, **given)) for n in (1, 2))
     assert metrics(two)[2]["grad_norm"] == 0 and not torch.equal(*(weights(x)["model.norm.weight"] for x in (one, two)))
 

@@ -14,6 +14,7 @@ import common
 from plumbing import data, launch, runs
 from plumbing.loader import Loader
 from plumbing.models import probe
+from plumbing.runs.checkpointer import Checkpointer
 
 
 class Rows:
@@ -75,16 +76,15 @@ def drive(
             before_reference(len(numbers))
 
         def resume(self, state: runs.State, carried: Any = None) -> None:
-            self._follow(state)
+            self._follow(Checkpointer(self._args.run, state))
 
         def steps(self) -> Iterator[int]:
             for index in range(len(batches)):
                 with around(index):
                     self._begin_step(index + 1)
                     yield index + 1
-                    self._fetch()
-                lines.append(self._line)
-                self._line = {}
+                    self._bring_metrics_to_host()
+                lines.append(self._log.take_line())
             raise _Done
 
     def adamw(*inputs: Any, make: Any = torch.optim.AdamW, **options: Any) -> Any:

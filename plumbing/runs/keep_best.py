@@ -1,9 +1,12 @@
-"""--keep-best: a function of the log and the checkpoints, so a resumed run picks as an unbroken one would."""
+"""--keep-best. The best step is found from the log and the checkpoints, so a resumed run picks as an unbroken one does.
+
+In each function, `flag` is the value of --keep-best.
+"""
 
 import json
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from plumbing import disk
 from plumbing.console import say, warn
@@ -11,46 +14,78 @@ from plumbing.storage import checkpoints, records
 from plumbing.storage.model_names import Checkpoint
 
 
-def _metric(flag: str) -> tuple[str, int]:
-    """Its name, and the sign under which lower is better."""
+@dataclass(frozen=True)
+class Verdict:
+    """This is what --keep-best makes of one step's evaluation."""
+
+    is_best: bool = False
+    refusal: str | None = None  # why the metric cannot be followed, if it cannot
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    step: int
+    value: float
+
+    @property
+    def checkpoint(self) -> str:
+        return f"checkpoints/step-{self.step}"
+
+
+def _metric(flag: str) -> str:
     name = flag.removesuffix(":min").removesuffix(":max")
-    return "eval/" + name.removeprefix("eval/"), 1 if flag.endswith((":min", "loss", "kl")) else -1
+    return "eval/" + name.removeprefix("eval/")
 
 
-def _best(flag: str, run: Path, steps: Collection[int]) -> dict[str, Any]:
-    """Of equals, the earliest. It is empty if none of these steps has a value."""
-    metric, sign = _metric(flag)
-    lines = [x for x in records.logged(run / "metrics.jsonl") if x["step"] in steps and x.get(metric) is not None]
-    if not lines:
-        return {}
-    value, step = min((sign * line[metric], line["step"]) for line in lines)
-    return {"metric": metric, "value": sign * value, "step": step, "checkpoint": f"checkpoints/step-{step}"}
+def _cost(flag: str, evaluation: _Evaluation) -> float:
+    """Return the value, with the sign under which lower is better."""
+    if flag.endswith((":min", "loss", "kl")):
+        return evaluation.value
+    return -evaluation.value
 
 
-def _saved(out: Path) -> list[int]:
-    return list(map(checkpoints.step_of, checkpoints.saved(out / "checkpoints")))
+def _best(flag: str, run: Path, steps: Collection[int]) -> _Evaluation | None:
+    """Return the best evaluation among these steps, and of equals the earliest. It is None if none has a value."""
+    metric = _metric(flag)
+    evaluations = []
+    for line in records.logged(run / "metrics.jsonl"):
+        if line["step"] in steps and line.get(metric) is not None:
+            evaluations.append(_Evaluation(line["step"], line[metric]))
+    return min(evaluations, key=lambda evaluation: (_cost(flag, evaluation), evaluation.step), default=None)
 
 
-def judge(flag: str, out: Path, step: int) -> tuple[str | None, bool]:
-    """After a step's evaluation: any reason why the metric cannot be followed, and whether this step is the best."""
-    names = {name: None for line in records.logged(out / "metrics.jsonl") for name in line if name.startswith("eval/")}
-    if (metric := _metric(flag)[0]) not in names:
-        return f"--keep-best: evaluation reports no {metric}; its names are {', '.join(names)}", False
-    return None, _best(flag, out, [*_saved(out), step]).get("step") == step
+def _saved_steps(out: Path) -> list[int]:
+    return [checkpoints.step_of(path) for path in checkpoints.saved(out / "checkpoints")]
 
 
-def mark(flag: str | None, out: Path) -> None:
-    if flag and (found := _best(flag, out, _saved(out))):
-        with disk.atomically(out / "best") as link:
-            link.symlink_to(found["checkpoint"])
-        disk.replace(out / "best.json", [json.dumps(found) + "\n"])
+def judge(flag: str, out: Path, step: int) -> Verdict:
+    """Compare a step whose evaluation is in the log with the saved steps."""
+    lines = records.logged(out / "metrics.jsonl")
+    names = dict.fromkeys(name for line in lines for name in line if name.startswith("eval/"))
+    if _metric(flag) not in names:
+        return Verdict(refusal=f"--keep-best: evaluation reports no {_metric(flag)}; its names are {', '.join(names)}")
+    best = _best(flag, out, [*_saved_steps(out), step])
+    return Verdict(is_best=best is not None and best.step == step)
+
+
+def mark(flag: str, out: Path) -> None:
+    """Point the link OUT/best at the best saved checkpoint, and describe that in best.json."""
+    best = _best(flag, out, _saved_steps(out))
+    if best is None:
+        return
+    with disk.atomically(out / "best") as link:
+        link.symlink_to(best.checkpoint)
+    description = {"metric": _metric(flag), "value": best.value, "step": best.step, "checkpoint": best.checkpoint}
+    disk.replace(out / "best.json", [json.dumps(description) + "\n"])
 
 
 def report(flag: str, out: Path, source: Checkpoint | None) -> None:
-    if not (found := _best(flag, out, _saved(out))):
-        return warn(f"--keep-best kept nothing: no evaluation after a step gave a finite {flag}")
-    metric, sign = _metric(flag)
-    before = _best(flag, source.run, [source.step]) if source else _best(flag, out, [0])
-    say(f"the best checkpoint is {out / found['checkpoint']}, or {out / 'best'}: {metric} {found['value']:.4g}")
-    if before and sign * before["value"] < sign * found["value"]:
-        warn(f"{metric} was better before this run's first step, at {before['value']:.4g}")
+    """Name the best checkpoint at the end of a run, and warn if the run's start was better. A branch has a `source`."""
+    best = _best(flag, out, _saved_steps(out))
+    if best is None:
+        warn(f"--keep-best kept nothing: no evaluation after a step gave a finite {flag}")
+        return
+    say(f"the best checkpoint is {out / best.checkpoint}, or {out / 'best'}: {_metric(flag)} {best.value:.4g}")
+    start = _best(flag, source.run, [source.step]) if source else _best(flag, out, [0])
+    if start and _cost(flag, start) < _cost(flag, best):
+        warn(f"{_metric(flag)} was better before this run's first step, at {start.value:.4g}")

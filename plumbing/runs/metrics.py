@@ -1,4 +1,4 @@
-"""Metrics within a step: timing a phase, and means of what is logged more than once."""
+"""Metrics within a step: timing a phase, and the means of what is logged more than once."""
 
 import contextlib
 import time
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Metrics = dict[str, Tensor | float]
+Number = Tensor | float  # A tensor here has one element, and may be on the device.
+Metrics = dict[str, Number]
 
 
 @contextlib.contextmanager
@@ -23,12 +24,18 @@ def phase(name: str, metrics: Metrics | None = None) -> Iterator[None]:
             metrics[f"time/{name}"] = time.perf_counter() - started
 
 
-def weighted_means(parts: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str, Any]:
-    """Each metric's mean over the parts that have it. A part is some metrics and their weight. Times add up."""
+def weighted_means(parts: Sequence[tuple[Mapping[str, Number], Number]]) -> dict[str, Any]:
+    """Return each metric's mean over the parts that have it. A part is some metrics and their weight. Times add up.
+
+    A mean is a tensor if any of its values or weights is, and otherwise a float.
+    """
     totals: Metrics = {}
-    weights: dict[str, float] = {}
+    weights: Metrics = {}
     for metrics, weight in parts:
         for name, value in metrics.items():
             totals[name] = totals.get(name, 0) + value * weight
-            weights[name] = 1 if name.startswith("time/") else weights.get(name, 0) + weight
+            if name.startswith("time/"):
+                weights[name] = 1
+            else:
+                weights[name] = weights.get(name, 0) + weight
     return {name: total / weights[name] for name, total in totals.items() if weights[name]}

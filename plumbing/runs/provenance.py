@@ -8,8 +8,11 @@ import json
 import platform
 import shutil
 import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -21,60 +24,130 @@ from plumbing.storage.settings import Settings
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("torch", "transformers", "tokenizers", "numpy", "peft", "bitsandbytes", "vllm", "plain-rlhf")
+_MOST_LISTED = 6  # changed files and packages, in the warning
 
 
-def _hash(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()[:12]
+@dataclass(frozen=True)
+class _SourceFile:
+    path: Path
+    content: bytes
+    is_copied: bool  # A file that is only imported is hashed and not copied, since it may hold keys.
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 @functools.cache
-def _installed() -> dict[str, dict[str, str]]:
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _PACKAGES}
-    versions = {"python": platform.python_version()} | {name: each.version for name, each in found.items() if each}
-    shared = sorted([*_ROOT.glob("fastpath/*.py"), *_ROOT.glob("plumbing/**/*.py")])
-    return {"versions": versions, "shared": {str(path.relative_to(_ROOT)): _hash(path.read_bytes()) for path in shared}}
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        if distribution := next(iter(importlib.metadata.distributions(name=name)), None):
+            versions[name] = distribution.version
+    return versions
 
 
 @functools.cache
-def _commit(folder: Path) -> str | None:
-    """With -dirty after it if a tracked file is edited. None outside a checkout."""
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+def _hashes_of_shared_code() -> dict[str, str]:
+    paths = sorted([*_ROOT.glob("fastpath/*.py"), *_ROOT.glob("plumbing/**/*.py")])
+    return {str(path.relative_to(_ROOT)): _hash(path.read_bytes()) for path in paths}
+
+
+@functools.cache
+def _git_commit(folder: Path) -> str | None:
+    """Return the commit, with -dirty after it if a tracked file is edited. Outside a checkout, return None."""
     if shutil.which("git") is None:
         return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
 
 
-def _sources(script: ModuleType) -> dict[str, tuple[Path, bytes, bool]]:
-    """By name: a file, its text, and whether it is copied. What the others import is not, since it may hold keys."""
-    own, modules = Path(str(script.__file__)).resolve(), map(inspect.getmodule, vars(script).values())
-    imported = {Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None))}
-    files = [own, *sorted({_ROOT / "common.py", *(path for path in imported if path.parent == own.parent)} - {own})]
-    groups = [{path: path.read_bytes() for path in files if path.is_file()}, *user_code.sources()]
-    copied = {_ROOT / "common.py", own, *(next(iter(group)) for group in groups[1:])}
-    named: dict[str, tuple[Path, bytes, bool]] = {}
-    for path, source in {path: source for group in groups for path, source in group.items()}.items():
-        named[f"{len(named)}-{path.name}" if path.name in named else path.name] = path, source, path in copied
-    return named
+def _path_of(module: ModuleType) -> Path:
+    return Path(str(module.__file__)).resolve()
 
 
-def record(out: Path, script: ModuleType, settings: Settings, done: int) -> None:
-    """For rank 0, as the run starts or resumes after step `done`. Code that has changed gets an entry of its own."""
-    sources, earlier = _sources(script), [each for each in records.read_code(out) if each["after_step"] <= done]
-    now = {"files": {name: _hash(source) for name, (_, source, _) in sources.items()}} | _installed()
-    for last in earlier[-1:] if done else ():
-        changed = [x for kind in now for x in last[kind] | now[kind] if last[kind].get(x) != now[kind].get(x)]
+def _imported_beside(script: ModuleType) -> set[Path]:
+    """Return the files in the script's own folder that it imports from."""
+    modules = [inspect.getmodule(value) for value in vars(script).values()]
+    paths = {_path_of(module) for module in modules if module and getattr(module, "__file__", None)}
+    return {path for path in paths if path.parent == _path_of(script).parent}
+
+
+def _source_files(script: ModuleType) -> dict[str, _SourceFile]:
+    """Return the script's files and the user's, each under a name that no other has."""
+    script_path = _path_of(script)
+    common_path = _ROOT / "common.py"
+    neighbours = (_imported_beside(script) | {common_path}) - {script_path}
+    contents = {path: path.read_bytes() for path in [script_path, *sorted(neighbours)] if path.is_file()}
+    copied = {script_path, common_path}
+    for group in user_code.sources():  # Each is a file that a flag names, and then those that it imports.
+        contents |= group
+        copied.add(next(iter(group)))
+
+    files: dict[str, _SourceFile] = {}
+    for path, content in contents.items():
+        name = f"{len(files)}-{path.name}" if path.name in files else path.name
+        files[name] = _SourceFile(path, content, is_copied=path in copied)
+    return files
+
+
+def _what_changed(before: Mapping[str, Any], now: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """Name the files and packages whose hash or version differs from that in an entry of code.json."""
+    changed = []
+    for section, values in now.items():
+        names = before[section] | values
+        changed += [name for name in names if before[section].get(name) != values.get(name)]
+    return changed
+
+
+def _copy(files: Mapping[str, _SourceFile], folder: Path) -> None:
+    """Copy the files into a new folder. No copy is readable by anyone who cannot read its original."""
+    disk.remove(folder)
+    folder.mkdir(parents=True)
+    for name, file in files.items():
+        if not file.is_copied:
+            continue
+        mode = 0o600
+        if file.path.exists():
+            mode |= file.path.stat().st_mode & 0o666
+        (folder / name).touch(mode)
+        (folder / name).write_bytes(file.content)
+
+
+def _flags_not_at_default(settings: Settings) -> dict[str, Any]:
+    flags = {name: value for name, value in settings.items() if name.isidentifier()}
+    return {name: value for name, value in flags.items() if (name, value) not in settings.defaults.items()}
+
+
+def record(out: Path, script: ModuleType, settings: Settings, after_step: int) -> None:
+    """Record the code as a run starts or resumes, on rank 0. Code that has changed gets an entry of its own."""
+    files = _source_files(script)
+    code = {
+        "files": {name: _hash(file.content) for name, file in files.items()},
+        "versions": _versions(),
+        "shared": _hashes_of_shared_code(),
+    }
+    earlier = [entry for entry in records.read_code(out) if entry["after_step"] <= after_step]
+    if after_step and earlier:
+        changed = _what_changed(earlier[-1], code)
         if not changed:
             return
-        listed = ", ".join(changed[:6]) + f" and {len(changed) - 6} more" * (len(changed) > 6)
-        warn(f"the run resumes after step {done} with other code: {listed} changed. {out / 'code'} keeps the copies")
-    disk.remove(folder := out / "code" / f"after-step-{done}")
-    folder.mkdir(parents=True)
-    for name, (path, source, is_copied) in sources.items():
-        if is_copied:
-            (folder / name).touch(path.stat().st_mode & 0o666 | 0o600 if path.exists() else 0o600)
-            (folder / name).write_bytes(source)
-    flags = {name: x for name, x in settings.items() if name.isidentifier() and settings.defaults.get(name, ...) != x}
-    path = Path(str(script.__file__)).resolve()
-    entry = {"after_step": done, "script": path.name, "commit": _commit(path.parent), "ranks": dist.get_world_size()}
-    entry |= {"flags": redaction.of_settings(flags)} | now
-    disk.replace(out / "code.json", [json.dumps([*(x for x in earlier if x["after_step"] < done), entry], indent=1)])
+        listed = ", ".join(changed[:_MOST_LISTED])
+        if len(changed) > _MOST_LISTED:
+            listed += f" and {len(changed) - _MOST_LISTED} more"
+        warn(
+            f"the run resumes after step {after_step} with other code: {listed} changed. "
+            f"{out / 'code'} keeps the copies"
+        )
+
+    _copy(files, out / "code" / f"after-step-{after_step}")
+    new_entry = {
+        "after_step": after_step,
+        "script": _path_of(script).name,
+        "commit": _git_commit(_path_of(script).parent),
+        "ranks": dist.get_world_size(),
+        "flags": redaction.of_settings(_flags_not_at_default(settings)),
+        **code,
+    }
+    kept = [entry for entry in earlier if entry["after_step"] < after_step]
+    disk.replace(out / "code.json", [json.dumps([*kept, new_entry], indent=1)])

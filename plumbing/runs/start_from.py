@@ -1,4 +1,4 @@
-"""--start-from: which checkpoint a new run starts from, and whether it can."""
+"""--start-from: which checkpoint a branch starts from, and whether it can."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,41 +11,50 @@ from plumbing.storage.model_names import Checkpoint
 from plumbing.storage.settings import Settings
 
 
-def _intact(name: Path, out: Path) -> Checkpoint:
-    """The one that is named, or a run's newest."""
+def _intact_checkpoint(name: Path, out: Path) -> Checkpoint:
+    """Return the checkpoint that is named, or else the newest intact one of the run that is named."""
     named = model_names.checkpoint(name)
     run = named.run if named else name.resolve()
-    if (settings := records.read_settings(run)) is None:
+    settings = records.read_settings(run)
+    if settings is None:
         raise UserError(f"--start-from {name} is neither a run's folder nor its checkpoint; a model is for --model")
     if out.resolve().is_relative_to(run):
         raise UserError(f"--start-from leaves {run} as it is: choose an --out outside that folder")
-    for path in [named.path] if named else reversed(checkpoints.saved(run / "checkpoints")):
+    if named:
+        if not checkpoints.is_intact(named.path, alone=True):
+            raise UserError(f"the checkpoint {name} is damaged: name another")
+        return named
+    for path in reversed(checkpoints.saved(run / "checkpoints")):
         if checkpoints.is_intact(path, alone=True):
             return Checkpoint(path, settings)
-        if named:
-            raise UserError(f"the checkpoint {name} is damaged: name another")
         warn_once(f"{path} is damaged, so --start-from passes over it")
     raise UserError(f"--start-from {name} has no intact checkpoint")
 
 
-def _split(settings: Mapping[str, Any]) -> int | None:
-    """The seed that draws the held-out rows from the data."""
-    return settings.get("seed") if settings.get("split_seed") is None else settings["split_seed"]
+def _split_seed(settings: Mapping[str, Any]) -> int | None:
+    """Return the seed that draws the held-out rows from the data."""
+    if settings.get("split_seed") is None:
+        return settings.get("seed")
+    return settings["split_seed"]
 
 
-def _draws_held_out(settings: Settings) -> bool:
-    return settings["eval_fraction"] and not settings["eval_data"]
+def _draws_held_out_rows(settings: Settings) -> bool:
+    return settings["eval_fraction"] > 0 and not settings["eval_data"]
 
 
 def find(name: Path, out: Path, settings: Settings) -> Checkpoint:
-    """`settings` are the new run's, as far as they are known. Nothing is written."""
-    source = _intact(name, out)
-    changes, split = settings.changes_from(source.settings), _split(source.settings)
-    if fixed := [setting for setting in ("script", *settings.flags_with(Rule.FIXED)) if setting in changes]:
+    """Find the checkpoint, and refuse a branch that cannot start from it. `settings` are the branch's, so far."""
+    source = _intact_checkpoint(name, out)
+    changes = settings.changes_from(source.settings)
+
+    fixed = [setting for setting in ("script", *settings.flags_with(Rule.FIXED)) if setting in changes]
+    if fixed:
+        listing = "; ".join(changes[setting] for setting in fixed)
         fix = "use its script" if "script" in fixed else f"add {settings.flags_of(source.settings, fixed)}"
-        raise UserError(f"{source.run} is another kind of run ({'; '.join(changes[name] for name in fixed)}): {fix}")
-    if _draws_held_out(settings) and _split(settings) != split:
-        raise UserError(f"another seed would hold out rows that {source.run} trained on: add --split-seed {split}")
+        raise UserError(f"{source.run} is another kind of run ({listing}): {fix}")
+    split_seed = _split_seed(source.settings)
+    if _draws_held_out_rows(settings) and _split_seed(settings) != split_seed:
+        raise UserError(f"another seed would hold out rows that {source.run} trained on: add --split-seed {split_seed}")
     if "model" in changes:
         raise UserError(
             f"{source.path} needs the --model that it started from, {source.settings['model']}, as it was then. "
@@ -54,15 +63,16 @@ def find(name: Path, out: Path, settings: Settings) -> Checkpoint:
     return source
 
 
-def announce(source: Checkpoint, settings: Settings, steps: int) -> list[str]:
-    """Once the data is read. Returns the settings that differ."""
-    if steps <= source.step:
+def announce(source: Checkpoint, settings: Settings, last_step: int) -> list[str]:
+    """Say where the branch starts, once its data is read. Return the names of the settings in which it differs."""
+    if last_step <= source.step:
         raise UserError(
-            f"{source.path} is at step {source.step}, and this run would end at step {steps}: "
+            f"{source.path} is at step {source.step}, and this run would end at step {last_step}: "
             "raise --max-steps or --epochs, which count from the first run's start"
         )
-    changes = {name: words for name, words in settings.changes_from(source.settings).items() if name != "start_from"}
+    changes = settings.changes_from(source.settings)
+    changes.pop("start_from", None)
     say("; ".join([f"starting from {source.path}", *changes.values()]))
-    if "held-out data" in changes and _draws_held_out(settings):
+    if "held-out data" in changes and _draws_held_out_rows(settings):
         warn(f"the data is not that of {source.run}, which may have trained on rows that are now held out")
     return list(changes)

@@ -23,47 +23,13 @@ from torch import Tensor, nn
 from fastpath.paths import plain_path
 from plumbing import disk, launch
 from plumbing.console import UserError, say, warn
-from plumbing.storage.state import State, as_bytes, local
+from plumbing.storage.state import OptimizerSettings, State, as_bytes, local
 
 FORMAT = 1
-_VALUES, _SETTINGS = "values.pt", "optimizer settings"
+_MANIFEST = "manifest.json"
+_VALUES = "values.pt"
+_OPTIMIZER_SETTINGS = "optimizer settings"  # their key in values.pt
 _LARGEST_WEIGHT = 1e6  # far past what fp16 can hold
-
-
-def _divided(state: State) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    entries = state.entries()
-    tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
-    return tensors, {key: value for key, value in entries.items() if key not in tensors}
-
-
-def check(state: State) -> None:
-    """Before training: refuse what could not be saved."""
-    as_bytes(_divided(state)[1] | {_SETTINGS: state.settings()})
-
-
-def checksum(path: Path) -> int:
-    """A file is read again only if it has changed."""
-    return _checksum(path.resolve(), path.stat().st_ctime_ns, path.stat().st_size)
-
-
-@functools.lru_cache(4096)
-def _checksum(path: Path, *_: int) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            value = zlib.crc32(block, value)
-    return value
-
-
-def _checksums(folder: Path, first: int = 0, every: int = 1) -> dict[str, int]:
-    files = sorted(path for path in folder.iterdir() if path.name != "manifest.json" and path.is_file())
-    return {path.name: checksum(path) for path in files[first::every]}
-
-
-def _shared_checksums(folder: Path) -> dict[str, int]:
-    """The ranks share the reading."""
-    parts = launch.on_every_rank(lambda: _checksums(folder, dist.get_rank(), dist.get_world_size()))
-    return {name: value for part in parts for name, value in part.items()}
 
 
 def step_of(path: Path) -> int:
@@ -71,56 +37,47 @@ def step_of(path: Path) -> int:
 
 
 def saved(folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted((path for path in folder.glob("step-*") if path.name[5:].isdigit()), key=step_of)
+    """Return the checkpoints in a folder, oldest first."""
+    paths = [path for path in folder.glob("step-*") if path.name.removeprefix("step-").isdigit()]
+    return sorted(paths, key=step_of)
 
 
-def _is_sound(tensors: Mapping[str, Tensor]) -> bool:
-    """The optimizers' state is finite, and no weight is so large that the model can only have diverged."""
-    shards = {key: local(tensor) for key, tensor in tensors.items() if not key.startswith("extra/")}
-    checks = (x.abs() < _LARGEST_WEIGHT if key.startswith("weights/") else x.isfinite() for key, x in shards.items())
-    by_device: dict[torch.device, list[Tensor]] = {}  # --cpu-offload leaves some on the host
-    for each in checks:
-        by_device.setdefault(each.device, []).append(each.all())
-    return all(launch.gather(all(bool(torch.stack(each).all()) for each in by_device.values())))
+# Checksums
 
 
-def save(folder: Path, step: int, state: State) -> None:
-    (tensors, values), partial = _divided(state), folder / "partial"
-    tensors |= {f"frozen/{name}": tensor for name, tensor in state.changed().items()}
-    if not _is_sound(tensors):
-        raise UserError(
-            f"step {step}: the weights or the optimizer's state overflowed and were not saved; try a lower --lr"
-        )
-    launch.on_rank_zero(disk.remove, partial)
-    launch.on_rank_zero(partial.mkdir, parents=True)
+def checksum(path: Path) -> int:
+    """Return a file's CRC-32. The file is read again only if it has changed."""
+    status = path.stat()
+    return _checksum(path.resolve(), status.st_ctime_ns, status.st_size)
+
+
+@functools.lru_cache(4096)
+def _checksum(path: Path, changed_at: int, size: int) -> int:
+    """The last two arguments serve only as part of the cache's key."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def _checksums(folder: Path, rank: int = 0, ranks: int = 1) -> dict[str, int]:
+    """Return the checksums of one rank's share of a checkpoint's files."""
+    files = sorted(path for path in folder.iterdir() if path.name != _MANIFEST and path.is_file())
+    return {path.name: checksum(path) for path in files[rank::ranks]}
+
+
+def _checksums_by_all_ranks(folder: Path) -> dict[str, int]:
+    shares = launch.on_every_rank(lambda: _checksums(folder, dist.get_rank(), dist.get_world_size()))
+    return {name: value for share in shares for name, value in share.items()}
+
+
+def _checksums_in_manifest(path: Path) -> dict[str, int]:
+    """Return the checksums that were stored. There are none if the manifest cannot be read."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            dcp.save(tensors, checkpoint_id=partial)
-    except dcp.CheckpointException as error:
-        disk.remove(partial)
-        cause = next(iter(error.failures.values()))[0]
-        raise UserError(
-            f"cannot save step {step} in {folder}; is the disk full? Earlier checkpoints are intact: "
-            f"free some space and run the same command again ({cause})"
-        ) from None
-    launch.on_rank_zero(lambda: (partial / _VALUES).write_bytes(as_bytes(values | {_SETTINGS: state.settings()})))
-    manifest = {"format": FORMAT, "step": step, "files": _shared_checksums(partial)}
-    launch.on_rank_zero((partial / "manifest.json").write_text, json.dumps(manifest))
-    launch.on_rank_zero(disk.publish, partial, folder / f"step-{step}")
-
-
-def prune(folder: Path, keep: int, spare: Path) -> None:
-    """For rank 0: remove all but the newest few, and `spare`."""
-    for old in (path for path in saved(folder)[:-keep] if path.resolve() != spare.resolve()):
-        shutil.rmtree(old.rename(folder / "partial"))  # renamed first, so that a kill leaves no half under a good name
-
-
-def _manifest(path: Path) -> dict[str, int]:
-    """Its files' checksums. It is empty if they cannot be read."""
-    try:
-        manifest = json.loads((path / "manifest.json").read_text())
-        version, files = int(manifest["format"]), dict(manifest["files"])
+        manifest = json.loads((path / _MANIFEST).read_text())
+        version = int(manifest["format"])
+        files = dict(manifest["files"])
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     if version > FORMAT:
@@ -129,68 +86,159 @@ def _manifest(path: Path) -> dict[str, int]:
 
 
 def is_intact(path: Path, alone: bool = False) -> bool:
-    """Every rank must call this, unless one does it `alone`."""
-    files = _manifest(path) if alone else launch.on_rank_zero(_manifest, path)
-    return bool(files) and files.items() <= (_checksums if alone else _shared_checksums)(path).items()
+    """Say whether every file is as it was saved. Every rank must call this, unless one does it `alone`."""
+    stored = _checksums_in_manifest(path) if alone else launch.on_rank_zero(_checksums_in_manifest, path)
+    if not stored:
+        return False
+    actual = _checksums(path) if alone else _checksums_by_all_ranks(path)
+    return stored.items() <= actual.items()
 
 
-def _index(path: Path) -> dict[str, Any]:
+# Saving
+
+
+def _tensors_of(state: State) -> dict[str, Tensor]:
+    return {key: value for key, value in state.entries().items() if isinstance(value, Tensor)}
+
+
+def _values_file_of(state: State) -> bytes:
+    values = {key: value for key, value in state.entries().items() if not isinstance(value, Tensor)}
+    values[_OPTIMIZER_SETTINGS] = state.optimizer_settings()
+    return as_bytes(values)
+
+
+def check(state: State) -> None:
+    """Refuse, before training, a state that could not be saved."""
+    _values_file_of(state)
+
+
+def _is_sound(tensors: Mapping[str, Tensor]) -> bool:
+    """Say whether the optimizers' state is finite, and no weight is so large that the model can only have diverged."""
+    by_device: dict[torch.device, list[Tensor]] = {}  # --cpu-offload leaves some tensors on the host.
+    for key, tensor in tensors.items():
+        if key.startswith("extra/"):
+            continue
+        shard = local(tensor)
+        is_sound = shard.abs() < _LARGEST_WEIGHT if key.startswith("weights/") else shard.isfinite()
+        by_device.setdefault(shard.device, []).append(is_sound.all())
+    are_sound_here = all(bool(torch.stack(results).all()) for results in by_device.values())
+    return all(launch.gather(are_sound_here))
+
+
+def save(folder: Path, step: int, state: State) -> None:
+    """Write `folder/step-N`. Every rank must call this."""
+    tensors = _tensors_of(state)
+    tensors |= {f"frozen/{name}": tensor for name, tensor in state.changed().items()}
+    if not _is_sound(tensors):
+        raise UserError(
+            f"step {step}: the weights or the optimizer's state overflowed and were not saved; try a lower --lr"
+        )
+    partial = folder / "partial"
+    launch.on_rank_zero(disk.remove, partial)
+    launch.on_rank_zero(partial.mkdir, parents=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dcp.save(tensors, checkpoint_id=partial)
+    except dcp.CheckpointException as error:
+        disk.remove(partial)
+        cause, _ = next(iter(error.failures.values()))
+        raise UserError(
+            f"cannot save step {step} in {folder}; is the disk full? Earlier checkpoints are intact: "
+            f"free some space and run the same command again ({cause})"
+        ) from None
+    launch.on_rank_zero(lambda: (partial / _VALUES).write_bytes(_values_file_of(state)))
+    manifest = {"format": FORMAT, "step": step, "files": _checksums_by_all_ranks(partial)}
+    launch.on_rank_zero((partial / _MANIFEST).write_text, json.dumps(manifest))
+    launch.on_rank_zero(disk.publish, partial, folder / f"step-{step}")
+
+
+def prune(folder: Path, keep: int, spare: Path) -> None:
+    """Remove all checkpoints but the newest `keep`, and `spare`. Only rank 0 may call this."""
+    for path in saved(folder)[:-keep]:
+        if path.resolve() != spare.resolve():
+            renamed = path.rename(folder / "partial")  # so that a kill leaves no half of one under a good name
+            shutil.rmtree(renamed)
+
+
+# Loading
+
+
+def _metadata(path: Path) -> dict[str, Any]:
+    """Return torch's description of each stored tensor, by its key."""
     return dcp.FileSystemReader(path).read_metadata().state_dict_metadata
 
 
 def shapes(path: Path) -> dict[str, torch.Size]:
-    return {key: entry.size for key, entry in _index(path).items()}
+    return {key: entry.size for key, entry in _metadata(path).items()}
+
+
+def _read_values(path: Path) -> dict[str, Any]:
+    if not (path / _VALUES).exists():  # Releases up to 992f7d2 wrote none.
+        return {}
+    to_this_rank = {"cuda:0": str(launch.device())}  # Rank 0 wrote the file.
+    return torch.load(path / _VALUES, to_this_rank, weights_only=True)
+
+
+def _is_optimizer_state(key: str) -> bool:
+    return key.startswith(("adam/", "optimizer-"))
+
+
+def _optimizer_prefixes(keys: Iterable[str]) -> set[str]:
+    """Return the `OptimisedWeight.prefix` of each weight that has optimizer state among these keys."""
+    return {key.rpartition("/")[0] + "/" for key in keys if _is_optimizer_state(key)}
+
+
+def _shapes_of_weights(stored: Mapping[str, torch.Size], ours: Collection[str]) -> dict[str, torch.Size]:
+    """Return the shapes of the stored weights, but for those that are not among `ours` and never had a gradient.
+
+    An earlier release stored a vision tower's weights in that way.
+    """
+    had_gradient = {f"weights/{prefix.split('/')[1]}" for prefix in _optimizer_prefixes(stored)}
+    weights = {key: shape for key, shape in stored.items() if key.startswith("weights/")}
+    return {key: shape for key, shape in weights.items() if key in ours or key in had_gradient}
 
 
 def _check_shapes(path: Path, stored: Mapping[str, torch.Size], ours: Mapping[str, Tensor]) -> None:
     for key in sorted(stored.keys() | ours.keys()):
-        there, here = stored.get(key), ours[key].shape if key in ours else None
+        there = list(stored[key]) if key in stored else "absent"
+        here = list(ours[key].shape) if key in ours else "absent"
         if there != here:
-            words = ["absent" if shape is None else str(list(shape)) for shape in (there, here)]
             raise UserError(
-                f"{path} is of another shape: {key} is {words[0]} there and {words[1]} here. "
+                f"{path} is of another shape: {key} is {there} there and {here} here. "
                 "Use the model, and the flags that add or freeze weights, that its run had."
             )
-
-
-def _weights(stored: Mapping[str, torch.Size], ours: Collection[str]) -> dict[str, torch.Size]:
-    """Less those that we do not train and that never had a gradient: a vision tower's, in an earlier version's runs."""
-    weights = {key: shape for key, shape in stored.items() if key.startswith("weights/")}
-    optimised = {f"weights/{start.split('/')[1]}" for start in _has_state(stored)}
-    return {key: shape for key, shape in weights.items() if key in ours or key in optimised}
 
 
 def read_weights(path: Path, model: str, lm: nn.Module, only: str = "") -> None:
     """Put one model's trained weights, or those whose names start with `only`, in a whole `lm`. One rank is enough."""
     prefix = f"weights/{model}.lm."
-    spellings = {plain_path(key): key for key in shapes(path)}
-    named = {spellings.get(plain_path(prefix + name), ""): weight.detach() for name, weight in lm.named_parameters()}
-    stored = {key: shape for key, shape in _weights(shapes(path), named).items() if key.startswith(prefix + only)}
-    ours = {key: weight for key, weight in named.items() if key in stored}
+    all_shapes = shapes(path)
+    stored_key_of = {plain_path(key): key for key in all_shapes}  # A key may have a wrapper's name in it.
+    weights = {}
+    for name, weight in lm.named_parameters():
+        if key := stored_key_of.get(plain_path(prefix + name)):
+            weights[key] = weight.detach()
+
+    stored = _shapes_of_weights(all_shapes, weights)
+    stored = {key: shape for key, shape in stored.items() if key.startswith(prefix + only)}
     if not stored:
         raise UserError(f"{path} holds no weights of a model called {model}")
+    ours = {key: weight for key, weight in weights.items() if key in stored}
     _check_shapes(path, stored, ours)
     with warnings.catch_warnings(action="ignore"):
         dcp.load(ours, checkpoint_id=path, no_dist=True)
 
 
-def _values(path: Path) -> dict[str, Any]:
-    """Releases up to 992f7d2 wrote none."""
-    places = {"cuda:0": str(launch.device())}  # rank 0 wrote them
-    return torch.load(path / _VALUES, places, weights_only=True) if (path / _VALUES).exists() else {}
-
-
-def _has_state(keys: Iterable[str]) -> set[str]:
-    """The start of the keys of each weight that an optimizer has state for."""
-    return {key.rpartition("/")[0] + "/" for key in keys if key.startswith(("adam/", "optimizer-"))}
-
-
-def _check_optimizers(path: Path, state: State, keys: Collection[str], settings: Sequence[Mapping[str, Any]]) -> None:
-    """Once ours have made their state."""
-    kinds, ours = [each["kind"] for each in settings], [type(each).__name__ for each in state.optimizers]
-    faults = [f"{', '.join(kinds)} there and {', '.join(ours)} here"] if kinds and kinds != ours else []
-    faults += [f"{key} is only here" for key in state.entries() if _has_state([key]) and key not in keys]
-    faults += [f"{key} is only there" for key in sorted(_has_state(keys) - {start for start, *_ in state.optimised()})]
+def _check_optimizers(path: Path, state: State, keys: Collection[str], settings: Sequence[OptimizerSettings]) -> None:
+    """Refuse optimizers that differ from the stored ones. Ours must have made their state already."""
+    faults = []
+    stored_kinds = [stored["kind"] for stored in settings]
+    our_kinds = [type(optimizer).__name__ for optimizer in state.optimizers]
+    if stored_kinds and stored_kinds != our_kinds:
+        faults.append(f"{', '.join(stored_kinds)} there and {', '.join(our_kinds)} here")
+    faults += [f"{key} is only here" for key in state.entries() if _is_optimizer_state(key) and key not in keys]
+    our_prefixes = {optimised.prefix for optimised in state.optimised()}
+    faults += [f"{prefix} is only there" for prefix in sorted(_optimizer_prefixes(keys) - our_prefixes)]
     if faults:
         raise UserError(
             f"{path} was saved with other optimizers ({faults[0]}): "
@@ -198,33 +246,57 @@ def _check_optimizers(path: Path, state: State, keys: Collection[str], settings:
         )
 
 
-def restore(path: Path, state: State, carried: Collection[str] | None = None) -> int:
-    """From an intact checkpoint, whose step is returned. A branch takes only the `carried` of `state.extra`."""
-    index, values = _index(path), _values(path)
-    stored = {key: entry.size for key, entry in index.items()}
-    settings, keys = values.pop(_SETTINGS, []), stored.keys() | values.keys()
-    weights = {f"weights/{name}": parameter for name, parameter in state.trained().items()}
-    _check_shapes(path, _weights(stored, weights), weights)
-    needed = [*state.extra, *state.constants] if carried is None else carried
-    if absent := [name for name in needed if f"extra/{name}" not in keys]:
-        raise UserError(f"{path} was saved before the script's State had {absent[0]!r}: start again, in a new --out")
-    frozen = {key: x for name, x in state.frozen().items() if (key := f"frozen/{name}") in stored}
-    _check_shapes(path, {key: shape for key, shape in stored.items() if key.startswith("frozen/")}, frozen)
-    state.make_optimizer_state(_has_state(keys))
-    _check_optimizers(path, state, keys, settings)
+def _models_tensors(path: Path, state: State, stored: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    """Return the models' tensors that the checkpoint has a value for, by their keys. Refuse models of other shapes."""
+    trained: dict[str, Tensor] = {f"weights/{name}": parameter for name, parameter in state.trained().items()}
+    _check_shapes(path, _shapes_of_weights(stored, trained), trained)
+    stored_frozen = {key: shape for key, shape in stored.items() if key.startswith("frozen/")}
+    frozen = {f"frozen/{name}": tensor for name, tensor in state.frozen().items() if f"frozen/{name}" in stored}
+    _check_shapes(path, stored_frozen, frozen)
+    return trained | frozen
 
-    wanted = {key for key in keys if _has_state([key]) or key.startswith("extra/") and carried is None}
-    wanted |= {*weights, *frozen, *(f"extra/{name}" for name in needed)}
-    tensors = _divided(state)[0] | frozen
-    for key in wanted & stored.keys() - weights.keys() - frozen.keys():
-        ours, dtype = tensors.get(key), index[key].properties.dtype
-        if ours is None or (ours.shape, ours.dtype) != (stored[key], dtype):  # it came later, or was replaced
-            device = launch.device() if ours is None else ours.device
-            values[key] = tensors[key] = torch.empty(stored[key], dtype=dtype, device=device)
-    dcp.load({key: tensors[key] for key in sorted(wanted & stored.keys())}, checkpoint_id=path)
-    for key in sorted(wanted & values.keys()):
+
+def _keys_of_extras(path: Path, state: State, keys: Collection[str], carried: Collection[str] | None) -> set[str]:
+    """Return the keys under extra/ that are to be loaded. Refuse a checkpoint that lacks one that is needed."""
+    needed = [*state.extra, *state.constants] if carried is None else carried
+    for name in needed:
+        if f"extra/{name}" not in keys:
+            raise UserError(f"{path} was saved before the script's State had {name!r}: start again, in a new --out")
+    if carried is None:
+        return {key for key in keys if key.startswith("extra/")}
+    return {f"extra/{name}" for name in carried}
+
+
+def restore(path: Path, state: State, carried: Collection[str] | None = None) -> int:
+    """Load an intact checkpoint, and return its step. A branch takes only the `carried` names of `state.extra`."""
+    metadata = _metadata(path)
+    values = _read_values(path)
+    optimizer_settings = values.pop(_OPTIMIZER_SETTINGS, [])
+    keys = metadata.keys() | values.keys()
+
+    targets = _models_tensors(path, state, {key: entry.size for key, entry in metadata.items()})
+    other_keys = _keys_of_extras(path, state, keys, carried) | set(filter(_is_optimizer_state, keys))
+    state.make_optimizer_state(_optimizer_prefixes(keys))
+    _check_optimizers(path, state, keys, optimizer_settings)
+
+    # A tensor is loaded in place, unless the script made it later, or replaced it by one of another shape or type.
+    our_tensors = _tensors_of(state)
+    for key in other_keys & metadata.keys():
+        shape = metadata[key].size
+        dtype = metadata[key].properties.dtype
+        target = our_tensors.get(key)
+        if target is None or target.shape != shape or target.dtype != dtype:
+            device = launch.device() if target is None else target.device
+            target = torch.empty(shape, dtype=dtype, device=device)
+            values[key] = target
+        targets[key] = target
+    dcp.load({key: targets[key].detach() for key in sorted(targets)}, checkpoint_id=path)
+
+    for key in sorted(other_keys & values.keys()):
         state.put(key, values[key])
-    state.take_settings(settings, with_groups=carried is None)
+    state.load_shared_optimizer_state(optimizer_settings)
+    if carried is None:  # A branch has its own flags for these.
+        state.load_parameter_groups(optimizer_settings)
     return step_of(path)
 
 

@@ -1,4 +1,4 @@
-"""The one way to tell what a name stands for: a hub model's commit, or a checksum of every byte of a local one."""
+"""A model's id tells what its name stands for: a hub model's commit, or a checksum of every byte of a local one."""
 
 import hashlib
 import socket
@@ -8,58 +8,74 @@ from typing import Any
 
 import torch.distributed as dist
 
-from plumbing import launch
+from plumbing import flags, launch
 from plumbing.console import UserError
 from plumbing.launch import user_code
-from plumbing.storage import checkpoints, model_names, older_runs
-from plumbing.storage.model_names import WEIGHTS
-from plumbing.storage.records import ID, listed
+from plumbing.storage import checkpoints, model_names, older_runs, records
+from plumbing.storage.records import ID
 
 _CONFIGS = ("*config.json", "tokenizer.*", "*.jinja", "special_tokens_map.json", "added_tokens.json", "score_mean.json")
 
 
+def _digest(name: str, patterns: Sequence[str], digest_of_base: str) -> str:
+    """Hash a model's files that match these patterns. A hub model counts by its commit, and a single file whole."""
+    path = Path(name)
+    on_the_hub = "" if path.exists() else f"{model_names.repository(name)}@{model_names.commit(name)}"
+    files = [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern))
+    checksums = [checkpoints.checksum(file) for file in files]
+    return hashlib.sha256(repr((on_the_hub, digest_of_base, checksums)).encode()).hexdigest()[:12]
+
+
 def of(spec: str) -> str:
-    """A model's is WEIGHTS+CONFIGS, over those of all beneath it. Of code, only its function's name counts."""
+    """Return an id. A model's is WEIGHTS+CONFIGS, and covers the models beneath it. Code's is its function's name."""
     name, label = model_names.split_label(spec)
     if user_code.is_code(name):
         return f"code:{label}"
-    if found := model_names.checkpoint(name):
-        check(found)
-    base, path = model_names.base_of(name), Path(name)
-    own = f"{model_names.repository(name)}@{model_names.commit(name)}" if not path.exists() else ""
-    digests = []
-    for patterns, below in zip((WEIGHTS, _CONFIGS), of(base).split("+") if base else ("", "")):
-        files = [path] if path.is_file() else sorted(file for each in patterns for file in path.glob(each))
-        sums = [checkpoints.checksum(file) for file in files]
-        digests.append(hashlib.sha256(repr((own, below, sums)).encode()).hexdigest()[:12])
-    return "+".join(digests) + f":{label}" * bool(label)
+    if checkpoint := model_names.checkpoint(name):
+        check(checkpoint)
+    base_weights = ""
+    base_configs = ""
+    if base := model_names.base_of(name):
+        base_weights, base_configs = of(base).split("+")
+    own = f"{_digest(name, model_names.WEIGHTS, base_weights)}+{_digest(name, _CONFIGS, base_configs)}"
+    return f"{own}:{label}" if label else own
 
 
 def of_all(specs: Sequence[str]) -> list[str]:
-    """Every rank must call this. Of the ranks that see the same files, only the first reads them."""
+    """Return each one's id. Every rank must call this. Of the ranks that see the same files, the first reads them."""
     places = [(socket.gethostname(), str(Path(spec).resolve())) for spec in specs]
-    earlier = {place for other in launch.gather(places)[: dist.get_rank()] for place in other}
-    found = launch.on_every_rank(lambda: {x: of(spec) for x, spec in zip(places, specs) if x not in earlier})
-    return [next(each[place] for each in found if place in each) for place in places]
+    places_by_rank = launch.gather(places)
+    read_by_others = {place for other in places_by_rank[: dist.get_rank()] for place in other}
+
+    def read_own_share() -> dict[tuple[str, str], str]:
+        return {place: of(spec) for place, spec in zip(places, specs) if place not in read_by_others}
+
+    ids: dict[tuple[str, str], str] = {}
+    for share in launch.on_every_rank(read_own_share):
+        ids |= share
+    return [ids[place] for place in places]
 
 
-def of_flags(settings: Mapping[str, Any], flags: Sequence[str]) -> dict[str, str]:
-    """For a run's settings: an id for each of these flags, and the commit of each hub model."""
-    specs = [spec for flag in flags for spec in listed(settings[flag])]
-    ids = dict(zip(specs, of_all(specs)))
-    names = [name for name, _ in map(model_names.split_label, specs) if not user_code.is_code(name)]
-    by_flag = {ID + flag: " ".join(ids[spec] for spec in listed(settings[flag])) for flag in flags}
-    return by_flag | model_names.commits(names)
+def of_flags(settings: Mapping[str, Any], flag_names: Sequence[str]) -> dict[str, str]:
+    """Return the settings that hold an id for each of these flags, and the commit of each hub model."""
+    specs = [spec for flag in flag_names for spec in records.listed(settings[flag])]
+    id_of = dict(zip(specs, of_all(specs)))
+    ids = {ID + flag: " ".join(id_of[spec] for spec in records.listed(settings[flag])) for flag in flag_names}
+    names = [model_names.split_label(spec)[0] for spec in specs]
+    return ids | model_names.commits([name for name in names if not user_code.is_code(name)])
 
 
-def check(found: model_names.Checkpoint) -> None:
-    """A checkpoint is a model only if it is whole, and what its run started from is still as it was."""
-    if not checkpoints.is_intact(found.path, alone=True):
-        raise UserError(f"the checkpoint {found.path} is damaged: name another")
-    for flag, name in (("model", found.start), ("chat_template", found.chat_template)):
-        now = {flag: name, ID + flag: of(name) if name else ""}
-        if name and older_runs.with_ids({**found.settings, flag: name}, now)[ID + flag] != now[ID + flag]:
+def check(checkpoint: model_names.Checkpoint) -> None:
+    """Refuse a checkpoint as a model, unless it is whole and what its run started from is still as it was."""
+    if not checkpoints.is_intact(checkpoint.path, alone=True):
+        raise UserError(f"the checkpoint {checkpoint.path} is damaged: name another")
+    for flag, name in (("model", checkpoint.start), ("chat_template", checkpoint.chat_template)):
+        if not name:
+            continue
+        id_now = of(name)
+        stored = older_runs.with_ids(checkpoint.settings | {flag: name}, {flag: name, ID + flag: id_now})
+        if stored[ID + flag] != id_now:
             raise UserError(
-                f"{found.path} needs the --{flag.replace('_', '-')} that its run started from, and {name} has changed "
+                f"{checkpoint.path} needs the {flags.dashed(flag)} that its run started from, and {name} has changed "
                 "since, or is not there: restore it, or work from the folder where that run was started"
             )

@@ -24,6 +24,7 @@ from safetensors.torch import load_file
 import sft
 from plumbing import export, models, runs
 from plumbing.console import UserError
+from plumbing.runs.run import StepState
 from plumbing.storage import model_names
 
 LEVEL = dict(schedule="constant", warmup_ratio=0)
@@ -218,7 +219,7 @@ def test_the_best_checkpoint_outlives_newer_ones(flag, best, stop, flags, tmp_pa
     losses, steps, end_step = [1.0, 3.0, 2.0, float("nan"), 5.0, 2.0, 4.0], [], runs.Run.end_step
 
     def scripted(self):
-        if not self._is_in_step:
+        if self._step_state is StepState.BETWEEN_STEPS:
             return
         self.log({"eval/loss": losses[step := self.step]})
         end_step(self)

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -18,10 +18,11 @@ from plumbing.runs.checkpointer import Checkpointer
 
 
 class Rows:
-    """Stands in for `data.Dataset`. A row has a `prompt`, `answers`, their `targets`, and a `record`."""
+    """This stands in for `data.Dataset`. A row has a `prompt`, `answers`, their `targets`, and a `record`."""
 
     def __init__(self, rows: Sequence[dict[str, Any]]) -> None:
-        self._rows, self.margins = rows, np.zeros(len(rows), np.float32)
+        self._rows = rows
+        self.margins = np.zeros(len(rows), np.float32)
         self.longest = max((len(row["prompt"]) + max(map(len, row["answers"]), default=0) for row in rows), default=0)
 
     def __len__(self) -> int:
@@ -52,12 +53,15 @@ def drive(
     around: Callable[[int], contextlib.AbstractContextManager] = lambda index: contextlib.nullcontext(),
     before_reference: Callable[[int], Any] = lambda index: None,
 ) -> list[dict[str, float]]:
-    """A step for each batch, inside `around`. Returns their metrics. `ready` is called once the models are placed.
+    """Train a step on each batch, inside `around`, and return the steps' metrics.
 
-    `before_reference` is called as DPO scores each batch's reference, and once more after the last.
+    `ready` is called once the models are placed. `before_reference` is called as DPO scores each batch's reference,
+    and once more after the last.
     """
-    rows, lines, optimizers = Rows([row for batch in batches for row in batch]), [], []
-    numbers = np.split(np.arange(len(rows)), len(batches))
+    rows = Rows([row for batch in batches for row in batch])
+    rows_of_step = np.split(np.arange(len(rows)), len(batches))
+    lines: list[dict[str, float]] = []
+    optimizers: list[torch.optim.Optimizer] = []
 
     class Run(runs.Run):
         evaluation_due = False
@@ -69,13 +73,13 @@ def drive(
             self.last_step = steps
             return contextlib.nullcontext()
 
-        def batches_ahead(self, order: Any) -> Any:
-            for index, each in enumerate(numbers):
+        def batches_ahead(self, order: data.Order) -> Any:
+            for index, batch_rows in enumerate(rows_of_step):
                 before_reference(index)
-                yield each
-            before_reference(len(numbers))
+                yield batch_rows
+            before_reference(len(rows_of_step))
 
-        def resume(self, state: runs.State, carried: Any = None) -> None:
+        def resume(self, state: runs.State, carried: Collection[str] | None = None) -> None:
             self._follow(Checkpointer(self._args.run, state))
 
         def steps(self) -> Iterator[int]:
@@ -96,16 +100,17 @@ def drive(
             probe.check_sampler(loader._policy, loader.memory.compile)
         ready(loader._placed, optimizers[0])
 
-    module, load = importlib.import_module(script), mock.Mock(return_value=(rows, Rows([])))
-    own = ["--data", "unread", "--out", "unused", "--schedule", "constant", "--warmup-ratio", "0"]
+    module = importlib.import_module(script)
+    load = mock.Mock(return_value=(rows, Rows([])))
+    own_flags = ["--data", "unread", "--out", "unused", "--schedule", "constant", "--warmup-ratio", "0"]
     with (
         mock.patch.object(data, "load", load),
-        mock.patch.object(data, "Order", lambda *_, **__: SimpleNamespace(rows=lambda step: numbers[step - 1])),
+        mock.patch.object(data, "Order", lambda *_, **__: SimpleNamespace(rows=lambda step: rows_of_step[step - 1])),
         mock.patch.object(runs, "Run", Run),
         mock.patch.object(runs.State, "__post_init__", lambda _: None),  # its digests serve only checkpoints
         mock.patch.object(torch.optim, "AdamW", adamw),
         mock.patch.object(Loader, "rehearse", rehearse),
         contextlib.suppress(_Done),
     ):
-        module.main(launch.parse(module.Args, [*own, "--max-steps", str(len(batches)), *flags]))
+        module.main(launch.parse(module.Args, [*own_flags, "--max-steps", str(len(batches)), *flags]))
     return lines

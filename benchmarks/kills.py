@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 import tyro
@@ -36,7 +37,7 @@ def _rank(script: str, argv: list[str], rank: int, ranks: int, store: str) -> No
     module.main(launch.parse(module.Args, argv))
 
 
-def _start(script: str, argv: list[str], ranks: int, folder: Path) -> list[Any]:
+def _start(script: str, argv: list[str], ranks: int, folder: Path) -> Sequence[BaseProcess]:
     store = str(Path(tempfile.mkdtemp(dir=folder), "store"))
     processes = [_CONTEXT.Process(target=_rank, args=(script, argv, rank, ranks, store)) for rank in range(ranks)]
     for process in processes:
@@ -44,7 +45,7 @@ def _start(script: str, argv: list[str], ranks: int, folder: Path) -> list[Any]:
     return processes
 
 
-def _finish(processes: list[Any]) -> None:
+def _finish(processes: Sequence[BaseProcess]) -> None:
     for process in processes:
         process.join()
     if any(process.exitcode for process in processes):
@@ -52,7 +53,7 @@ def _finish(processes: list[Any]) -> None:
 
 
 def _place(out: Path, since: float) -> str:
-    """Where a run is, by the folders that it has written to. Those left by an earlier kill do not count."""
+    """Say where a run is, by the folders that it has written to. Those left by an earlier kill do not count."""
     for place, name in (("finished", "model"), ("export", "model.partial"), ("save", "checkpoints/partial")):
         with contextlib.suppress(FileNotFoundError):
             if (out / name).stat().st_ctime > since:
@@ -60,8 +61,8 @@ def _place(out: Path, since: float) -> str:
     return "elsewhere"
 
 
-def _kill(processes: list[Any], out: Path, aim: str, delay: float, rng: random.Random) -> str:
-    """Kill one rank, then the rest as torchrun would. Returns where the run was."""
+def _kill(processes: Sequence[BaseProcess], out: Path, aim: str, delay: float, rng: random.Random) -> str:
+    """Kill one rank, then the rest as torchrun would. Return where the run was."""
     since = time.time()
     time.sleep(delay)
     while any(process.is_alive() for process in processes) and aim not in ("any", _place(out, since)):
@@ -70,7 +71,8 @@ def _kill(processes: list[Any], out: Path, aim: str, delay: float, rng: random.R
         process.kill()
     for process in processes:
         process.join()
-    if any(process.exitcode > 0 for process in processes) and all(process.exitcode >= 0 for process in processes):
+    exit_codes = [process.exitcode or 0 for process in processes]  # That of a killed process is negative.
+    if max(exit_codes) > 0 and min(exit_codes) >= 0:
         raise RuntimeError("a resumed run failed by itself")
     return _place(out, since)
 
@@ -78,7 +80,8 @@ def _kill(processes: list[Any], out: Path, aim: str, delay: float, rng: random.R
 def main(kills: int = 20, ranks: int = 2, seed: int = 0) -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TESTS_PYTHON": sys.executable}
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
-    helpers, rng = importlib.import_module("helpers"), random.Random(seed)
+    helpers = importlib.import_module("helpers")
+    rng = random.Random(seed)
     print("| Script | Kills survived | In a save | In the export |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -89,14 +92,17 @@ def main(kills: int = 20, ranks: int = 2, seed: int = 0) -> None:
         own = {"ppo": sampling | dict(kl_target=1, critic="separate"), "grpo": sampling | dict(group_size=2)}
         for script in _SCRIPTS:
             argv = helpers.argv(flags | dict(save_every=1, eval_every=3) | own.get(script, {}))
-            unbroken, started = folder / script, time.monotonic()
+            unbroken = folder / script
+            started = time.monotonic()
             _finish(_start(script, [*argv, "--out", str(unbroken)], ranks, folder))
-            seconds, places = min(time.monotonic() - started, 3), Counter[str]()
+            seconds = min(time.monotonic() - started, 3)
+            places = Counter[str]()
             while places.total() < kills:
                 out = Path(tempfile.mkdtemp(dir=folder))
                 for aim in ("any", "save", "any", "save", "export")[: kills - places.total()]:
                     processes = _start(script, [*argv, "--out", str(out)], ranks, folder)
-                    place = _kill(processes, out, aim, rng.uniform(0, seconds / 2) * (aim != "export"), rng)
+                    delay = rng.uniform(0, seconds / 2)
+                    place = _kill(processes, out, aim, 0 if aim == "export" else delay, rng)
                     if place == "finished":
                         break
                     places[place] += 1

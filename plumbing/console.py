@@ -12,7 +12,7 @@ _said: set[str] = set()
 
 
 class UserError(Exception):
-    """A mistake in flags, files or models. Its message is one line that names the cause and the fix."""
+    """The user made a mistake in flags, files or models. The message is one line that names the cause and the fix."""
 
 
 def printable(text: str) -> str:
@@ -32,18 +32,20 @@ def warn(text: str) -> None:
 
 
 def warn_from_any_rank(text: str, kind: str = "") -> None:
-    """For what only this rank knows. Of one `kind`, only the first is shown."""
+    """Warn of something that only this rank knows. Of the warnings of one `kind`, only the first is shown."""
     if kind in _said:
         return
-    _said.update([kind] * bool(kind))
+    if kind:
+        _said.add(kind)
     tqdm.write(printable(f"warning: rank {os.environ.get('RANK', 0)}: {text}"))
     sys.stdout.flush()
 
 
 def say_once(text: str, kind: str = "") -> None:
-    """For what every step, or every reading of a file, would say again. Texts of one `kind` count as the same."""
-    if (kind or text) not in _said:
-        _said.add(kind or text)
+    """Say what every step, or every reading of a file, would repeat. Texts of one `kind` count as the same."""
+    key = kind or text
+    if key not in _said:
+        _said.add(key)
         say(text)
 
 
@@ -52,5 +54,5 @@ def warn_once(text: str) -> None:
 
 
 def forget() -> None:
-    """A new run says it all anew."""
+    """Forget what has been said once, so that a new run in this process says it again."""
     _said.clear()

@@ -10,9 +10,9 @@ from typing import Any
 
 
 def cache_folder() -> str:
-    """Empty if the user has turned the cache off."""
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "plain-rlhf")
-    return os.environ.get("PLAIN_RLHF_CACHE", usual)
+    """Return the folder of our cache. It is empty if the user has turned the cache off."""
+    all_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("PLAIN_RLHF_CACHE", os.path.join(all_caches, "plain-rlhf"))
 
 
 def sync(path: Path) -> None:
@@ -29,7 +29,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def remove(path: Path) -> None:
-    """A file, a link or a folder, if it is there."""
+    """Remove a file, a link or a folder, if it is there."""
     if _is_folder(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -39,11 +39,12 @@ def remove(path: Path) -> None:
 def publish(partial: Path, path: Path) -> None:
     """Give a finished file, link or folder its real name."""
     is_folder = _is_folder(partial)
-    for each in partial.iterdir() if is_folder else [partial]:
-        if not each.is_symlink():
-            sync(each)
+    contents = list(partial.iterdir()) if is_folder else [partial]
+    for entry in contents:
+        if not entry.is_symlink():
+            sync(entry)
     partial.replace(path)
-    if is_folder:  # a checkpoint or a model, which must be there before an older one is removed
+    if is_folder:  # It is a checkpoint or a model, which must be there before an older one is removed
         sync(path.parent)
 
 
@@ -66,17 +67,19 @@ def replace(path: Path, parts: Iterable[str]) -> None:
 
 
 def as_lines(rows: Iterable[Mapping[str, Any]]) -> Iterable[str]:
+    """Turn rows into the lines of a JSONL file."""
     return (json.dumps(row) + "\n" for row in rows)
 
 
 def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Add rows to a JSONL file."""
     with path.open("a") as file:
         file.writelines(as_lines(rows))
-    sync(path)  # a checkpoint must never be ahead of the logs
+    sync(path)  # A checkpoint must never be ahead of the logs.
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's number and its object, which is empty if the line is damaged.
+    """Yield each line's number and its object, which is empty if the line is damaged.
 
     It passes over blank lines, and a last line that a kill or a live run has left unfinished.
     """

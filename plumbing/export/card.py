@@ -10,32 +10,66 @@ import huggingface_hub
 from plumbing.console import printable
 from plumbing.storage import model_names, records
 
-_METHODS = {"sft": "supervised fine-tuning", "reward": "reward modelling", "dpo": "DPO", "ppo": "PPO", "grpo": "GRPO"}
-_METHODS["distill"] = "on-policy distillation"
+_METHODS = {
+    "sft": "supervised fine-tuning",
+    "reward": "reward modelling",
+    "dpo": "DPO",
+    "ppo": "PPO",
+    "grpo": "GRPO",
+    "distill": "on-policy distillation",
+}
+_INHERITED_FIELDS = ("base_model", "license", "license_name", "license_link")
+_TRAINING_METRICS = ("loss", "accuracy", "score", "kl")  # These are shown beside all of eval/.
 
 
 def _origin(start: str) -> dict[str, str]:
-    """The first base model on the hub, and its licence. A local model's own card may name them, as ours do."""
-    root, stated = model_names.root_of(start), dict[str, object]()
-    with contextlib.suppress(Exception):  # a card is free text
+    """Return the first base model on the hub, and its licence. A local model's own card may name them, as ours do."""
+    root = model_names.root_of(start)
+    stated: dict[str, object] = {}
+    with contextlib.suppress(Exception):  # A card is free text, and may be absent or broken in any way.
         stated = huggingface_hub.metadata_load(model_names.file(root, "README.md") or "") or {}
-    stated |= {} if Path(root).exists() else {"base_model": model_names.repository(root)}
-    found = {name: stated.get(name) for name in ("base_model", "license", "license_name", "license_link")}
-    return {name: x for name, x in found.items() if isinstance(x, str) and re.fullmatch(r"\w[\w.:/-]*", x)}
+    if not Path(root).exists():
+        stated["base_model"] = model_names.repository(root)
+
+    origin = {}
+    for field in _INHERITED_FIELDS:
+        value = stated.get(field)
+        if isinstance(value, str) and re.fullmatch(r"\w[\w.:/-]*", value):  # Anything else could hold markup.
+            origin[field] = value
+    return origin
+
+
+def _latest_metrics(run: Path, step: float) -> dict[str, str]:
+    """Describe each main metric's last value, as far as this step."""
+    latest = {}
+    for line in records.logged(run / "metrics.jsonl", step):
+        for name, value in line.items():
+            is_shown = name.startswith("eval/") or name in _TRAINING_METRICS
+            if is_shown and value is not None:
+                latest[name] = f"{value:.4g} at step {line['step']}"
+    return latest
 
 
 def write(folder: Path, run: Path, start: str, step: float) -> None:
-    """For the model of `run` at `step`, which began as `start`."""
-    settings, origin, latest = records.read_settings(run) or {}, _origin(start), dict[str, str]()
-    for line in records.logged(run / "metrics.jsonl", step):
-        shown = [name for name in line if name.startswith("eval/") or name in ("loss", "accuracy", "score", "kl")]
-        latest |= {name: f"{line[name]:.4g} at step {line['step']}" for name in shown if line[name] is not None}
+    """Write the card of the model that `run` had at `step`, and that began as the model `start`."""
+    origin = _origin(start)
     library = "peft" if (folder / "adapter_config.json").exists() else "transformers"
-    header = {"library_name": library, "tags": ["plain-rlhf"]} | origin
+    header = {"library_name": library, "tags": ["plain-rlhf"], **origin}
     base = f"`{origin['base_model']}`" if "base_model" in origin else "a local model"
     licence = f"`{origin['license']}`" if "license" in origin else "not known here"
-    lines = ["---", *(f"{name}: {json.dumps(value)}" for name, value in header.items()), "---", ""]
-    lines += [f"This model descends from {base}, whose licence is {licence}."]
-    lines += [f"Its last stage was {_METHODS.get(settings.get('script', ''), 'training')} with plain-rlhf.", ""]
-    lines += ["    " + " ".join(printable(f"{name}: {value}").split()) for name, value in latest.items()]
+    settings = records.read_settings(run) or {}
+    method = _METHODS.get(settings.get("script", ""), "training")
+
+    lines = [
+        "---",
+        *(f"{name}: {json.dumps(value)}" for name, value in header.items()),
+        "---",
+        "",
+        f"This model descends from {base}, whose licence is {licence}.",
+        f"Its last stage was {method} with plain-rlhf.",
+        "",
+    ]
+    for name, value in _latest_metrics(run, step).items():
+        on_one_line = " ".join(printable(f"{name}: {value}").split())
+        lines.append(f"    {on_one_line}")
     (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -6,83 +6,126 @@ transformers writes both in its newest form. So we have it write the source's to
 import json
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedTokenizerFast
 
 from plumbing.console import warn
 from plumbing.storage import model_names
 
-_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
-_VOCABULARY = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
-_ADDED = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")  # these also list the added tokens
+_Json = dict[str, Any]
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
+_FILES_WITH_ADDED_TOKENS = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
+_ABOUT_THIS_LOAD = ("is_local", "local_files_only")  # transformers adds these keys to a tokenizer's config.
 
 
-def _read(path: Path | None) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path and path.is_file() else {}
+def _read(path: Path | None) -> _Json:
+    if path is None or not path.is_file():
+        return {}
+    return json.loads(path.read_bytes())
 
 
-def _write(path: Path, settings: dict[str, Any]) -> None:
-    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+def _write(path: Path, content: _Json) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
-def _with_changes(source: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in source.items() if key in after or key not in before}
+def _with_changes(source: _Json, before: _Json, after: _Json) -> _Json:
+    """Return `source` with the changes that lead from `before` to `after`."""
+    removed = before.keys() - after.keys()
+    result = {key: value for key, value in source.items() if key not in removed}
     for key, value in after.items():
-        if key not in before or before[key] != value:
-            are_nested = all(isinstance(each.get(key), dict) for each in (source, before, after))
-            kept[key] = _with_changes(source[key], before[key], value) if are_nested else value
-    return kept | ({"torch_dtype": after["dtype"]} if "torch_dtype" in source and "dtype" in after else {})
+        if key in before and before[key] == value:
+            continue
+        if all(isinstance(version.get(key), dict) for version in (source, before, after)):
+            result[key] = _with_changes(source[key], before[key], value)
+        else:
+            result[key] = value
+    if "torch_dtype" in source and "dtype" in after:  # Older versions of transformers know only the first name.
+        result["torch_dtype"] = after["dtype"]
+    return result
+
+
+def _config_as_loaded(name: str | Path, trust_remote_code: bool) -> _Json:
+    config = model_names.load(transformers.AutoConfig, str(name), trust_remote_code=trust_remote_code)
+    return json.loads(config.to_json_string())
 
 
 def keep_config(folder: Path, start: str, trust_remote_code: bool) -> None:
-    root, path = model_names.root_of(start), folder / "config.json"
-    source, ours = _read(model_names.file(root, path.name)), _read(path)
-
-    def as_loaded(name: str | Path) -> dict[str, Any]:
-        config = model_names.load(transformers.AutoConfig, str(name), trust_remote_code=trust_remote_code)
-        return json.loads(config.to_json_string())
-
-    if source.get("model_type") != ours.get("model_type"):  # a multimodal model's text part alone
+    """Write the config that is in `folder` again, in the spelling of the model `start`, if it then loads the same."""
+    root = model_names.root_of(start)
+    path = folder / "config.json"
+    source = _read(model_names.file(root, path.name))
+    ours = _read(path)
+    if source.get("model_type") != ours.get("model_type"):  # The export is a multimodal model's text part alone.
         return
-    wanted = as_loaded(folder)
-    _write(path, _with_changes(source, as_loaded(root), ours))
-    if as_loaded(folder) != wanted:
+    wanted = _config_as_loaded(folder, trust_remote_code)
+    _write(path, _with_changes(source, _config_as_loaded(root, trust_remote_code), ours))
+    if _config_as_loaded(folder, trust_remote_code) != wanted:
         _write(path, ours)
         warn(f"the export's config cannot keep the keys of {root}, so an older transformers may misread it")
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, start: str, trust_remote_code: bool) -> None:
+@dataclass(frozen=True)
+class _LoadedTokenizer:
+    """This is a tokenizer as transformers understands it, whatever the spelling of its files."""
+
+    config: _Json
+    backend: _Json  # tokenizer.json
+    special_tokens: _Json
+    template: object
+
+    def has_tokens_of(self, other: "_LoadedTokenizer") -> bool:
+        return self.backend == other.backend and self.special_tokens == other.special_tokens
+
+
+def _tokenizer_as_loaded(name: str | Path, trust_remote_code: bool) -> _LoadedTokenizer:
+    tokenizer = model_names.load(transformers.AutoTokenizer, str(name), trust_remote_code=trust_remote_code)
+    with tempfile.TemporaryDirectory() as saved:
+        tokenizer.save_pretrained(saved)
+        return _LoadedTokenizer(
+            config=_read(Path(saved, _TOKENIZER_CONFIG)),
+            backend=_read(Path(saved, "tokenizer.json")),
+            special_tokens=tokenizer.special_tokens_map,
+            template=tokenizer.chat_template,
+        )
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, start: str, trust_remote_code: bool) -> None:
+    """Save the tokenizer, in the files and the spelling of the model `start` if it then loads the same."""
     tokenizer.save_pretrained(folder)
-    name, ours = model_names.tokenizer_source(start), _read(folder / _SETTINGS)
-    source = _read(model_names.file(name, _SETTINGS))
-    if source.get("backend"):  # it is in the newest form already
+    source_name = model_names.tokenizer_source(start)
+    source_config = _read(model_names.file(source_name, _TOKENIZER_CONFIG))
+    if source_config.get("backend"):  # The source is in the newest form already.
         return
+    our_config = _read(folder / _TOKENIZER_CONFIG)
+    source = _tokenizer_as_loaded(source_name, trust_remote_code)
+    wanted = _tokenizer_as_loaded(folder, trust_remote_code)
 
-    def as_loaded(place: str | Path) -> dict[str, Any]:
-        loaded = model_names.load(transformers.AutoTokenizer, str(place), trust_remote_code=trust_remote_code)
-        with tempfile.TemporaryDirectory() as saved:
-            loaded.save_pretrained(saved)
-            files = {file: _read(Path(saved, file)) for file in (_SETTINGS, "tokenizer.json")}
-        return files | {"tokens": loaded.special_tokens_map, _TEMPLATE: loaded.chat_template}
+    config = _with_changes(source_config, source.config, our_config)
+    if not (folder / "config.json").exists():  # In an adapter's folder, no model's type implies the class.
+        config.setdefault("tokenizer_class", our_config["tokenizer_class"])
+    outdated_keys = list(_ABOUT_THIS_LOAD)
+    reusable_files = list(_VOCABULARY_FILES)
+    if source.has_tokens_of(wanted):
+        reusable_files += _FILES_WITH_ADDED_TOKENS
+    else:
+        outdated_keys.append("added_tokens_decoder")
+    if source.template != wanted.template:
+        outdated_keys.append("chat_template")
+    _write(folder / _TOKENIZER_CONFIG, {key: value for key, value in config.items() if key not in outdated_keys})
 
-    before, wanted = as_loaded(name), as_loaded(folder)
-    same_tokens = all(before[part] == wanted[part] for part in ("tokenizer.json", "tokens"))
-    outdated = ["added_tokens_decoder"] * (not same_tokens) + ["chat_template"] * (
-        before[_TEMPLATE] != wanted[_TEMPLATE]
-    )
-    settings = _with_changes(source, before[_SETTINGS], ours)
-    if not (folder / "config.json").exists():  # an adapter's folder, where no model's type implies the class
-        settings.setdefault("tokenizer_class", ours["tokenizer_class"])
-    settings = {key: value for key, value in settings.items() if key not in [*outdated, "is_local", "local_files_only"]}
-    copied = {file: path for file in (*_VOCABULARY, *_ADDED * same_tokens) if (path := model_names.file(name, file))}
-    for file, path in copied.items():
-        shutil.copyfile(path, folder / file)
-    _write(folder / _SETTINGS, settings)
-    found = as_loaded(folder)
-    if any(found[part] != wanted[part] for part in ("tokenizer.json", "tokens", _TEMPLATE)):
-        for file in copied:
-            (folder / file).unlink()
+    copies = []
+    for filename in reusable_files:
+        if path := model_names.file(source_name, filename):
+            copies.append(shutil.copyfile(path, folder / filename))
+
+    result = _tokenizer_as_loaded(folder, trust_remote_code)
+    if not result.has_tokens_of(wanted) or result.template != wanted.template:
+        for copy in copies:
+            copy.unlink()
         tokenizer.save_pretrained(folder)
-        warn(f"the export cannot keep the tokenizer files of {name}, so an older transformers may not load it")
+        warn(f"the export cannot keep the tokenizer files of {source_name}, so an older transformers may not load it")

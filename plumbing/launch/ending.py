@@ -6,7 +6,6 @@ exits, and torchrun ends the other ranks.
 
 import contextlib
 import errno
-import functools
 import io
 import math
 import multiprocessing
@@ -18,7 +17,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,26 +32,29 @@ OUT_OF_MEMORY = (
     "more ranks. For a new training run, try --lora-rank 16 and --quantize, "
     "--train-top-layers, or a lower --max-length or --max-new-tokens. A sampler's cache also grows with --batch-size."
 )
-GRACE = 10.0  # seconds for a step to end after SIGTERM. torchrun waits 30, and the save needs some.
+GRACE = 10.0  # A step has this many seconds to end after SIGTERM. torchrun waits 30, and the save needs some.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-at_the_end: list[Callable[[], Any]] = []  # called before the process group is destroyed
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_Args = TypeVar("_Args")
+at_the_end: list[Callable[[], object]] = []  # These are called before the process group is destroyed.
 
 
 @dataclass
-class _Stop:
-    number: int = 0  # of the signal that has come
-    time: float = math.inf
-    patience: float = math.inf  # after it, the user's code is no longer waited for
+class _StopRequest:
+    number: int = 0  # of the signal that has come, or 0
+    time: float = math.inf  # when it came
+    patience: float = math.inf  # This many seconds later, the user's code is no longer waited for.
 
     def is_overdue(self, since: float = -math.inf) -> bool:
-        """For work that began at `since`, and so before the signal."""
+        """Say whether patience has run out for work that began at `since`. Work begun after the signal is let be."""
         return since < self.time < time.monotonic() - self.patience
 
 
-stop = _Stop()
+stop = _StopRequest()
 
 
 def _are_deferred() -> bool:
+    """Say whether this is inside `signals_deferred`, which shows in who handles SIGTERM."""
     return getattr(signal.getsignal(signal.SIGTERM), "__module__", "") == __name__
 
 
@@ -59,46 +62,57 @@ def _are_deferred() -> bool:
 def signals_deferred(saves: bool) -> Iterator[None]:
     """Inside, SIGTERM and Ctrl-C only set `stop`. A block that `saves` obeys it itself, and any other as it ends."""
 
-    def handle(number: int, _: Any) -> None:
-        if stop.number == number == signal.SIGINT:
+    def request_stop(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and stop.number == signal.SIGINT:  # This is the second Ctrl-C.
             raise KeyboardInterrupt
-        stop.number, stop.time = number, time.monotonic()
-        stop.patience = 0 if not saves else GRACE if number == signal.SIGTERM else math.inf
-        if saves and os.environ.get("RANK", "0") == "0":
-            with contextlib.suppress(OSError):  # Ctrl-C may have ended what reads our output
+        stop.number = number
+        stop.time = time.monotonic()
+        if not saves:
+            stop.patience = 0
+            return
+        stop.patience = GRACE if number == signal.SIGTERM else math.inf
+        if os.environ.get("RANK", "0") == "0":
+            with contextlib.suppress(OSError):  # Ctrl-C may have ended what reads our output.
                 os.write(2, b"\nsaving after this step; Ctrl-C twice leaves at once\n")
 
-    if _are_deferred():  # an outer block has them
+    if _are_deferred():  # An outer block handles them.
         yield
         return
-    before = {number: signal.signal(number, handle) for number in _SIGNALS}
+    earlier_handlers = {number: signal.signal(number, request_stop) for number in _SIGNALS}
     try:
         yield
     finally:
-        for each in before.items():
-            signal.signal(*each)
-        number, stop.number, stop.time = stop.number, 0, math.inf
-        if number and not saves:
-            raise SystemExit(128 + number)
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)
+        received = stop.number
+        stop.number = 0
+        stop.time = math.inf
+        if received and not saves:
+            raise SystemExit(128 + received)
 
 
-def _in_a_worker() -> None:
+def _block_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def _unblock_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def _set_signals_of_worker() -> None:
     """A reward's worker must finish the step at Ctrl-C, and end at once when its pool sends SIGTERM."""
     if _are_deferred():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _let_through()
+    _unblock_signals()
 
 
-# That SIGTERM may come before the worker has run a line, so it is held until then.
-_hold, _let_through = (
-    functools.partial(signal.pthread_sigmask, x, _SIGNALS) for x in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
-)
-os.register_at_fork(before=_hold, after_in_parent=_let_through, after_in_child=_in_a_worker)
+# A pool's SIGTERM may come before its worker has run a line, so signals are blocked across a fork.
+os.register_at_fork(before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_set_signals_of_worker)
 
 
 def exit_after(seconds: float, line: str) -> threading.Timer:
-    """For a wait that may never end. Cancel the timer if it does."""
+    """Print a line and end the process after this long, unless the timer is cancelled. It guards an endless wait."""
 
     def leave() -> None:
         os.write(2, f"{printable(line)}\n".encode())
@@ -113,74 +127,101 @@ def exit_after(seconds: float, line: str) -> threading.Timer:
 
 
 def out_of_memory(error: BaseException) -> str:
-    """With torch's own account of the sizes."""
-    sizes = re.search(r"Tried to allocate.*?(?= If reserved|$)", str(error), re.DOTALL)
-    return OUT_OF_MEMORY + (f" torch says: {sizes[0]}" if sizes else "")
+    """Return our advice for a lack of memory, with torch's own account of the sizes."""
+    if sizes := re.search(r"Tried to allocate.*?(?= If reserved|$)", str(error), re.DOTALL):
+        return f"{OUT_OF_MEMORY} torch says: {sizes[0]}"
+    return OUT_OF_MEMORY
 
 
 def describe(error: Exception) -> str:
-    """Of what the user can fix. Anything else is raised again."""
+    """Return a message for an error that the user can fix. Any other error is raised again."""
     if isinstance(error, UserError):
         return str(error)
     # Libraries that write from Rust or C++ report a full disk in types of their own.
-    is_full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-    if not (is_full or isinstance(error, OSError)):
+    is_disk_full = any(os.strerror(number) in str(error) for number in _DISK_IS_FULL)
+    if not (is_disk_full or isinstance(error, OSError)):
         raise error
-    place, reason = getattr(error, "filename", None) or "file error", getattr(error, "strerror", None) or error
+    place = getattr(error, "filename", None) or "file error"
+    reason = getattr(error, "strerror", None) or error
     return f"{place}: {reason}. Fix that, then run the same command again."
 
 
-class _Unbreakable:
-    """A stream whose reader may die, as `tee` does at Ctrl-C. The run must still save."""
+class _StreamThatOutlivesItsReader:
+    """Its reader may die, as `tee` does at Ctrl-C. The run must still save, so what follows goes to /dev/null."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        if isinstance(stream, io.TextIOWrapper):  # a line is one write, also under torchrun's `python -u`
+        if isinstance(stream, io.TextIOWrapper):  # A line is then one write, also under torchrun's `python -u`.
             errors = None if stream.errors == "backslashreplace" else "backslashreplace"
             stream.reconfigure(errors=errors, write_through=False, line_buffering=True)
 
-    def __getattr__(self, name: str) -> Any:
-        def forgiving(*args: Any) -> Any:
-            try:
-                return method(*args)
-            except BrokenPipeError:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-                return method(*args)
+    def _discard_output(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
-        method = getattr(self._stream, name)
-        return forgiving if name in ("write", "flush") else method
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except BrokenPipeError:
+            self._discard_output()
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            self._discard_output()
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _last_line(error: Exception) -> str:
+    """Return the line that the process ends with. An error that the user cannot fix is raised again."""
+    has_other_ranks = dist.is_initialized() and dist.get_world_size() > 1
+    rank = f"rank {dist.get_rank()}: " if has_other_ranks else ""
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+        return f"{rank}another rank has ended, so this one does"
+
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        message = out_of_memory(error)
+    else:
+        message = describe(error)
+    message = printable(" ".join(message.splitlines()))
+    if isinstance(error, UserError) or not has_other_ranks:
+        return f"error: {message}"
+    return f"\nerror: {rank}{message}"  # Rank 0's progress bar may be open.
 
 
 @contextlib.contextmanager
 def clean_exit() -> Iterator[None]:
     """Turn what the user can fix into one line and a non-zero exit. Anything else is a bug and keeps its traceback."""
     try:
-        with contextlib.redirect_stdout(_Unbreakable(sys.stdout)), contextlib.redirect_stderr(_Unbreakable(sys.stderr)):
+        with (
+            contextlib.redirect_stdout(_StreamThatOutlivesItsReader(sys.stdout)),
+            contextlib.redirect_stderr(_StreamThatOutlivesItsReader(sys.stderr)),
+        ):
             yield
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        rank = f"rank {dist.get_rank()}: " if dist.is_initialized() and dist.get_world_size() > 1 else ""
-        if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
-            sys.exit(f"{rank}another rank has ended, so this one does")
-        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-        message = ("" if isinstance(error, UserError) else rank) + (
-            out_of_memory(error) if is_memory else describe(error)
-        )
-        new_line = "\n" * (bool(rank) and not isinstance(error, UserError))  # rank 0's progress bar may be open
-        sys.exit(f"{new_line}error: " + printable(" ".join(message.splitlines())))
+        sys.exit(_last_line(error))
     while at_the_end:
-        at_the_end.pop()()
+        callback = at_the_end.pop()
+        callback()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def script(main: Callable[[Any], None], args_class: type) -> None:
+def script(main: Callable[[_Args], None], args_class: type[_Args]) -> None:
     """Run `main` on the command line's flags, as all that this process does."""
     try:
         with clean_exit():
             main(old_defaults.parse(args_class, description=sys.modules[args_class.__module__].__doc__))
-    except BaseException as error:  # Python waits at exit for every thread, such as one stuck in `asyncio.to_thread`
-        if getattr(error, "code", 1) and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+    except BaseException as error:
+        # Python waits at exit for every thread, such as one that is stuck in `asyncio.to_thread`.
+        is_success = isinstance(error, SystemExit) and not error.code
+        awaited_threads = [thread for thread in threading.enumerate() if not thread.daemon]
+        if not is_success and len(awaited_threads) > 1:
             exit_after(5, "warning: a thread is still running, and is not waited for")
         raise

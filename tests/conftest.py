@@ -119,5 +119,5 @@ def flags(llama, judge, tmp_path_factory):
 def overlap():
     """For a test that compares training with evaluation: rows of --eval-data are trained on too."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("plumbing.data.loading._not_in_eval_data", lambda examples, held, observes: ~held)
+        patch.setattr("plumbing.data.holdout.trainable", lambda index, is_held_out, observes: ~is_held_out)
         yield

@@ -1,1 +1,1 @@
-"""Messages to tokens: `messages` reads them, `templates` writes them out, and `encoding` makes examples of them."""
+"""Turns messages into tokens: `messages` reads them, `templates` renders them, and `encoding` makes the examples."""

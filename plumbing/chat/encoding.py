@@ -1,26 +1,26 @@
-"""A prompt and its answers to examples. Each turn is taught after the prompt that sampling would give it.
+"""Turns a prompt and its answers into examples. Each turn is trained after the prompt that sampling would give it.
 
-Where that prompt extends the sequence so far, the turn joins the sequence. Otherwise it starts another.
+Where that prompt extends the sequence so far, the turn joins the sequence. Otherwise it starts another sequence.
 """
 
 import bisect
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from common import Example
-from plumbing.chat.messages import Chat, LeftOut, Unusable
+from plumbing.chat.messages import Chat, LeftOut, Message, Unusable
 from plumbing.chat.targets import lost, target
-from plumbing.chat.templates import GAP, MARK, SEAM, Style
+from plumbing.chat.templates import GAP, MARK, SEAM, Style, TemplateOptions
 
-_TAIL = 32  # characters of a prompt that could merge with its answer
-_SPELT = "spell a control token, which the model reads as plain text"
-_EXTRA = "tokens are in extra sequences, since a turn's prompt does not extend the turn before"
+_PROMPT_TAIL = 32  # characters at a prompt's end that could merge with its answer into one token
+_SPELLS_CONTROL_TOKEN = "spell a control token, which the model reads as plain text"
+_EXTRA_SEQUENCES = "tokens are in extra sequences, since a turn's prompt does not extend the turn before"
 
 
 class TooLong(Unusable):
@@ -30,185 +30,316 @@ class TooLong(Unusable):
 
 @dataclass(frozen=True)
 class Content:
-    """What every layout comes down to: raw text if these are strings, and a chat if they are lists of messages."""
+    """A row of any layout comes down to this. The prompt and answers are all raw text, or all lists of messages."""
 
-    prompt: Any
-    answers: tuple[Any, ...] = ()  # best first
+    prompt: str | Chat
+    answers: tuple[str | Chat, ...] = ()  # the best one first
     tools: list[dict] | None = None
     margin: float = 0.0
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    template_kwargs: TemplateOptions = field(default_factory=dict)
     is_whole: bool = field(default=False, compare=False)  # the user's finished text: a document, or a pair of them
+
+    @property
+    def is_document(self) -> bool:
+        return self.is_whole and len(self.answers) == 1 and not self.prompt
 
 
 @dataclass
-class _Sequence:
+class _TokenSequence:
     ids: list[int] = field(default_factory=list)
-    is_target: bytearray = field(default_factory=bytearray)
+    is_target: bytearray = field(default_factory=bytearray)  # 0 or 1 for each id
 
     def add(self, ids: list[int], is_target: bool) -> None:
         self.ids += ids
         self.is_target += bytes([is_target]) * len(ids)
 
+    def extend(self, other: "_TokenSequence") -> None:
+        self.ids += other.ids
+        self.is_target += other.is_target
+
     def add_answer(self, style: Style, text: str) -> None:
-        """A tool's text within it is no target."""
-        for place, piece in enumerate(text.split(GAP) if text else ()):
-            self.add(style.ids(piece, after_token=True), place % 2 == 0)
+        """Add more of an answer as targets, except for a tool's text, which stands between two gap marks."""
+        if text:
+            for position, piece in enumerate(text.split(GAP)):
+                self.add(style.ids(piece, after_token=True), is_target=position % 2 == 0)
 
 
-def _up_to_a_seam(text: str) -> tuple[str, str]:
+_Side = list[_TokenSequence]  # the sequences in which one answer is trained
+
+
+def _split_at_first_seam(text: str) -> tuple[str, str]:
     first = text.partition(SEAM)[0].partition(GAP)[0]
     return first, text[len(first) :]
 
 
 def _without_ending(text: str, stops: tuple[str, ...]) -> str:
-    """An answer that already ends in a stop token must not get a second."""
+    """Remove any stop tokens from an answer's end, so that it does not get a second one."""
     if not text.rstrip().endswith(stops):
         return text
-    backwards = r"\A(?:\s*(?:{}))+".format("|".join(re.escape(stop[::-1]) for stop in stops))
-    return re.sub(backwards, "", text[::-1])[::-1]  # anchored at the end, the search would be quadratic
+    # The text is reversed, since a search that is anchored at the end takes quadratic time.
+    reversed_stops = "|".join(re.escape(stop[::-1]) for stop in stops)
+    return re.sub(rf"\A(?:\s*(?:{reversed_stops}))+", "", text[::-1])[::-1]
 
 
-def _raw(style: Style, content: Content, notes: Counter[str]) -> list[list[_Sequence]]:
-    """Each side is tokenised with its prompt. A token that holds some of either answer is a target on both."""
-    eos, prompt, sides = style.tokenizer.eos_token, content.prompt, []
-    for answer in content.answers:
-        answer = _without_ending(answer, (eos,))
-        body = "" if content.is_whole else _without_ending(answer, style.stops)
-        first, rest = _up_to_a_seam(style.quoted_answer(body) + answer[len(body) :] + eos)
-        notes[_SPELT] |= SEAM in rest
-        tokens = style.encode(prompt + first, offsets=True)
-        bos = style.bos if tokens.ids[:1] != style.bos else []
-        start = len(bos) + bisect.bisect([end for _, end in tokens.offsets], len(prompt))
-        sides.append((bos + tokens.ids, start, rest))
-    shared = os.path.commonprefix([ids[:start] for ids, start, _ in sides])
-    is_document = content.is_whole and len(sides) == 1 and not prompt  # with no BOS, its first token is its prompt
-    shared = shared or sides[0][0][:is_document]
-    sequences = [_Sequence() for _ in sides]
-    for sequence, (ids, _, rest) in zip(sequences, sides):
-        sequence.add(shared or style.ids(style.tokenizer.bos_token or eos), False)
-        sequence.add(ids[len(shared) :], True)
-        sequence.add_answer(style, rest)
-    return [[sequence] for sequence in sequences]
+def _missing_bos(style: Style, ids: list[int]) -> list[int]:
+    """Return the BOS that the tokenizer puts before raw text, unless the text has spelt one itself."""
+    return [] if ids[:1] == style.bos else style.bos
 
 
-def _check_context(style: Style, chat: Chat, options: dict[str, Any]) -> None:
-    """A short result is often in the text by chance, as in the answer that uses it. So look for a stand-in."""
-    for role in sorted({turn["role"] for turn in chat[1:]} & {"system", "tool"}):
-        marked = [turn | {"content": MARK} if turn["role"] == role else turn for turn in chat]
-        if style.prompt(marked, options).count(MARK) < sum(turn["role"] == role for turn in chat):
-            raise lost(f"a {role} message")
+class _RawTokens(NamedTuple):
+    ids: list[int]  # of a prompt and its answer together, up to the answer's first seam
+    prompt_length: int  # how many of those tokens hold nothing of the answer
+    rest: str  # the answer from that seam on
 
 
-def _tokens_after(style: Style, prompt: str, text: str) -> tuple[_Sequence, bool]:
-    """And whether the two texts stay apart when joined. If they would merge, the prompt still keeps its own tokens."""
-    (first, rest), tail = _up_to_a_seam(text), prompt.rpartition(SEAM)[2].rpartition(GAP)[2][-_TAIL:]
-    turn, before, both = _Sequence(), style.ids(tail), style.ids(tail + first)
-    is_apart = both[: len(before)] == before
-    turn.add(both[len(before) :] if is_apart else style.ids(first, after_token=True), True)
-    turn.add_answer(style, rest)
-    return turn, is_apart
+def _raw_tokens(style: Style, prompt: str, answer: str, is_whole: bool) -> _RawTokens:
+    eos = style.tokenizer.eos_token
+    answer = _without_ending(answer, (eos,))
+    if not is_whole:
+        body = _without_ending(answer, style.stops)
+        answer = style.quoted_answer(body) + answer[len(body) :]
+    first, rest = _split_at_first_seam(answer + eos)
+    encoding = style.encode(prompt + first, offsets=True)
+    ids = encoding.ids
+    bos = _missing_bos(style, ids)
+    in_prompt = bisect.bisect([end for _, end in encoding.offsets], len(prompt))
+    return _RawTokens(bos + ids, len(bos) + in_prompt, rest)
 
 
-def _sequences(
-    style: Style, chat: Chat, taught: list[int], options: dict[str, Any], limit: int, asked: dict[int, Any]
-) -> Iterator[_Sequence]:
-    """For each turn that fits, the sequence that it ends. `asked` keeps a prompt that two sides share."""
-    sequence, so_far = _Sequence(), None  # and its text, if tokenising that afresh would give its ids
-    for index in taught:
-        history = chat[:index] + ([chat[index]["begun"]] if "begun" in chat[index] else [])
-        prompt, ids = asked.get(index) or (style.prompt(history, options), None)
-        if so_far and prompt.startswith(so_far):
-            ids = style.ids(prompt[len(so_far) :], after_token=True)
-        else:
-            sequence, ids = _Sequence(), ids or style.ids(prompt)
-            asked |= {index: (prompt, ids)} if index == taught[0] else {}
-        if len(sequence.ids) + len(ids) >= limit:
-            return
-        text = target(style, chat, index, options, prompt)
-        turn, is_apart = _tokens_after(style, prompt, text)
-        so_far = None
-        if len(sequence.ids) + len(ids) + len(turn.ids) <= limit:
-            sequence.add(ids, False)
-            sequence.ids += turn.ids
-            sequence.is_target += turn.is_target
-            so_far = prompt + text if is_apart else None
-            yield sequence
-
-
-def _without_stops(style: Style, turn: dict[str, Any]) -> dict[str, Any]:
-    return turn | {"content": _without_ending(turn["content"], style.stops)} if turn["role"] == "assistant" else turn
-
-
-def _chats(style: Style, content: Content, limit: int, every_turn: bool, notes: Counter[str]) -> list[list[_Sequence]]:
-    options, asked, sides = _options(style, content), dict[int, Any](), []
-    first = len(content.prompt) - bool(content.prompt[-1].get("prefix"))  # the answer's place
-    opening = [turn["role"] for turn in content.prompt].index("user") if every_turn else first
-    for answer in content.answers:
-        chat = style.quoted_chat([_without_stops(style, turn) for turn in (*content.prompt, *answer)])
-        if first < len(content.prompt):
-            begun, rest = chat[first], chat.pop(first + 1)
-            chat[first] = (
-                begun | rest | {"prefix": False, "content": begun["content"] + rest["content"], "begun": begun}
-            )
-        notes[_SPELT] |= any(SEAM in turn["content"] for turn in chat)
-        taught = [i for i in range(opening, len(chat)) if chat[i]["role"] == "assistant" and chat[i].get("weight") != 0]
-        if not taught:
-            raise LeftOut("every answer is marked as not for training")
-        _check_context(style, chat[: taught[-1]], options)
-        asked = {index: prompt for index, prompt in asked.items() if index == first}
-        ends = list(_sequences(style, chat, taught, options, limit, asked))
-        if not ends or (len(ends) < len(taught) and not every_turn):
-            raise TooLong(limit)
-        notes[f"turns dropped: they do not fit in {limit:,} tokens"] += len(taught) - len(ends)
-        sides.append(list({id(sequence): sequence for sequence in ends}.values()))
-        notes[_EXTRA] += sum(len(sequence.ids) for sequence in sides[-1][:-1])
+def _raw_sides(style: Style, content: Content, notes: Counter[str]) -> list[_Side]:
+    """Tokenise each answer together with its prompt. A token that holds some of either answer is a target on both."""
+    prompt = cast(str, content.prompt)
+    answers = [_raw_tokens(style, prompt, cast(str, answer), content.is_whole) for answer in content.answers]
+    if any(SEAM in tokens.rest for tokens in answers):
+        notes[_SPELLS_CONTROL_TOKEN] = 1
+    shared = list(os.path.commonprefix([tokens.ids[: tokens.prompt_length] for tokens in answers]))
+    if not shared and content.is_document:  # with no BOS, its first token is its prompt
+        shared = answers[0].ids[:1]
+    prompt_ids = shared or style.ids(style.tokenizer.bos_token or style.tokenizer.eos_token)
+    sides = []
+    for tokens in answers:
+        sequence = _TokenSequence()
+        sequence.add(prompt_ids, is_target=False)
+        sequence.add(tokens.ids[len(shared) :], is_target=True)
+        sequence.add_answer(style, tokens.rest)
+        sides.append([sequence])
     return sides
 
 
-def _options(style: Style, content: Content) -> dict[str, Any]:
-    return style.quoted(content.template_kwargs | ({"tools": content.tools} if content.tools else {}))
+def _in_pieces(style: Style, document: _TokenSequence, limit: int) -> _Side:
+    """Cut a long document into sequences of at most `limit` tokens, in which each of its targets is a target once.
+
+    A later piece starts with the tokenizer's BOS, if it has one, and with the last token of the piece before.
+    """
+    bos = style.bos if limit > 2 else []
+    room = limit - len(bos) - 1
+    pieces = [_TokenSequence(document.ids[:limit], document.is_target[:limit])]
+    for start in range(limit, len(document.ids), room):
+        piece = _TokenSequence()
+        piece.add([*bos, document.ids[start - 1]], is_target=False)
+        piece.add(document.ids[start : start + room], is_target=True)
+        pieces.append(piece)
+    return pieces
 
 
-def _example(sides: list[list[_Sequence]]) -> Example:
-    """The tokens that all its sequences begin with, before any target, are its prompt."""
-    every = [sequence for side in sides for sequence in side]
-    prompts = [each.ids[: each.is_target.index(1)] for each in every]
-    if not (shared := len(prompts[0] if prompts.count(prompts[0]) == len(prompts) else os.path.commonprefix(prompts))):
+def _check_context(style: Style, chat: Chat, options: TemplateOptions) -> None:
+    """Refuse a chat if the template leaves out a tool's result or a later system message.
+
+    A short result is often in the text by chance, as in the answer that uses it. So a mark stands in for each.
+    """
+    later_roles = {turn["role"] for turn in chat[1:]}
+    for role in ("system", "tool"):
+        if role in later_roles:
+            marked = [turn | {"content": MARK} if turn["role"] == role else turn for turn in chat]
+            if style.prompt(marked, options).count(MARK) < sum(turn["role"] == role for turn in chat):
+                raise lost(f"a {role} message")
+
+
+def _tokens_after(style: Style, prompt: str, text: str) -> tuple[_TokenSequence, bool]:
+    """Return a turn's tokens, and whether it and its prompt would also get their own tokens as one joined text.
+
+    Where a token would span the two, the prompt still keeps its own tokens, as it does in sampling.
+    """
+    first, rest = _split_at_first_seam(text)
+    tail = prompt.rpartition(SEAM)[2].rpartition(GAP)[2][-_PROMPT_TAIL:]
+    tail_ids = style.ids(tail)
+    joined_ids = style.ids(tail + first)
+    stay_apart = joined_ids[: len(tail_ids)] == tail_ids
+    turn = _TokenSequence()
+    if stay_apart:
+        turn.add(joined_ids[len(tail_ids) :], is_target=True)
+    else:
+        turn.add(style.ids(first, after_token=True), is_target=True)
+    turn.add_answer(style, rest)
+    return turn, stay_apart
+
+
+def _history(chat: Chat, index: int) -> Chat:
+    """Return the messages that prompt the turn `chat[index]`, with the part of it that the prompt has begun."""
+    if "begun" in chat[index]:
+        return [*chat[:index], chat[index]["begun"]]
+    return chat[:index]
+
+
+class _ChatEncoder:
+    """Makes the sequences for each answer to one prompt. That prompt is rendered and tokenised only once."""
+
+    def __init__(self, style: Style, content: Content, limit: int, every_turn: bool, notes: Counter[str]) -> None:
+        self._style = style
+        self._limit = limit
+        self._every_turn = every_turn
+        self._notes = notes
+        self._options = _template_options(style, content)
+        self._prompt = [_without_stops(style, turn) for turn in cast(Chat, content.prompt)]
+        self._is_begun = bool(self._prompt[-1].get("prefix"))
+        self._answer_index = len(self._prompt) - 1 if self._is_begun else len(self._prompt)
+        self._shared_text: str | None = None
+        self._ids_of_prompt: dict[str, list[int]] = {}
+
+    def side(self, answer: Chat) -> _Side:
+        chat = self._whole_chat(answer)
+        if any(SEAM in turn["content"] for turn in chat):
+            self._notes[_SPELLS_CONTROL_TOKEN] = 1
+        trained = self._trained_turns(chat)
+        if not trained:
+            raise LeftOut("every answer is marked as not for training")
+        _check_context(self._style, chat[: trained[-1]], self._options)
+        sequences, too_long = self._sequences(chat, trained)
+        if not sequences or (too_long and not self._every_turn):
+            raise TooLong(self._limit)
+        if too_long:
+            self._notes[f"turns dropped: they do not fit in {self._limit:,} tokens"] += too_long
+        for sequence in sequences[:-1]:
+            self._notes[_EXTRA_SEQUENCES] += len(sequence.ids)
+        return sequences
+
+    def _whole_chat(self, answer: Chat) -> Chat:
+        """Return the prompt and the answer, quoted. A turn that the prompt begins and the answer ends becomes one."""
+        chat = self._style.quoted_chat([*self._prompt, *(_without_stops(self._style, turn) for turn in answer)])
+        if self._is_begun:
+            begun = chat[self._answer_index]
+            rest = chat.pop(self._answer_index + 1)
+            joined = {"prefix": False, "content": begun["content"] + rest["content"], "begun": begun}
+            chat[self._answer_index] = begun | rest | joined
+        return chat
+
+    def _trained_turns(self, chat: Chat) -> list[int]:
+        roles = [turn["role"] for turn in chat]
+        start = roles.index("user") if self._every_turn else self._answer_index
+        answers = [index for index in range(start, len(chat)) if roles[index] == "assistant"]
+        return [index for index in answers if chat[index].get("weight") != 0]
+
+    def _prompt_text(self, chat: Chat, index: int) -> str:
+        if index != self._answer_index:
+            return self._style.prompt(_history(chat, index), self._options)
+        if self._shared_text is None:
+            self._shared_text = self._style.prompt(_history(chat, index), self._options)
+        return self._shared_text
+
+    def _prompt_ids(self, text: str) -> list[int]:
+        if text not in self._ids_of_prompt:
+            self._ids_of_prompt = {text: self._style.ids(text)}
+        return self._ids_of_prompt[text]
+
+    def _sequences(self, chat: Chat, trained: list[int]) -> tuple[_Side, int]:
+        """Return the sequences that hold the turns at these indices, and the number of turns that do not fit."""
+        sequences: _Side = []
+        fitting = 0
+        text_so_far = None  # of the last sequence, if tokenising that text afresh would give its ids
+        for index in trained:
+            prompt = self._prompt_text(chat, index)
+            if text_so_far and prompt.startswith(text_so_far):
+                sequence = sequences[-1]
+                context = self._style.ids(prompt[len(text_so_far) :], after_token=True)
+            else:
+                sequence = _TokenSequence()
+                context = self._prompt_ids(prompt)
+            room = self._limit - len(sequence.ids) - len(context)
+            if room <= 0:
+                break
+            text = target(self._style, chat, index, self._options, prompt)
+            turn, stay_apart = _tokens_after(self._style, prompt, text)
+            if len(turn.ids) > room:
+                text_so_far = None
+                continue
+            if not sequence.ids:
+                sequences.append(sequence)
+            sequence.add(context, is_target=False)
+            sequence.extend(turn)
+            fitting += 1
+            text_so_far = prompt + text if stay_apart else None
+        return sequences, len(trained) - fitting
+
+
+def _without_stops(style: Style, turn: Message) -> Message:
+    if turn["role"] != "assistant":
+        return turn
+    return turn | {"content": _without_ending(turn["content"], style.stops)}
+
+
+def _template_options(style: Style, content: Content) -> TemplateOptions:
+    if content.tools:
+        return style.quoted(content.template_kwargs | {"tools": content.tools})
+    return style.quoted(content.template_kwargs)
+
+
+def _example(sides: Sequence[_Side]) -> Example:
+    """Return one example of these sequences. Its prompt is what they all begin with, before any target."""
+    sequences = [sequence for side in sides for sequence in side]
+    prompts = [sequence.ids[: sequence.is_target.index(1)] for sequence in sequences]
+    are_equal = prompts.count(prompts[0]) == len(prompts)  # this usual case is far quicker to test
+    shared = len(prompts[0]) if are_equal else len(os.path.commonprefix(prompts))
+    if not shared:
         raise Unusable("its prompts have no token in common")
     return Example(
-        np.array(every[0].ids[:shared], np.int32),
-        tuple(np.array(each.ids[shared:], np.int32) for each in every),
-        tuple(np.frombuffer(each.is_target, bool)[shared:] for each in every),
-        tuple(place > 0 for side in sides for place in range(len(side))),
+        prompt=np.array(prompts[0][:shared], np.int32),
+        continuations=tuple(np.array(sequence.ids[shared:], np.int32) for sequence in sequences),
+        targets=tuple(np.frombuffer(sequence.is_target, bool)[shared:] for sequence in sequences),
+        follows=tuple(position > 0 for side in sides for position in range(len(side))),
     )
 
 
-def encode(style: Style, content: Content, limit: int, every_turn: bool, notes: Counter[str]) -> list[Example]:
-    """One example, but for a demonstration that takes several sequences. `every_turn` teaches the prompt's too.
+def _prompt_alone(style: Style, content: Content, limit: int, notes: Counter[str]) -> Example:
+    if isinstance(content.prompt, str):
+        ids = style.encode(content.prompt).ids
+        ids = _missing_bos(style, ids) + ids
+    else:
+        chat = style.quoted_chat(content.prompt)
+        options = _template_options(style, content)
+        _check_context(style, chat, options)
+        text = style.prompt(chat, options)
+        if SEAM in text:
+            notes[_SPELLS_CONTROL_TOKEN] = 1
+        ids = style.ids(text)
+    if not ids:
+        raise Unusable("the prompt is empty")
+    if len(ids) > limit:
+        raise TooLong(limit)
+    return Example(np.array(ids, np.int32))
 
-    What a summary should say of the row is counted in `notes`.
+
+def encode(style: Style, content: Content, limit: int, every_turn: bool, notes: Counter[str]) -> list[Example]:
+    """Return one example for a prompt or a pair, and one for each sequence that a demonstration takes.
+
+    With `every_turn`, the assistant's turns within the prompt are targets too.
+    Whatever the data summary should say about this row is counted in `notes`.
     """
-    is_raw = isinstance(content.prompt, str)
     if not content.answers:
-        if is_raw:
-            ids = style.encode(content.prompt).ids
-            ids = style.bos * (ids[:1] != style.bos) + ids
-        else:
-            chat, options = style.quoted_chat(content.prompt), _options(style, content)
-            _check_context(style, chat, options)
-            ids = style.ids(text := style.prompt(chat, options))
-            notes[_SPELT] |= SEAM in text
-        if not ids or len(ids) > limit:
-            raise TooLong(limit) if ids else Unusable("the prompt is empty")
-        return [Example(np.array(ids, np.int32))]
-    sides = _raw(style, content, notes) if is_raw else _chats(style, content, limit, every_turn, notes)
+        return [_prompt_alone(style, content, limit, notes)]
+    if isinstance(content.prompt, str):
+        sides = _raw_sides(style, content, notes)
+    else:
+        encoder = _ChatEncoder(style, content, limit, every_turn, notes)
+        sides = [encoder.side(cast(Chat, answer)) for answer in content.answers]
     if any(len(side[0].ids) > limit for side in sides):
-        if not (content.is_whole and len(sides) == 1 and not content.prompt and limit > 1):
+        if not content.is_document or limit < 2:
             raise TooLong(limit)
-        notes[f"documents cut: they lose what follows their first {limit:,} tokens"] += 1
-        del sides[0][0].ids[limit:], sides[0][0].is_target[limit:]
+        sides = [_in_pieces(style, sides[0][0], limit)]
+        notes[f"documents are longer than {limit:,} tokens, and are trained on in pieces"] += 1
     if not all(1 in sequence.is_target for side in sides for sequence in side):
         raise Unusable("the answer is empty")
-    if len(sides) == 2 and sides[0] == sides[1]:
+    if len(sides) == 1:
+        return [_example([[sequence]]) for sequence in sides[0]]
+    if sides[0] == sides[1]:
         raise LeftOut("the two answers are the same")
-    return [_example(sides)] if len(sides) == 2 else [_example([[sequence]]) for sequence in sides[0]]
+    return [_example(sides)]

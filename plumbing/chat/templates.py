@@ -1,6 +1,5 @@
-"""How a tokenizer and its chat template write things, found by trying them; and text that must stay text."""
+"""Finds out how a tokenizer and its chat template write things, by trying them, and keeps users' text as text."""
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -8,15 +7,27 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Iterable
-from datetime import datetime
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jinja2.meta
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from tokenizers import Encoding
+from transformers import PreTrainedTokenizerFast
 
-from plumbing.chat.messages import REASONING, Chat, Unusable, new_turn, with_results_paired
+from plumbing.chat.compiling import compiled
+from plumbing.chat.messages import (
+    REASONING,
+    Chat,
+    Json,
+    Message,
+    Unusable,
+    has_surrogate,
+    new_turn,
+    with_results_paired,
+)
+from plumbing.chat.word_cache import WordCache
 from plumbing.console import UserError
+
+TemplateOptions = dict[str, Json]  # a chat template's keyword arguments, with the `tools` among them
 
 # Marks that pass through a template like any text, and that no model sees.
 MARK = "Qx7mark7xQ"  # stands in for a text, to see where the template puts it
@@ -24,55 +35,60 @@ SEAM = "Qx7seam7xQ"  # no token crosses it. Within a control token's spelling, i
 GAP = "Qx7gap7xQ"  # a seam on either side of a tool's text within an answer
 
 TAG = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|</?s>"  # what a control token looks like
-QUESTION, _ANSWER = new_turn("user", "Hi"), new_turn("assistant", MARK)
-_SCHEMA: dict[str, Any] = {
-    "name": "Qx7tool",
-    "description": "Looks",
-    "parameters": {"type": "object", "properties": {}},
-}
+
+# The messages with which a template is tried.
+QUESTION = new_turn("user", "Hi")
+_SYSTEM = new_turn("system", "Hi")
+_ANSWER = new_turn("assistant", MARK)
+_TOOL_NAME = "Qx7tool"
+_SCHEMA = {"name": _TOOL_NAME, "description": "Looks", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _SCHEMA}]
-_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "Qx7tool", "arguments": {"text": MARK}}}
-_CALLING, _THINKING = _ANSWER | {"content": "", "tool_calls": [_CALL]}, dict.fromkeys(REASONING, SEAM)
-_RESULT = {"role": "tool", "content": "Done", "name": "Qx7tool", "tool_call_id": _CALL["id"]}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": _TOOL_NAME, "arguments": {"text": MARK}}}
+_CALLING = _ANSWER | {"content": "", "tool_calls": [_CALL]}
+_THINKING = dict.fromkeys(REASONING, SEAM)
+_RESULT = {"role": "tool", "content": "Done", "name": _TOOL_NAME, "tool_call_id": _CALL["id"]}
 
 
-@functools.cache
-def _compiled(template: str) -> jinja2.Template:
-    """In transformers' sandbox. Today's date would change the tokens between a run and its resumption."""
-    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return _compile_jinja_template(re.sub(call, lambda match: repr(datetime(2024, 7, 26).strftime(match[2])), template))
+def _with_arguments_as_text(turn: Message) -> Message:
+    """Return the turn with its calls' arguments as JSON text, which is the only form that some templates take."""
+    if not turn.get("tool_calls"):
+        return turn
+    calls = [copy.deepcopy(call) for call in turn["tool_calls"]]
+    for call in calls:
+        function = call["function"]
+        if isinstance(function["arguments"], dict):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+    return turn | {"tool_calls": calls}
 
 
-def _with_arguments_spelt(turn: dict[str, Any]) -> dict[str, Any]:
-    """Some templates take a call's arguments only as JSON text."""
-    calls = [copy.deepcopy(call) for call in turn.get("tool_calls", ())]
-    for function in (call["function"] for call in calls if isinstance(call["function"]["arguments"], dict)):
-        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
-    return turn | {"tool_calls": calls} if calls else turn
+def apply(tokenizer: PreTrainedTokenizerFast, chat: Chat, options: TemplateOptions, opens: bool = False) -> str:
+    """Return what `apply_chat_template` does, without the three copies of the chat that take most of its time.
 
-
-def apply(tokenizer: Any, chat: Chat, options: dict[str, Any], opens: bool = False) -> str:
-    """What `apply_chat_template` gives, without the three copies of the chat that take most of its time.
-
-    `options` are the tools and the template's arguments. With `opens`, the generation prompt follows.
+    With `opens`, the generation prompt follows the chat.
     """
     try:
-        given = {"tools": None, "documents": None} | tokenizer.special_tokens_map | options
-        template = _compiled(tokenizer.get_chat_template(tools=given["tools"]))
-        return template.render(given, messages=chat, add_generation_prompt=opens)
+        variables = {"tools": None, "documents": None} | tokenizer.special_tokens_map | options
+        template = compiled(tokenizer.get_chat_template(tools=variables["tools"]))
+        return template.render(variables, messages=chat, add_generation_prompt=opens)
     except Exception as error:  # a template is a program, and can raise anything
-        if isinstance(error, TypeError) and (spelt := list(map(_with_arguments_spelt, chat))) != chat:
-            return apply(tokenizer, spelt, options, opens)
-        raise Unusable(f"the chat template refuses it ({' '.join(str(error).split())[:120]})") from None
+        if isinstance(error, TypeError):
+            with_text_arguments = [_with_arguments_as_text(turn) for turn in chat]
+            if with_text_arguments != chat:
+                return apply(tokenizer, with_text_arguments, options, opens)
+        reason = " ".join(str(error).split())
+        raise Unusable(f"the chat template refuses it ({reason[:120]})") from None
 
 
-def _try(tokenizer: Any, *chat: dict[str, Any], opens: bool = False, **options: Any) -> str:
-    with contextlib.suppress(Unusable):
+def _try(tokenizer: PreTrainedTokenizerFast, *chat: Message, opens: bool = False, **options: Json) -> str:
+    """Return the rendered chat, or an empty text if the template refuses it."""
+    try:
         return apply(tokenizer, list(chat), options, opens)
-    return ""
+    except Unusable:
+        return ""
 
 
-def plain_sample(tokenizer: Any) -> str:
+def plain_sample(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Render one question, with `MARK` as its answer. A template that cannot do even this is refused."""
     try:
         sample = apply(tokenizer, [QUESTION, _ANSWER], {})
     except Unusable as error:
@@ -82,202 +98,282 @@ def plain_sample(tokenizer: Any) -> str:
     return sample
 
 
-def every_sample(tokenizer: Any) -> str:
-    """All that the template writes: with a system prompt, tools, calls and reasoning, and thinking on and off."""
-    chats: list[Chat] = [[], [_ANSWER], [_ANSWER | _THINKING], [_CALLING | _THINKING], [_CALLING], [_CALLING, _RESULT]]
-    chats = [[QUESTION, *chat] for chat in chats] + [[new_turn("system", "Hi"), QUESTION]]
-    settings: list[dict[str, Any]] = [{"enable_thinking": False}, {"enable_thinking": True, "tools": _TOOLS}]
-    return " ".join(_try(tokenizer, *x, opens=x[-1]["role"] != "assistant", **how) for x in chats for how in settings)
+def every_sample(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Return all that the template writes for a system prompt, tools, calls and reasoning, with thinking on and off."""
+    chats: list[Chat] = [
+        [QUESTION],
+        [QUESTION, _ANSWER],
+        [QUESTION, _ANSWER | _THINKING],
+        [QUESTION, _CALLING | _THINKING],
+        [QUESTION, _CALLING],
+        [QUESTION, _CALLING, _RESULT],
+        [_SYSTEM, QUESTION],
+    ]
+    samples = []
+    for chat in chats:
+        opens = chat[-1]["role"] != "assistant"
+        samples.append(_try(tokenizer, *chat, opens=opens, enable_thinking=False))
+        samples.append(_try(tokenizer, *chat, opens=opens, enable_thinking=True, tools=_TOOLS))
+    return " ".join(samples)
 
 
-def added_bos(tokenizer: Any) -> list[int]:
-    return [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
+def added_bos(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    """Return a list of the BOS id if the tokenizer puts one before a text, and otherwise an empty list."""
+    bos = [tokenizer.bos_token_id]
+    return bos if tokenizer("a")["input_ids"][:1] == bos else []
 
 
 def holds(text: str, part: str) -> bool:
-    """Is `part` there, as it is or as a template might trim, quote or escape it?"""
+    """Return whether `part` is in `text`, as it is or as a template might trim, quote or escape it."""
+
+    def bare(spelling: str) -> str:
+        return re.sub(r"[\s\"'\\]", "", spelling)
+
     if part.strip() in text:
         return True
+    bare_text = bare(text)
     spellings = (part, json.dumps(part), json.dumps(part, ensure_ascii=False), repr(part))
-    bare, *others = (re.sub(r"[\s\"'\\]", "", each) for each in (text, *spellings))
-    return any(other in bare for other in others)
+    return any(bare(spelling) in bare_text for spelling in spellings)
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern in the form of a tree, since a tokenizer may have thousands."""
-    if "" in (words := sorted(words)):
+    """Return a pattern that matches any of the words. It is a prefix tree, since a tokenizer may have thousands."""
+    words = sorted(words)
+    if "" in words:
         return ""
-    branches = itertools.groupby(words, lambda word: word[0])
-    return f"(?:{'|'.join(re.escape(first) + _any_of(word[1:] for word in rest) for first, rest in branches)})"
+    branches = []
+    for first, group in itertools.groupby(words, lambda word: word[0]):
+        branches.append(re.escape(first) + _any_of(word[1:] for word in group))
+    return f"(?:{'|'.join(branches)})"
 
 
-def _starts_of(tokens: Iterable[str]) -> re.Pattern:
+def _first_characters_of(tokens: Iterable[str]) -> re.Pattern:
+    """Return a pattern that matches the first character wherever one of these tokens, or a seam, is spelt."""
     tokens = [token for token in (*tokens, SEAM) if len(token.strip()) > 1]
-    firsts = re.escape("".join({token[0] for token in tokens}))  # which the search skips ahead to
-    return re.compile(f"[{firsts}](?<=(?={_any_of(tokens)}).)", re.DOTALL)
+    first_characters = re.escape("".join({token[0] for token in tokens}))  # the search skips ahead to these
+    return re.compile(f"[{first_characters}](?<=(?={_any_of(tokens)}).)", re.DOTALL)
 
 
-def _seam(match: re.Match) -> str:
+def _add_seam(match: re.Match) -> str:
     return match[0] + SEAM
 
 
 class Text:
-    """Between text and ids, such that only a template can write the control tokens around a turn."""
+    """Turns text into ids in such a way that only a template can write the control tokens around a turn."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.bos, self._anchor = tokenizer, added_bos(tokenizer), tokenizer.eos_token or ""
+    stops: tuple[str, ...] = ()  # the tokens that end a turn, which only a `Style` knows
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        self.tokenizer = tokenizer
+        self.bos = added_bos(tokenizer)
+        self._anchor = tokenizer.eos_token or ""  # a token after which a text is read as the middle of a sequence
 
     @functools.cached_property
     def control(self) -> list[str]:
-        """Special tokens, and added ones that the template writes or that look like tags, as DeepSeek's roles do."""
-        written, added = every_sample(self.tokenizer), self.tokenizer.added_tokens_decoder.values()
-        return [x.content for x in added if x.special or x.content in written or re.fullmatch(TAG, x.content)]
+        """These are the special tokens, and any added token that the template writes or that looks like a tag."""
+        written = every_sample(self.tokenizer)
+        return [
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if token.special or token.content in written or re.fullmatch(TAG, token.content)
+        ]
 
     @functools.cached_property
-    def _patterns(self) -> tuple[re.Pattern, re.Pattern]:
-        """For anyone's text, and for the assistant's, which may hold the marks of reasoning and of calls."""
-        attempt = functools.partial(_try, self.tokenizer)
-        before, _, result = attempt(QUESTION, _CALLING, _RESULT).rpartition(MARK)
-        call = attempt(QUESTION, _CALLING).rpartition(MARK)[2]
-        around = attempt(QUESTION, _ANSWER, QUESTION) + attempt(new_turn("system", "Hi"), QUESTION)
-        around += result[len(os.path.commonprefix([call, result])) :]
-        ends = {*self.tokenizer.special_tokens_map.values(), *getattr(self, "stops", ())}
-        frame = [token for token in self.control if (token in around or token in ends) and "think>" not in token]
-        return _starts_of(self.control), _starts_of(frame)
+    def _any_control_token(self) -> re.Pattern:
+        return _first_characters_of(self.control)
 
-    def quoted(self, value: Any) -> Any:
-        """With a seam in each control token that its texts spell. A template is given nothing but JSON's types."""
+    @functools.cached_property
+    def _turn_delimiter(self) -> re.Pattern:
+        """This finds the control tokens that open or end a message, and not those that mark reasoning or a call."""
+        tokenizer = self.tokenizer
+        after_call = _try(tokenizer, QUESTION, _CALLING).rpartition(MARK)[2]
+        after_call_with_result = _try(tokenizer, QUESTION, _CALLING, _RESULT).rpartition(MARK)[2]
+        result = after_call_with_result.removeprefix(os.path.commonprefix([after_call, after_call_with_result]))
+        around_turns = _try(tokenizer, QUESTION, _ANSWER, QUESTION) + _try(tokenizer, _SYSTEM, QUESTION) + result
+        endings = {*tokenizer.special_tokens_map.values(), *self.stops}
+        delimiters = [token for token in self.control if token in around_turns or token in endings]
+        return _first_characters_of(token for token in delimiters if "think>" not in token)
+
+    def quoted(self, value: Json) -> Json:
+        """Put a seam in each control token that the value's texts spell. The result has only JSON's types."""
         if isinstance(value, dict):
-            return {self.quoted(name): self.quoted(each) for name, each in value.items()}
+            return {self.quoted(name): self.quoted(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.quoted(each) for each in value]
-        return value if value is None or type(value) in (bool, int, float) else self._patterns[0].sub(_seam, str(value))
+            return [self.quoted(item) for item in value]
+        if value is None or type(value) in (bool, int, float):
+            return value
+        return self._any_control_token.sub(_add_seam, str(value))
 
     def quoted_answer(self, text: str) -> str:
-        return GAP.join(
-            [self._patterns[1 - place % 2].sub(_seam, piece) for place, piece in enumerate(text.split(GAP))]
-        )
+        """Quote an assistant's text, which keeps the marks of reasoning and of calls. A tool's text in it does not."""
+        pieces = text.split(GAP)
+        pieces[0::2] = [self._turn_delimiter.sub(_add_seam, own) for own in pieces[0::2]]
+        pieces[1::2] = [self.quoted(from_a_tool) for from_a_tool in pieces[1::2]]
+        return GAP.join(pieces)
 
     def quoted_chat(self, chat: Chat) -> Chat:
-        """Every chat goes through this, once, on its way to the template."""
-        quoted = []
-        for turn in with_results_paired(chat):
-            quote = self.quoted_answer if turn["role"] == "assistant" else self.quoted
-            if len(turn) > 2:
-                turn = self.quoted({name: x for name, x in turn.items() if name != "content"}) | {
-                    "content": turn["content"]
-                }
-                reasoning = "\n\n".join(dict.fromkeys(turn[name] for name in REASONING if turn.get(name)))
-                turn |= dict.fromkeys(REASONING if reasoning else (), reasoning)  # each template reads one of these
-            quoted.append(
-                turn | {"content": quote(turn["content"])} if self._patterns[0].search(turn["content"]) else turn
-            )
-        return quoted
+        """Prepare a chat for the template. Every chat must go through this exactly once."""
+        return [self._quoted_turn(turn) for turn in with_results_paired(chat)]
+
+    def _quoted_turn(self, turn: Message) -> Message:
+        content = turn["content"]
+        if len(turn) > 2:  # it has more than a role and a content
+            turn = self.quoted({name: value for name, value in turn.items() if name != "content"})
+            turn["content"] = content
+            reasoning = "\n\n".join(dict.fromkeys(turn[name] for name in REASONING if turn.get(name)))
+            if reasoning:
+                turn |= dict.fromkeys(REASONING, reasoning)  # each template reads one of these
+        if not self._any_control_token.search(content):
+            return turn
+        if turn["role"] == "assistant":
+            return turn | {"content": self.quoted_answer(content)}
+        return turn | {"content": self.quoted(content)}
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def ids(self, text: str, after_token: bool = False) -> list[int]:
-        """Some tokenizers put a space before a text's start, so all but the start is read after a token."""
-        first, *others = (SEAM * after_token + text).replace(GAP, SEAM).split(SEAM)
+        """Tokenise a text, with no token across a seam. With `after_token`, the text continues a sequence.
+
+        Some tokenizers put a space before a text's start. So each later piece is read after a token, which is removed.
+        """
+        if after_token:
+            text = SEAM + text
+        first, *later_pieces = text.replace(GAP, SEAM).split(SEAM)
         ids = self._ids(first) if first else []
-        for piece in others:
-            ids += self._ids(self._anchor + piece)[bool(self._anchor) :]
+        anchor_length = 1 if self._anchor else 0
+        for piece in later_pieces:
+            ids += self._ids(self._anchor + piece)[anchor_length:]
         return ids
 
 
-class Style(Text):
-    """A template that can teach and be sampled from."""
+def _terminator_and_trailer(tokenizer: PreTrainedTokenizerFast) -> tuple[str, str]:
+    """Return the token that ends an assistant's turn, and the text that the template writes after the last one."""
+    ending = plain_sample(tokenizer).rpartition(MARK)[2]
+    candidates = [token for token in tokenizer.get_added_vocab() if token.strip() and token in ending]
+    if not candidates:
+        return tokenizer.eos_token, ending
+    # A token that ends the reasoning ends no turn.
+    after_reasoning = _try(tokenizer, QUESTION, _ANSWER | _THINKING).partition(SEAM)[2].rpartition(MARK)[0]
+    candidates = [token for token in candidates if token not in after_reasoning] or candidates
+    terminator = min(candidates, key=lambda token: (ending.index(token), -len(token)))
+    return terminator, ending.partition(terminator)[2]
 
-    def __init__(self, tokenizer: Any) -> None:
+
+def _terminators_of_calls(tokenizer: PreTrainedTokenizerFast, terminator: str) -> list[str]:
+    """Return the token with which some templates end a turn of tool calls. It closes the turn, and not each call."""
+    two_calls = _CALLING | {"tool_calls": [_CALL, _CALL]}
+    text = _try(tokenizer, QUESTION, two_calls).partition(MARK)[2].rstrip()
+    if terminator in text:
+        return []
+    return [token for token in tokenizer.get_added_vocab() if text.endswith(token) and text.count(token) == 1]
+
+
+class Style(Text):
+    """Renders chats with a tokenizer's template, both to train on and to sample from."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         super().__init__(tokenizer)
-        ending, vocabulary = plain_sample(tokenizer).rpartition(MARK)[2], tokenizer.get_added_vocab()
-        added = [token for token in vocabulary if token.strip() and token in ending]
-        thought = _try(tokenizer, QUESTION, _ANSWER | _THINKING).partition(SEAM)[2].rpartition(MARK)[0]
-        added = [token for token in added if token not in thought] or added  # what ends the reasoning ends no turn
-        self.terminator: str = min(added, key=lambda x: (ending.index(x), -len(x)), default=tokenizer.eos_token)
-        self.trailer = ending.partition(self.terminator)[2] if added else ending  # written after the last turn
-        # Some templates end a turn of tool calls with a token of its own: one that closes the turn, and not each call.
-        calls = _try(tokenizer, QUESTION, _CALLING | {"tool_calls": [_CALL, _CALL]}).partition(MARK)[2].rstrip()
-        closers = [x for x in vocabulary if self.terminator not in calls and calls.endswith(x) and calls.count(x) == 1]
-        own = [token for token, number in vocabulary.items() if number in getattr(tokenizer, "checkpoint_stops", ())]
-        self.stops = tuple(dict.fromkeys([self.terminator, tokenizer.eos_token, *closers, *sorted(own)]))
+        self.terminator, self.trailer = _terminator_and_trailer(tokenizer)
+        checkpoint_stop_ids = getattr(tokenizer, "checkpoint_stops", ())
+        checkpoint_stops = [token for token, id_ in tokenizer.get_added_vocab().items() if id_ in checkpoint_stop_ids]
+        after_calls = _terminators_of_calls(tokenizer, self.terminator)
+        stops = [self.terminator, tokenizer.eos_token, *after_calls, *sorted(checkpoint_stops)]
+        self.stops = tuple(dict.fromkeys(stops))
         self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(self.stops))
-        self._eats_spaces = tokenizer.added_tokens_decoder[self.stop_ids[0]].lstrip
-        self._remembered = functools.lru_cache(1024)(lambda text: array("i", self.encode(text).ids))
-        self.has_reasoning = SEAM in "".join(
-            _try(tokenizer, QUESTION, x | _THINKING, enable_thinking=True) for x in (_ANSWER, _CALLING)
+
+        self.has_reasoning = any(
+            SEAM in _try(tokenizer, QUESTION, turn | _THINKING, enable_thinking=True) for turn in (_ANSWER, _CALLING)
         )
         self._has_system = "Be brief" in _try(tokenizer, new_turn("system", "Be brief"), QUESTION, _ANSWER)
-        self._has_tools = _SCHEMA["name"] in _try(tokenizer, QUESTION, opens=True, tools=_TOOLS)
+        self._has_tools = _TOOL_NAME in _try(tokenizer, QUESTION, opens=True, tools=_TOOLS)
+        self._terminator_strips_spaces = tokenizer.added_tokens_decoder[self.stop_ids[0]].lstrip
+        self._ids_of_stretch: Callable[[str], array] = functools.lru_cache(1024)(self._encode_to_array)
 
-    def encode(self, text: str, offsets: bool = False) -> Any:
-        """Straight from the backend: transformers' own call takes longer than a short text's tokens do."""
-        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+    def encode(self, text: str, offsets: bool = False) -> Encoding:
+        """Tokenise with the backend directly, since transformers' own call takes longer than a short text does."""
+        if has_surrogate(text):
             raise Unusable("it holds half of a Unicode surrogate pair")
         backend = self.tokenizer.backend_tokenizer
         backend.encode_special_tokens = False
-        return (backend.encode_batch if offsets else backend.encode_batch_fast)([text], add_special_tokens=False)[0]
+        encode_batch = backend.encode_batch if offsets else backend.encode_batch_fast
+        return encode_batch([text], add_special_tokens=False)[0]
+
+    def _encode_to_array(self, text: str) -> array:
+        return array("i", self.encode(text).ids)
+
+    def cache_words(self) -> None:
+        """Tokenise each distinct word only once from now on, if that gives the same ids. This pays on a large file."""
+        words = WordCache(functools.lru_cache(1024)(lambda text: self.encode(text).ids))
+        if words.is_exact_for(self.tokenizer):
+            self._ids_of_stretch = functools.lru_cache(1024)(words.ids)
 
     def _ids(self, text: str) -> list[int]:
         """No token crosses a terminator, so what the turns of a chat or the rows of a file repeat is tokenised once."""
-        first, *others = [text] if self._eats_spaces else text.split(self.terminator)
-        ids = list(self._remembered(first))
-        for stretch in others:
-            ids += self._remembered(self.terminator + stretch)
+        if self._terminator_strips_spaces:
+            return self._ids_of_stretch(text).tolist()
+        first, *later_stretches = text.split(self.terminator)
+        ids = self._ids_of_stretch(first).tolist()
+        for stretch in later_stretches:
+            ids += self._ids_of_stretch(self.terminator + stretch)
         return ids
 
     @functools.cached_property
     def arguments(self) -> set[str]:
-        """The names that the template reads and is not given by transformers, but for its own variables."""
+        """These are the names that a user can pass to the template, such as `enable_thinking`."""
         source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", self.tokenizer.get_chat_template())
-        names = jinja2.meta.find_undeclared_variables(
-            jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
-        )
-        own = set(re.findall(r"set\s+(\w+)", source)) - set(
-            re.findall(r"(\w+)(?: is \w* ?defined|\s*\|\s*default)", source)
-        )
-        return names - own - {"messages", "tools", "add_generation_prompt", *self.tokenizer.special_tokens_map}
+        syntax_tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+        undeclared = jinja2.meta.find_undeclared_variables(syntax_tree)
+        assigned = set(re.findall(r"set\s+(\w+)", source))
+        with_a_default = set(re.findall(r"(\w+)(?: is \w* ?defined|\s*\|\s*default)", source))
+        given_by_transformers = {"messages", "tools", "add_generation_prompt", *self.tokenizer.special_tokens_map}
+        return undeclared - (assigned - with_a_default) - given_by_transformers
 
-    def render(self, chat: Chat, options: dict[str, Any], opens: bool = False) -> str:
-        """Where a template has no place for them, tools join the system prompt, and that joins the first question."""
+    def render(self, chat: Chat, options: TemplateOptions, opens: bool = False) -> str:
+        """Return the chat as text. With `opens`, the generation prompt follows.
+
+        Where a template has no place for them, tools join the system prompt, and that joins the first question.
+        """
         if options.get("tools") and not self._has_tools:
-            system, rest = ([chat[0]["content"]], chat[1:]) if chat[0]["role"] == "system" else ([], chat)
             tools = f"Tools: {json.dumps(options['tools'], ensure_ascii=False, default=str)}"
-            chat = [new_turn("system", "\n\n".join([*system, tools])), *rest]
+            if chat[0]["role"] == "system":
+                chat = [new_turn("system", f"{chat[0]['content']}\n\n{tools}"), *chat[1:]]
+            else:
+                chat = [new_turn("system", tools), *chat]
         if not self._has_system and len(chat) > 1 and chat[0]["role"] == "system":
-            chat = [chat[1] | {"content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}, *chat[2:]]
+            system, question, *rest = chat
+            chat = [question | {"content": f"{system['content']}\n\n{question['content']}"}, *rest]
         text = apply(self.tokenizer, chat, options, opens)
         return text if opens else text.removesuffix(self.trailer)
 
-    def prompt(self, chat: Chat, options: dict[str, Any]) -> str:
-        """What a model is asked, in training and in sampling: up to a new turn, or to the end of one that is begun."""
+    def prompt(self, chat: Chat, options: TemplateOptions) -> str:
+        """Return the text that a model continues, in training and in sampling.
+
+        It ends with the generation prompt, or with the text of the last message if that is marked as a `prefix`.
+        """
         if not chat[-1].get("prefix"):
             return self.render(chat, options, opens=True)
-        begun = chat[-1]["content"]
-        text, found, _ = self.render([*chat[:-1], chat[-1] | {"content": begun + MARK}], options).partition(MARK)
-        if "<think>" in begun and ("</think>" not in begun or "<think>" not in text):  # no template writes it open
-            return re.sub(r"<think>\s*\Z", "", self.render(chat[:-1], options, opens=True)) + begun
-        if not found:
+        prefill = chat[-1]["content"]
+        marked = [*chat[:-1], chat[-1] | {"content": prefill + MARK}]
+        text, mark, _ = self.render(marked, options).partition(MARK)
+        # No template writes reasoning that is still open, and some leave out even the closed kind.
+        if "<think>" in prefill and ("</think>" not in prefill or "<think>" not in text):
+            before = self.render(chat[:-1], options, opens=True)
+            return re.sub(r"<think>\s*\Z", "", before) + prefill
+        if not mark:
             raise Unusable("the chat template leaves out the begun answer; give another with --chat-template")
         return text
 
-    def between_turns(self, messages: Chat, options: dict[str, Any], after_calls: bool = False) -> str:
-        """What the template writes after an assistant's text: its ending, `messages`, and the next turn's opening."""
-        reason = Unusable(
-            f"the chat template leaves out the text of a {messages[0]['role']} message; try the role user"
-        )
-        calling = [
-            _calls_for(messages),
-            _calls_for(messages[:1]),
-        ]  # some write a result only after a call, or allow one
-        for turn in [*calling, _ANSWER] if after_calls else [_ANSWER, *calling]:
+    def between_turns(self, messages: Chat, options: TemplateOptions, after_calls: bool = False) -> str:
+        """Return what follows an assistant's text: the end of its turn, `messages`, and the next generation prompt."""
+        # Some templates write a result only after a call, and some allow only one call in a turn.
+        calling_turns = [_turn_that_called(messages), _turn_that_called(messages[:1])]
+        stand_ins = [*calling_turns, _ANSWER] if after_calls else [_ANSWER, *calling_turns]
+        role = messages[0]["role"]
+        reason = Unusable(f"the chat template leaves out the text of a {role} message; try the role user")
+        for turn in stand_ins:
             try:
-                text = apply(self.tokenizer, [QUESTION, turn, *messages], options, True).partition(MARK)[2]
-                if turn is not _ANSWER:  # it starts with the rest of the call
-                    rest = apply(self.tokenizer, [QUESTION, turn], options).partition(MARK)[2]
-                    end = len(os.path.commonprefix([rest, text]))
-                    text = text[min([end, *(text.index(stop) for stop in self.stops if stop in text)]) :]
+                text = self._text_after(turn, messages, options)
             except Unusable as refusal:
                 reason = refusal
                 continue
@@ -285,24 +381,36 @@ class Style(Text):
                 return text
         raise reason
 
+    def _text_after(self, turn: Message, messages: Chat, options: TemplateOptions) -> str:
+        """Render `messages` after a stand-in turn, and return what follows that turn's own text or calls."""
+        text = apply(self.tokenizer, [QUESTION, turn, *messages], options, opens=True).partition(MARK)[2]
+        if turn is _ANSWER:
+            return text
+        # The mark is an argument of the last call, so the text still starts with the rest of that call.
+        rest_of_call = apply(self.tokenizer, [QUESTION, turn], options).partition(MARK)[2]
+        ends = [text.index(stop) for stop in self.stops if stop in text]
+        ends.append(len(os.path.commonprefix([rest_of_call, text])))
+        return text[min(ends) :]
 
-def _calls_for(results: Chat) -> dict[str, Any]:
-    """A stand-in for the turn that called these tools, since some templates take a result's name from its call."""
-    calls: list[dict[str, Any]] = []
-    for result in [each for each in results if each["role"] == "tool"] or [{}]:
+
+def _turn_that_called(messages: Chat) -> Message:
+    """Return a stand-in for the turn that called these tools, since some templates name a result after its call."""
+    results = [message for message in messages if message["role"] == "tool"]
+    calls: list[dict[str, Json]] = []
+    for result in results or [{}]:
         function = {"name": result.get("name", "tool"), "arguments": {"text": ""}}
         calls.append(_CALL | {"id": result.get("tool_call_id", _CALL["id"]), "function": function})
     calls[-1]["function"]["arguments"]["text"] = MARK
     return _CALLING | {"tool_calls": calls}
 
 
-def stop_ids(tokenizer: Any) -> list[int]:
-    """The token that ends an assistant turn, then EOS if that is another, and any other that ends a turn."""
+def stop_ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    """Return the id that ends an assistant's turn, then EOS if that is another, then any other that ends a turn."""
     return Style(tokenizer).stop_ids
 
 
-def control_ids(tokenizer: Any) -> list[int]:
-    """Of the added tokens that the template writes."""
+def control_ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    """Return the ids of the added tokens that the template writes."""
     written = every_sample(tokenizer)
-    used = {number for token, number in tokenizer.get_added_vocab().items() if token.strip() and token in written}
-    return sorted(used | {stop_ids(tokenizer)[0]})
+    ids = {id_ for token, id_ in tokenizer.get_added_vocab().items() if token.strip() and token in written}
+    return sorted(ids | {stop_ids(tokenizer)[0]})

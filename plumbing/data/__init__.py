@@ -1,4 +1,8 @@
-"""Files to examples: `formats` gives rows, `layouts` and `columns` their content, and `sources` their tokens."""
+"""Turns files into examples.
+
+`formats` reads a source's rows, `row_reader` finds each row's prompt and answers, and `sources` tokenises them into a
+`store`. Then `loading` mixes the sources and has `holdout` split them, which gives each script its two `Dataset`s.
+"""
 
 from plumbing.data.dataset import Dataset, longer_wins
 from plumbing.data.loading import Additions, DataArgs, load

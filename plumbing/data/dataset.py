@@ -1,107 +1,183 @@
-"""Examples by number, over flat arrays."""
+"""Gives examples by number, from the flat arrays of a store."""
 
+import functools
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from common import Example
-from plumbing.chat.messages import as_text
+from plumbing.chat.messages import Json, as_text
 from plumbing.console import UserError
 from plumbing.data.order import in_turn
+from plumbing.data.rows import DataRow
 from plumbing.data.store import FOLLOWS, PROMPT, Store
 
 
-def _bounds(sizes: np.ndarray) -> np.ndarray:
+def offsets(sizes: np.ndarray) -> np.ndarray:
+    """Return where each of these consecutive pieces starts, and then where the last one ends."""
     return np.concatenate([np.zeros(1, np.int64), sizes.cumsum()])
 
 
-class Examples:
-    """All of a run's, once its sources are read."""
+class ExampleIndex:
+    """Finds each example in the store of all a run's sources, for its training and its held-out data alike."""
 
-    def __init__(self, store: Store, seed: int) -> None:
-        self.store, self.bounds, self.record_bounds = store, _bounds(store["sizes"]), _bounds(store["record_sizes"])
-        self.firsts = np.flatnonzero(np.append(store["kinds"], PROMPT) == PROMPT)  # each example's first part
-        answers = np.maximum.reduceat(store["sizes"] * (store["kinds"] != PROMPT), self.firsts[:-1])
-        self.lengths = store["sizes"][self.firsts[:-1]] + answers  # of each one's longest sequence
-        texts, salt = memoryview(store.arrays.pop("texts")), f"{seed} ".encode()
-        spans = itertools.pairwise(_bounds(store["text_sizes"]))
-        digests = b"".join(hashlib.blake2b(salt + texts[start:end], digest_size=8).digest() for start, end in spans)
-        self.openings, self.prompts = np.frombuffer(digests, ">i8").astype(np.int64).reshape(-1, 2).T  # seeded hashes
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        sizes = store["part_sizes"]
+        kinds = store["part_kinds"]
+        self._part_offsets = offsets(sizes)  # [parts + 1], in tokens
+        self._record_offsets = offsets(store["record_sizes"])
+        prompt_parts = np.flatnonzero(kinds == PROMPT)  # [examples]
+        self._first_parts = np.append(prompt_parts, len(kinds))  # [examples + 1]
+
+        longest_answers = np.maximum.reduceat(np.where(kinds == PROMPT, 0, sizes), prompt_parts)
+        self.lengths = sizes[prompt_parts] + longest_answers  # [examples], of each one's longest sequence
+
         self._digest = hashlib.sha256()
-        for buffer in (store["ids"], store["targets"], self.bounds, store["margins"], store["records"]):
-            self._digest.update(buffer.data)
+        for values in (store["ids"], store["targets"], self._part_offsets, store["margins"], store["records"]):
+            self._digest.update(values.data)
 
-    def subset(self, selected: np.ndarray, **more: Any) -> "Dataset":
-        rows, digest = np.flatnonzero(selected), self._digest.copy()
-        digest.update(rows.data)
-        return Dataset(self, rows, self.store["margins"][rows], digest.hexdigest(), **more)
+    def fingerprint(self, examples: np.ndarray) -> str:
+        """Return a hash of the whole store, and of which of its examples these are."""
+        digest = self._digest.copy()
+        digest.update(examples.data)
+        return digest.hexdigest()
+
+    def token_counts(self) -> np.ndarray:
+        """Return each example's number of tokens, with its prompt counted once."""
+        return np.diff(self._part_offsets[self._first_parts])
+
+    def example(self, number: int) -> Example:
+        parts = range(self._first_parts[number], self._first_parts[number + 1])
+        prompt, *continuations = [slice(self._part_offsets[part], self._part_offsets[part + 1]) for part in parts]
+        ids = self.store["ids"]
+        targets = self.store["targets"]
+        kinds = self.store["part_kinds"]
+        return Example(
+            prompt=ids[prompt].copy(),
+            continuations=tuple(ids[span].copy() for span in continuations),
+            targets=tuple(targets[span].astype(bool) for span in continuations) or None,
+            follows=tuple(bool(kinds[part] == FOLLOWS) for part in parts[1:]),
+        )
+
+    def record(self, number: int) -> DataRow:
+        start, end = self._record_offsets[number : number + 2]
+        return self.store.summary.record_columns | json.loads(self.store["records"][start:end].tobytes())
+
+    def prompt_hashes(self) -> np.ndarray:
+        """Return a hash of the prompt of each example's last answer."""
+        last_of_each_entry = self.store["prompt_counts"].cumsum() - 1
+        return np.repeat(self.store["prompt_hashes"][last_of_each_entry], self.store["entry_sizes"])
+
+    def every_prompt_hash(self, examples: np.ndarray) -> np.ndarray:
+        """Return the distinct hashes of all the prompts in these examples, those of earlier turns included."""
+        entry_sizes = self.store["entry_sizes"]
+        entry_of_example = np.repeat(np.arange(len(entry_sizes)), entry_sizes)
+        is_wanted = np.zeros(len(entry_sizes), bool)
+        is_wanted[entry_of_example[examples]] = True
+        return np.unique(self.store["prompt_hashes"][np.repeat(is_wanted, self.store["prompt_counts"])])
+
+    def has_any_prompt(self, hashes: np.ndarray) -> np.ndarray:
+        """Return whether each example has one of these prompts, before its last answer or before an earlier turn."""
+        is_listed = np.isin(self.store["prompt_hashes"], hashes)
+        of_entries = np.logical_or.reduceat(is_listed, offsets(self.store["prompt_counts"])[:-1])
+        return np.repeat(of_entries, self.store["entry_sizes"])
+
+
+class SourceStart(NamedTuple):
+    name: str  # for its metrics. It is empty if the data set has only one source.
+    first_row: int
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    _all: Examples = field(repr=False)
-    _rows: np.ndarray
-    margins: np.ndarray  # float32 [rows]
-    fingerprint: str  # changes with anything that training reads
-    starts: tuple[tuple[str, int], ...] = (("", 0),)  # each --eval-data source's name and first row, if several
+    """These are the examples to train on, or the held-out ones. A row is an example's number among them."""
+
+    _index: ExampleIndex = field(repr=False)
+    _examples: np.ndarray  # [rows], each one's number in the index
+    starts: tuple[SourceStart, ...] = (SourceStart("", 0),)  # of each --eval-data source
     sources: str = ""  # a hash of the rows that all the sources hold, whatever the seed takes of them
-    prompting: dict[str, Any] = field(default_factory=dict)  # the prompt_format and template_kwargs, for the export
+    prompting: dict[str, Json] = field(default_factory=dict)  # the prompt_format and template_kwargs, for the export
+
+    @functools.cached_property
+    def margins(self) -> np.ndarray:
+        """This is each pair's margin, as float32."""
+        return self._index.store["margins"][self._examples]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """This hash changes with anything that training reads."""
+        return self._index.fingerprint(self._examples)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._examples)
 
     def __getitem__(self, index: int | np.integer) -> Example:
-        store, (first, end) = self._all.store, self._all.firsts[self._rows[index] :][:2]
-        prompt, *sides = itertools.starmap(slice, itertools.pairwise(self._all.bounds[first : end + 1]))
-        return Example(
-            store["ids"][prompt].copy(),
-            tuple(store["ids"][side].copy() for side in sides),
-            tuple(store["targets"][side].astype(bool) for side in sides) or None,
-            tuple((store["kinds"][first + 1 : end] == FOLLOWS).tolist()),
-        )
+        return self._index.example(self._examples[index])
 
     def batches(self, size: int) -> list[tuple[str, np.ndarray]]:
-        """All rows in order. A batch is from one source, and comes after its name, or after "" if there is only one."""
-        ends = [*(start for _, start in self.starts[1:]), len(self)]
-        sources = zip(self.starts, ends)
-        return [(name, start + rows) for (name, start), end in sources for rows in in_turn(end - start, size)]
+        """Return all the rows in order, in batches that are each from one source, after that source's name."""
+        ends = [*(source.first_row for source in self.starts[1:]), len(self)]
+        batches = []
+        for source, end in zip(self.starts, ends):
+            for rows in in_turn(end - source.first_row, size):
+                batches.append((source.name, source.first_row + rows))
+        return batches
 
     def largest(self, new_tokens: int = 0) -> Example:
-        """The example with the most tokens. A prompt is given a response of `new_tokens`."""
-        example = self[np.diff(self._all.bounds[self._all.firsts])[self._rows].argmax()]
-        return Example(example.prompt, (np.resize(example.prompt, new_tokens),)) if new_tokens else example
+        """Return the example with the most tokens. A prompt is given a stand-in response of `new_tokens`."""
+        example = self[self._index.token_counts()[self._examples].argmax()]
+        if new_tokens:
+            return Example(example.prompt, (np.resize(example.prompt, new_tokens),))
+        return example
 
     @property
     def longest(self) -> int:
-        """The most tokens in a prompt and one of its answers."""
-        return int(self._all.lengths[self._rows].max(initial=0))
+        """This is the greatest number of tokens in a prompt and one of its answers."""
+        return int(self._index.lengths[self._examples].max(initial=0))
 
     @property
     def prompt_hashes(self) -> np.ndarray:
-        """Of each row's prompt as the source has it, whatever the tokenizer."""
-        return self._all.prompts[self._rows]
+        """This is a hash of each row's prompt as its source has it, whatever the tokenizer and the seed."""
+        return self._index.prompt_hashes()[self._examples]
 
-    def record(self, index: int | np.integer) -> dict[str, Any]:
-        """A prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""
-        start, end = self._all.record_bounds[self._rows[index] :][:2]
-        return self._all.store.columns | json.loads(self._all.store["records"][start:end].tobytes())
+    def every_prompt_hash(self) -> np.ndarray:
+        """Return the distinct values of `prompt_hashes`, and the hashes of earlier turns' prompts in SFT."""
+        return self._index.every_prompt_hash(self._examples)
 
-    def texts(self, flag: str, column: str, rows: Iterable[Any]) -> list[str]:
-        """What these prompts' rows have in the column that a flag names, with "" for nothing."""
-        if column not in self._all.store.columns:
-            raise UserError(f"{flag} {column}: no row has that column. They have {', '.join(self._all.store.columns)}")
-        return ["" if (value := self.record(row)[column]) is None else as_text(value, column) for row in rows]
+    def record(self, index: int | np.integer) -> DataRow:
+        """Return a prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""
+        return self._index.record(self._examples[index])
+
+    def texts(self, flag: str, column: str, rows: Iterable[int | np.integer]) -> list[str]:
+        """Return what these prompts' rows have in the column that `flag` names, with an empty text for nothing."""
+        columns = self._index.store.summary.record_columns
+        if column not in columns:
+            raise UserError(f"{flag} {column}: no row has that column. They have {', '.join(columns)}")
+        values = [self.record(row)[column] for row in rows]
+        return ["" if value is None else as_text(value, column) for value in values]
+
+
+def _targets_by_answer(example: Example) -> list[int]:
+    """Return the number of targets in each answer, over all the sequences that the answer takes."""
+    counts: list[int] = []
+    for targets, follows in zip(example.targets or (), example.follows):
+        if not follows:
+            counts.append(0)
+        counts[-1] += int(targets.sum())
+    return counts
 
 
 def longer_wins(pairs: Dataset, rows: np.ndarray | None = None) -> float:
-    """The accuracy of picking the answer with more targets. A tie counts as half."""
-    signs = []
-    for pair in (pairs[row] for row in (range(len(pairs)) if rows is None else rows)):
-        is_rejected = np.cumsum(np.logical_not(pair.follows)) > 1
-        signs.append(np.sign(np.where(is_rejected, -1, 1) @ [mask.sum() for mask in pair.targets or ()]))
-    return float(np.mean(signs) + 1) / 2
+    """Return the accuracy of picking the answer with more targets. A tie counts as half."""
+    if rows is None:
+        rows = np.arange(len(pairs))
+    wins = []
+    for row in rows:
+        chosen, rejected = _targets_by_answer(pairs[row])
+        wins.append(0.5 if chosen == rejected else float(chosen > rejected))
+    return float(np.mean(wins))

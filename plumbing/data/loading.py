@@ -1,28 +1,30 @@
-"""Sources to training and held-out examples: the flags, mixing, the split and the summary."""
+"""Declares the data flags, and turns the sources that they name into training and held-out examples."""
 
 import contextlib
-import itertools
 import json
 import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
-from common import Example
 from plumbing import launch
 from plumbing.chat import messages
-from plumbing.chat.templates import Style
-from plumbing.console import UserError, say, warn
-from plumbing.data.dataset import Dataset, Examples
+from plumbing.chat.messages import Json
+from plumbing.chat.templates import Style, TemplateOptions
+from plumbing.console import UserError, say
+from plumbing.data import dry_run, holdout
+from plumbing.data.columns import Columns
+from plumbing.data.dataset import Dataset, ExampleIndex, SourceStart
 from plumbing.data.formats import OWN_TASKS
-from plumbing.data.sources import PLAIN_PROMPTS, Recipe, Source
-from plumbing.flags import PerRank, Place, Positive
+from plumbing.data.sources import PromptFormat, Recipe, RepeatedPrompt, Source
+from plumbing.data.store import Store
+from plumbing.flags import MayChange, PerRank, Place, Positive
 
-_MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
+_ROWS_IN_A_DRY_RUN = 3
 
 
 @dataclass(frozen=True)
@@ -44,42 +46,49 @@ class DataArgs:
     split_seed: int | None = None
     """Decides the held-out share, and the rows of SOURCE@0.25, so that --seed can vary alone. None is --seed."""
     system_prompt: str | None = None
-    """For chats that have none."""
+    """The system prompt for each chat that has none."""
     template_kwargs: tuple[str, ...] = ()
     """Arguments for the chat template, such as enable_thinking=false, over those that the model was trained with."""
     map: PerRank[str | None] = None
     """FILE.py:FUNCTION, which turns each row into a row, a list of rows, or None."""
-    prompt_format: Literal["chat", "raw"] | None = None
-    """Is a prompt that is plain text sent as a user's message, or as it is? None is as the model was trained."""
+    prompt_format: PromptFormat | None = None
+    """Send a plain or already rendered prompt as a user's message, or as it is. None is as the model was trained."""
     max_length: Positive[int] | None = None
     """Tokens in a prompt plus one answer. What does not fit is left out. None is the model's positions."""
+    repeated_prompt: MayChange[RepeatedPrompt | None] = None
+    """Remove or keep the prompt where an answer begins with it. None refuses a source in which most answers do."""
 
 
 @dataclass(frozen=True)
 class Additions:
-    """What an environment adds to each prompt."""
+    """This is what the user's environment or agent adds to the prompts."""
 
-    tools: Sequence[dict[str, Any]] = ()  # for a row that lists none of its own
+    tools: Sequence[dict[str, Json]] = ()  # for a row that lists none of its own
     show_start: Callable[[Dataset], None] | None = None  # for a dry run, if the user's code begins each episode
     tasks: int = 0  # empty rows in place of --data, if that code can make its own tasks
-    is_agent: bool = False  # which gets each prompt as it is, and asks what it will
+    is_agent: bool = False  # an agent gets each prompt as it is, and writes its own requests
 
 
 def _names_of(sources: Sequence[str]) -> list[str]:
-    """For their metrics: each one's stem, and its place among them if another has that too. One alone has no name."""
-    files = [Path(re.sub(r"@[\d.]+$", "", source)).name for source in sources]
-    stems = [re.sub(r"[^\w.-]+", "_", re.sub(r"(\.[A-Za-z]\w*)+$", "", file)) or "data" for file in files]
-    names = [f"{stem}-{place}" if stems.count(stem) > 1 else stem for place, stem in enumerate(stems, 1)]
-    return names if len(names) > 1 else [""]
+    """Name sources for their metrics by their stems, numbered where two share one. A lone source has no name."""
+    if len(sources) <= 1:
+        return [""]
+    stems = []
+    for source in sources:
+        file = Path(re.sub(r"@[\d.]+$", "", source)).name
+        stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", file)
+        stems.append(re.sub(r"[^\w.-]+", "_", stem) or "data")
+    return [f"{stem}-{number}" if stems.count(stem) > 1 else stem for number, stem in enumerate(stems, 1)]
 
 
-def _template_kwargs(items: tuple[str, ...]) -> dict[str, Any]:
-    """Each is NAME=VALUE, with a value in JSON or plain text, or a whole JSON object."""
-    kwargs: dict[str, Any] = {}
+def _parse_template_kwargs(items: tuple[str, ...]) -> TemplateOptions:
+    """Read --template-kwargs. Each item is a JSON object, or NAME=VALUE with a value in JSON or in plain text."""
+    kwargs: TemplateOptions = {}
     for item in items:
+        as_object = messages.parsed(item)
         name, equals, value = item.partition("=")
-        if isinstance(whole := messages.parsed(item), dict):
-            kwargs |= whole
+        if isinstance(as_object, dict):
+            kwargs |= as_object
         elif equals and name.isidentifier():
             try:
                 kwargs[name] = json.loads(value.lower() if value in ("True", "False") else value)
@@ -90,9 +99,76 @@ def _template_kwargs(items: tuple[str, ...]) -> dict[str, Any]:
     return kwargs
 
 
+def _trained_with(tokenizer: PreTrainedTokenizerFast) -> dict[str, Json]:
+    """Return the `prompt_format` and `template_kwargs` that a model of ours remembers from its training."""
+    return getattr(tokenizer, "prompting", {})
+
+
+def _template_kwargs(args: DataArgs, tokenizer: PreTrainedTokenizerFast) -> TemplateOptions:
+    return _trained_with(tokenizer).get("template_kwargs", {}) | _parse_template_kwargs(args.template_kwargs)
+
+
+def _prompt_format(args: DataArgs, tokenizer: PreTrainedTokenizerFast, additions: Additions) -> PromptFormat | None:
+    """Return how a plain prompt is sent, or None if the user must say."""
+    if args.prompt_format:
+        return args.prompt_format
+    if additions.is_agent:
+        return "raw"
+    if "prompt_format" in _trained_with(tokenizer):
+        return _trained_with(tokenizer)["prompt_format"]
+    return None if getattr(tokenizer, "is_for_chats", False) else "raw"
+
+
+def _training_sources(args: DataArgs, additions: Additions) -> tuple[str, ...]:
+    if args.data:
+        return args.data
+    if additions.tasks:
+        return (f"{OWN_TASKS}{additions.tasks}",)
+    raise UserError("--data needs at least one file or data set")
+
+
+def _load_all(sources: list[Source], args: DataArgs, shared: bool) -> tuple[Store, list[int]]:
+    """Return one store of all the sources, and the number of examples in it after each source."""
+    store = sources[0].load(shared)
+    ends = [len(store)]
+    for source in sources[1:]:
+        store.extend(source.load(shared))
+        ends.append(len(store))
+    absent = sorted(Columns(args.columns).mapped.keys() - store.summary.mapped_columns.keys())
+    if absent:
+        raise UserError(f"--columns names {absent[0]!r}, and no row has such a column: correct it")
+    return store, ends
+
+
+def _prompting_to_export(
+    args: DataArgs, tokenizer: PreTrainedTokenizerFast, additions: Additions, store: Store
+) -> dict[str, Json]:
+    """Return what the trained model will remember. Only a run that sent plain prompts decides their format."""
+    if store.summary.has_plain_prompts and not additions.is_agent:
+        prompt_format = _prompt_format(args, tokenizer, additions)
+    else:
+        prompt_format = _trained_with(tokenizer).get("prompt_format")
+    prompting = {"prompt_format": prompt_format, "template_kwargs": _template_kwargs(args, tokenizer)}
+    return {name: value for name, value in prompting.items() if value}
+
+
+def _hash_of_sources(sources: list[Source]) -> str:
+    taken = [(source.version, source.fraction) for source in sources]
+    return f"{zlib.crc32(repr(taken).encode()):08x}"
+
+
+def _show_and_exit(tokenizer: PreTrainedTokenizerFast, train: Dataset, additions: Additions) -> None:
+    if not additions.is_agent:
+        for row in range(min(_ROWS_IN_A_DRY_RUN, len(train))):
+            dry_run.show(tokenizer, row + 1, train[row])
+    if additions.show_start:
+        launch.on_rank_zero(additions.show_start, train)
+    raise SystemExit(0)
+
+
 def load(
     args: DataArgs,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerFast,
     max_length: int,
     seed: int,
     answers: int,
@@ -100,18 +176,19 @@ def load(
     shared: bool = False,
     additions: Additions | None = None,
 ) -> tuple[Dataset, Dataset]:
-    """To train on, and held out: prompts (0 `answers`), demonstrations (1), or pairs of chosen and rejected (2).
+    """Return the data to train on and the held-out data: prompts (0 `answers`), demonstrations (1) or pairs (2).
 
     With `shared`, every rank must make the call, and they divide the work.
     """
-    seed, additions = seed if args.split_seed is None else args.split_seed, additions or Additions()
-    if not (sources_named := args.data or [f"{OWN_TASKS}{additions.tasks}"] * bool(additions.tasks)):
-        raise UserError("--data needs at least one file or data set")
+    additions = additions or Additions()
+    if args.split_seed is not None:
+        seed = args.split_seed
+    training_names = _training_sources(args, additions)
     if not 0 <= args.eval_fraction < 1:
         raise UserError(f"--eval-fraction is {args.eval_fraction}; it must be at least 0 and below 1")
-    trained_with = getattr(tokenizer, "prompting", {})
-    own_kwargs = trained_with.get("template_kwargs", {}) | _template_kwargs(args.template_kwargs)
-    unless_said = trained_with.get("prompt_format", None if getattr(tokenizer, "is_for_chats", False) else "raw")
+    template_kwargs = _template_kwargs(args, tokenizer)
+    if additions.tools:
+        template_kwargs["tools"] = additions.tools
     recipe = Recipe(
         answers=answers,
         every_turn=answers == 1 and not last_turn_only,
@@ -119,98 +196,41 @@ def load(
         chose_length=args.max_length is not None,
         columns=args.columns,
         system_prompt=args.system_prompt,
-        template_kwargs=own_kwargs | ({"tools": additions.tools} if additions.tools else {}),
-        prompt_format=args.prompt_format or ("raw" if additions.is_agent else unless_said),
+        template_kwargs=template_kwargs,
+        prompt_format=_prompt_format(args, tokenizer, additions),
+        rendered_format="chat" if additions.is_agent else args.prompt_format,
+        repeated_prompt=args.repeated_prompt,
         observes=additions.show_start is not None,
     )
-    named, style = (
-        [(name, "train") for name in sources_named] + [(name, "test") for name in args.eval_data],
-        Style(tokenizer),
-    )
-    if shared and len(set(counts := launch.gather(len(named)))) > 1:
-        raise UserError(f"the ranks were given {counts} sources of data: give them all the same command and files")
+    style = Style(tokenizer)
+    if shared:
+        counts = launch.gather(len(training_names) + len(args.eval_data))
+        if len(set(counts)) > 1:
+            raise UserError(f"the ranks were given {counts} sources of data: give them all the same command and files")
+
     # Opening every source first reports a mistake in the last one before the first is tokenised.
     with launch.together() if shared else contextlib.nullcontext():
-        sources = [Source(name, split, args.map, recipe, style, seed) for name, split in named]
-    store = sources[0].load(shared)
-    ends = [len(store)]
-    for source in sources[1:]:
-        store.extend(source.load(shared))
-        ends.append(len(store))
-    if absent := sorted(sources[0].columns.mapped.keys() - store.seen.keys()):
-        raise UserError(f"--columns names {absent[0]!r}, and no row has such a column: correct it")
+        sources = [Source(name, "train", args.map, recipe, style, seed) for name in training_names]
+        sources += [Source(name, "test", args.map, recipe, style, seed) for name in args.eval_data]
+    store, ends = _load_all(sources, args, shared)
 
-    examples, starts = Examples(store, seed), ends[len(sources_named) - 1 :]
-    held = np.arange(len(store)) >= starts[0]
-    if not args.eval_data and args.eval_fraction > 0 and not (held := _hold_out(examples, args.eval_fraction)).any():
-        warn("nothing is held out, since the rows have too few different prompts; give --eval-data to evaluate")
-    trained = _not_in_eval_data(examples, held, recipe.observes) if args.eval_data else ~held
-    is_decided = PLAIN_PROMPTS in store.seen and not additions.is_agent
-    prompt_format = recipe.prompt_format if is_decided else trained_with.get("prompt_format")
-    prompting = {"prompt_format": prompt_format, "template_kwargs": own_kwargs}
-    taken = f"{zlib.crc32(repr([source.rows_taken for source in sources]).encode()):08x}"
-    train = examples.subset(trained, sources=taken, prompting={name: x for name, x in prompting.items() if x})
-    held_out = examples.subset(held, starts=tuple(zip(_names_of(args.eval_data), np.subtract(starts, starts[0]))))
+    eval_starts = np.array(ends[len(training_names) - 1 :])
+    if args.eval_data or args.eval_fraction == 0:
+        is_held_out = np.arange(len(store)) >= eval_starts[0]
+    else:
+        is_held_out = holdout.draw(store, args.eval_fraction, seed)
+    del store.arrays["texts"][:]  # only that draw reads them, and they take more memory than the tokens
+    index = ExampleIndex(store)
+    is_trained = holdout.trainable(index, is_held_out, recipe.observes)
+    prompting = _prompting_to_export(args, tokenizer, additions, store)
+    train = Dataset(index, np.flatnonzero(is_trained), sources=_hash_of_sources(sources), prompting=prompting)
+    starts = tuple(map(SourceStart, _names_of(args.eval_data), eval_starts - eval_starts[0]))
+    held_out = Dataset(index, np.flatnonzero(is_held_out), starts=starts)
 
-    median, most, longest = np.percentile(examples.lengths, [50, 95, 100]).astype(int)
     if args.eval_data or args.eval_fraction:
         say(f"{len(train):,} to train on and {len(held_out):,} held out, {len(store['ids']):,} tokens in all")
+    median, most, longest = np.percentile(index.lengths, [50, 95, 100]).astype(int)
     say(f"Tokens a row: median {median}, 95% within {most}, longest {longest}, limit {max_length}")
     if args.dry_run:
-        for index in range(0 if additions.is_agent else min(3, len(train))):
-            _show(tokenizer, index + 1, train[index])
-        if additions.show_start:
-            launch.on_rank_zero(additions.show_start, train)
-        raise SystemExit(0)
+        _show_and_exit(tokenizer, train, additions)
     return train, held_out
-
-
-def _not_in_eval_data(examples: Examples, held: np.ndarray, observes: bool) -> np.ndarray:
-    """Which rows to train on. They are compared by prompt, unless most share theirs: then with their answers."""
-    seen = ~held & np.isin(examples.prompts, examples.prompts[held])
-    if seen.sum() > (~held).sum() / 2:
-        spans = itertools.pairwise(examples.bounds[examples.firsts])
-        whole = np.array([zlib.crc32(examples.store["ids"][start:end].data) for start, end in spans])
-        seen &= np.isin(whole, whole[held])
-    if (seen | held).all():
-        if observes:  # the rows say nothing, and the environment draws each task
-            return ~held
-        raise UserError("every row of --data is also in --eval-data, which is never trained on: give other rows")
-    if seen.any():
-        warn(f"{seen.sum():,} rows of --data are not trained on, since --eval-data has them too")
-    return ~held & ~seen
-
-
-def _hold_out(examples: Examples, fraction: float) -> np.ndarray:
-    """Which rows to hold out. Chats that open alike stay together, unless most do, as after a few-shot preamble."""
-    count = len(examples.prompts)
-    wanted = max(1, min(round(fraction * count), _MAX_HELD_OUT, count - 1))
-    by_opening, by_prompt = _whole_groups(examples.openings, wanted), _whole_groups(examples.prompts, wanted)
-    too_many = by_opening.sum() > max(wanted, count // 4) and by_prompt.any()
-    return by_opening if by_opening.any() and not too_many else by_prompt
-
-
-def _whole_groups(groups: np.ndarray, wanted: int) -> np.ndarray:
-    # Hash order is a seeded shuffle that ignores row order, so each script holds out much the same prompts.
-    values, counts = np.unique(groups, return_counts=True)
-    chosen, room = [], max(wanted, min(counts.min(), _MAX_HELD_OUT))
-    for value, count in zip(values, counts):
-        if count <= room and count < len(groups):
-            chosen.append(value)
-            room -= count
-        if not room:
-            break
-    return np.isin(groups, chosen)
-
-
-def _show(tokenizer: Any, number: int, example: Example) -> None:
-    def text(ids: np.ndarray) -> str:
-        return tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
-
-    say(f"\n--- row {number}, prompt: {len(example.prompt)} tokens\n{text(example.prompt)}")
-    sides = np.cumsum(np.logical_not(example.follows))
-    labels = [("chosen", "rejected")[side - 1] if sides[-1] == 2 else "continuation" for side in sides]
-    for label, ids, mask in zip(labels, example.continuations, example.targets or ()):
-        runs = np.split(ids, np.flatnonzero(np.diff(mask)) + 1)  # targets and the rest take turns
-        marked = "".join(text(run) if index % 2 == mask[0] else f"⟦{text(run)}⟧" for index, run in enumerate(runs))
-        say(f"--- {label}: {len(ids)} tokens, {mask.sum()} of them ⟦targets⟧\n{marked}")

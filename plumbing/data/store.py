@@ -1,4 +1,4 @@
-"""Tokenised rows in flat arrays, at five bytes a token, and their cache on disk, which changes no result."""
+"""Holds tokenised rows in flat arrays, at five bytes a token, and caches them on disk, which changes no result."""
 
 import contextlib
 import functools
@@ -6,43 +6,96 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import re
 import time
 import uuid
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from common import Example
 from plumbing import disk
 from plumbing.console import warn
+from plumbing.data.rows import DataRow
 
-PROMPT, ANSWER, FOLLOWS = range(3)  # the kinds of an example's parts
+# An example is stored as parts: its prompt, and then each continuation, which starts an answer or follows in one.
+PROMPT, ANSWER, FOLLOWS = range(3)
 _CODE = Path(__file__).parent.parent  # all of plumbing/, which forks edit
 _UNUSED_DAYS = 30
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.tokens(\.[0-9a-f]{32}\.partial)?")  # the names that `save` writes
+
+
+class PromptTexts(NamedTuple):
+    """These texts decide whether a row is held out. They are as the source has them, whatever the tokenizer."""
+
+    opening: str  # the first question
+    whole: str  # the whole prompt of the last answer
+    earlier: Sequence[str] = ()  # the prompt of each earlier turn that is a target too
+
+
+@dataclass
+class Summary:
+    """This is what became of a source's rows. A dictionary of Nones is a set that keeps its order."""
+
+    rows_read: int = 0
+    kept: int = 0
+    has_plain_prompts: bool = False  # some row needed a --prompt-format
+    record_columns: dict[str, None] = field(default_factory=dict)
+    mapped_columns: dict[str, None] = field(default_factory=dict)  # those of --columns that some row has
+    unread: dict[str, None] = field(default_factory=dict)
+    events: Counter[str] = field(default_factory=Counter)  # how often each thing happened to a row
+    ambiguities: Counter[str] = field(default_factory=Counter)  # how many kept rows had each
+    first_places: dict[str, str] = field(default_factory=dict)  # of each event and each ambiguity
+
+    def count(self, event: str, where: str, times: int = 1) -> None:
+        self.events[event] += times
+        self.first_places.setdefault(event, where)
+
+    def count_ambiguity(self, ambiguity: str, where: str) -> None:
+        self.ambiguities[ambiguity] += 1
+        self.first_places.setdefault(ambiguity, where)
+
+    def extend(self, later: "Summary") -> None:
+        self.rows_read += later.rows_read
+        self.kept += later.kept
+        self.has_plain_prompts |= later.has_plain_prompts
+        self.record_columns |= later.record_columns
+        self.mapped_columns |= later.mapped_columns
+        self.unread |= later.unread
+        self.events.update(later.events)
+        self.ambiguities.update(later.ambiguities)
+        self.first_places = later.first_places | self.first_places
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
 class Store:
+    """Holds examples end to end. An entry is what is held out as one: an example, or all the pieces of a document."""
+
     def __init__(self) -> None:
         self.arrays: dict[str, array] = {
-            "ids": array("i"),
-            "targets": array("B"),
-            "sizes": array("q"),  # of each prompt and continuation in `ids`
-            "kinds": array("B"),  # of the same
-            "margins": array("f"),
-            "records": array("B"),  # JSON, for prompts
-            "record_sizes": array("q"),
-            "texts": array("B"),  # two an example, by which it is held out: its opening question, and its whole prompt
-            "text_sizes": array("q"),
+            "ids": array("i"),  # [tokens]
+            "targets": array("B"),  # [tokens]
+            "part_sizes": array("q"),  # [parts]
+            "part_kinds": array("B"),  # [parts]
+            "margins": array("f"),  # [examples]
+            "records": array("B"),  # each prompt's source row, as JSON
+            "record_sizes": array("q"),  # [examples], or empty if they have answers
+            "entry_sizes": array("q"),  # [entries], in examples
+            "texts": array("B"),  # each entry's opening and then its whole prompt, which the split hashes with its seed
+            "text_sizes": array("q"),  # [2 * entries]
+            "prompt_hashes": array("q"),  # of each entry's earlier prompts and then of its whole prompt, with no seed
+            "prompt_counts": array("q"),  # [entries], in hashes
         }
-        self.columns: dict[str, None] = {}  # of all records
-        self.unread: dict[str, None] = {}
-        self.seen: dict[str, None] = {}  # what any row had, of what the flags need to know
-        self.counts: Counter[str] = Counter()  # how often each thing happened to the rows
-        self.places: dict[str, str] = {}  # and where first
+        self.summary = Summary()
 
     def __len__(self) -> int:
         return len(self.arrays["margins"])
@@ -50,36 +103,40 @@ class Store:
     def __getitem__(self, name: str) -> np.ndarray:
         return np.asarray(self.arrays[name])
 
-    def count(self, event: str, where: str, times: int = 1) -> None:
-        self.counts[event] += times
-        self.places.setdefault(event, where)
-
-    def _add_text(self, name: str, text: str) -> None:
-        self.arrays[f"{name}s"].frombytes(data := text.encode(errors="replace"))
-        self.arrays[f"{name}_sizes"].append(len(data))
-
-    def add(self, example: Example, margin: float, texts: Iterable[str], record: dict[str, Any] | None) -> None:
-        parts = (example.prompt, *example.continuations)
-        self.arrays["ids"].frombytes(b"".join(map(bytes, parts)))
-        self.arrays["targets"].frombytes(bytes(len(example.prompt)) + b"".join(map(bytes, example.targets or ())))
-        self.arrays["sizes"].extend(map(len, parts))
-        self.arrays["kinds"].extend([PROMPT, *(ANSWER + follows for follows in example.follows)])
-        self.arrays["margins"].append(margin)
-        for text in texts:
-            self._add_text("text", text)
+    def add(self, examples: Sequence[Example], margin: float, texts: PromptTexts, record: DataRow | None) -> None:
+        """Add one entry. Only a prompt to sample from has a `record`."""
+        arrays = self.arrays
+        for example in examples:
+            self._add_example(example, margin)
+        arrays["entry_sizes"].append(len(examples))
+        for text in map(_utf8, (texts.opening, texts.whole)):
+            arrays["texts"].frombytes(text)
+            arrays["text_sizes"].append(len(text))
+        for prompt in (*texts.earlier, texts.whole):
+            arrays["prompt_hashes"].frombytes(hashlib.blake2b(_utf8(prompt), digest_size=8).digest())
+        arrays["prompt_counts"].append(len(texts.earlier) + 1)
         if record is not None:
-            self.columns |= dict.fromkeys(record)
-            self._add_text("record", json.dumps(record, default=str))
+            self.summary.record_columns |= dict.fromkeys(record)
+            text = _utf8(json.dumps(record, default=str))
+            arrays["records"].frombytes(text)
+            arrays["record_sizes"].append(len(text))
+
+    def _add_example(self, example: Example, margin: float) -> None:
+        arrays = self.arrays
+        for part in (example.prompt, *example.continuations):
+            arrays["ids"].frombytes(part.tobytes())
+            arrays["part_sizes"].append(len(part))
+        arrays["targets"].frombytes(bytes(len(example.prompt)))
+        arrays["part_kinds"].append(PROMPT)
+        for targets, follows in zip(example.targets or (), example.follows):
+            arrays["targets"].frombytes(targets.tobytes())
+            arrays["part_kinds"].append(FOLLOWS if follows else ANSWER)
+        arrays["margins"].append(margin)
 
     def extend(self, other: "Store") -> None:
-        for name, own in self.arrays.items():
-            own.extend(other.arrays[name])
-        self._merge(vars(other))
-
-    def _merge(self, summary: dict[str, Any]) -> None:
-        self.places = summary["places"] | self.places
-        for name in ("columns", "unread", "seen", "counts"):
-            getattr(self, name).update(summary[name])
+        for name, values in self.arrays.items():
+            values.extend(other.arrays[name])
+        self.summary.extend(other.summary)
 
 
 def hash_files(paths: Iterable[str | Path]) -> str:
@@ -92,27 +149,31 @@ def hash_files(paths: Iterable[str | Path]) -> str:
 
 @functools.cache
 def _program() -> list[str]:
+    """Return what identifies the code that reads: a hash of our own, and the libraries' versions."""
     libraries = map(importlib.metadata.version, ("transformers", "tokenizers", "jinja2", "chardet", "numpy"))
     return [hash_files(sorted(_CODE.rglob("*.py"))), *libraries]
 
 
-def cache_path(tokenizer: Any, *settings: Any) -> Path | None:
-    """Named by the code that reads, the tokenizer, and `settings`, which must say the rest. None with no cache."""
-    own = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
-    name = hashlib.sha256(json.dumps([_program(), own, settings], default=str).encode()).hexdigest()
-    return Path(folder, f"{name}.tokens") if (folder := disk.cache_folder()) else None
+def cache_path(tokenizer: PreTrainedTokenizerFast, *settings: object) -> Path | None:
+    """Return the file for the tokens that this code, tokenizer and `settings` give, or None if the cache is off."""
+    folder = disk.cache_folder()
+    if not folder:
+        return None
+    of_tokenizer = (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
+    key = json.dumps([_program(), of_tokenizer, settings], default=str)
+    return Path(folder, f"{hashlib.sha256(key.encode()).hexdigest()}.tokens")
 
 
 def load(path: Path) -> Store | None:
-    """None if it is not there, or not whole: it is a zip file, with a checksum for each array."""
+    """Return the cached store, or None if it is absent or damaged. The file is a zip, with a checksum an array."""
     if not os.path.isfile(path):
         return None
     store = Store()
     try:
         with np.load(path) as saved:
-            for name, own in store.arrays.items():
-                own.frombytes(saved[name].view(np.uint8))
-            store._merge(json.loads(saved["summary"].tobytes()))
+            for name, values in store.arrays.items():
+                values.frombytes(saved[name].view(np.uint8))
+            store.summary.extend(Summary(**json.loads(saved["summary"].tobytes())))
     except Exception as error:  # damage shows as many kinds
         warn(f"the cached tokens in {path} cannot be read ({error}), so they are made again")
         return None
@@ -121,16 +182,22 @@ def load(path: Path) -> Store | None:
     return store
 
 
+def _remove_unused(folder: Path) -> None:
+    """Remove our files that have lain unused. The user may have chosen a folder that holds other files too."""
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another run was quicker
+            is_ours = _OUR_FILE.fullmatch(path.name) and path.is_file()
+            if is_ours and time.time() - path.stat().st_mtime > _UNUSED_DAYS * 86400:
+                path.unlink()
+
+
 def save(path: Path, store: Store) -> None:
-    """Whole or not at all. It also removes what has lain unused."""
-    summary = json.dumps({name: value for name, value in vars(store).items() if name != "arrays"})
+    """Write the store to the cache, whole or not at all."""
+    summary = np.frombuffer(json.dumps(vars(store.summary)).encode(), np.uint8)
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)  # the tokens spell the user's data
-        for old in [*path.parent.glob("*.tokens"), *path.parent.glob("*.partial")]:
-            with contextlib.suppress(FileNotFoundError):  # another run was quicker
-                if time.time() - old.stat().st_mtime > _UNUSED_DAYS * 86400:
-                    old.unlink()
+        _remove_unused(path.parent)
         with disk.atomically(path, f".{uuid.uuid4().hex}.partial") as partial, open(partial, "wb") as file:
-            np.savez(file, summary=np.frombuffer(summary.encode(), np.uint8), **store.arrays)  # type: ignore[arg-type]
+            np.savez(file, summary=summary, **store.arrays)  # type: ignore[arg-type]
     except OSError as error:
         warn(f"cannot cache the tokens in {path.parent} ({error.strerror}); set PLAIN_RLHF_CACHE to another folder")

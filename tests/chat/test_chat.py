@@ -20,10 +20,12 @@ from data_fixtures import (
     whole,
     write_jsonl,
 )
-from transformers import AutoTokenizer
+from transformers import AddedToken, AutoTokenizer
 
 from plumbing.chat.encoding import TooLong
-from plumbing.chat.templates import stop_ids
+from plumbing.chat.messages import Unusable
+from plumbing.chat.templates import Style, apply, stop_ids
+from plumbing.chat.word_cache import WordCache
 from plumbing.console import UserError
 from plumbing.data import DataArgs
 
@@ -196,6 +198,14 @@ def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(tmp_pat
     assert tokenizer.decode(example.prompt).startswith("26 Jul 2024<|im_start|>")
 
 
+@pytest.mark.parametrize("expression", ["messages[0].pop('role')", "messages.clear()", "messages[0].__class__.mro()"])
+def test_a_template_stays_in_its_sandbox_after_lookups_that_were_allowed(expression):
+    tokenizer = make_tokenizer("{{ messages[0].get('role') }}{{ messages.index(messages[0]) }}{{ " + expression + " }}")
+    for _ in range(2):
+        with pytest.raises(Unusable, match="unsafe"):
+            apply(tokenizer, chat("Q"), {})
+
+
 def test_a_template_with_no_terminator_ends_on_eos(tmp_path):
     tokenizer = make_tokenizer(CHATML.replace("<|im_end|>", ""))
     examples = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A", "R", "B")}], tokenizer)
@@ -255,10 +265,24 @@ def test_a_row_that_does_not_fit_is_left_out_whole_but_never_most_rows_unasked(t
         loader(DataArgs((write_jsonl(tmp_path / "a.jsonl", rows),)), make_tokenizer(), 40, 0)
 
 
-def test_only_a_document_loses_its_end(tmp_path, capsys):
+@pytest.mark.parametrize("bos", [False, True])
+@pytest.mark.parametrize("limit", [2, 3, 9, 20, 21, 22])
+def test_a_long_document_is_trained_whole_in_pieces(tmp_path, bos, limit):
+    tokenizer = make_tokenizer(bos=bos)
+    text = " one two three four five" * 4
+    expected = tokenizer(text + "</s>")["input_ids"]
+    pieces = load(load_demonstrations, tmp_path, [{"text": text}], tokenizer, max_length=limit)
+    position = 1
+    for piece in pieces:
+        assert len(whole(piece)) <= limit and piece.targets[0].all()
+        assert piece.prompt[-1] == expected[position - 1]
+        assert piece.prompt[0] == tokenizer.bos_token_id or not bos or limit == 2
+        position += len(piece.continuations[0])
+    assert [token for piece in pieces for token in piece.continuations[0]] == expected[1:]
+
+
+def test_a_long_completion_is_never_cut(tmp_path):
     tokenizer = make_tokenizer()
-    [example] = load(load_demonstrations, tmp_path, [{"text": " one" * 20}], tokenizer, max_length=9)
-    assert tokenizer.decode(whole(example)) == " one" * 9 and "1 documents cut" in capsys.readouterr().out
     with pytest.raises(UserError, match="no rows are left"):
         load(load_demonstrations, tmp_path, [{"prompt": "a", "completion": " one" * 20}], tokenizer, max_length=9)
 
@@ -271,3 +295,25 @@ def test_sampled_answers_are_encoded_as_the_reward_model_saw_pairs(tmp_path, pro
     assert as_scored(tokenizer, prompt, "")[-1] == whole(pair)[-1]
     with pytest.raises(TooLong):
         as_scored(tokenizer, prompt, "$5", len(whole(pair)) - 1)
+
+
+@pytest.mark.parametrize("metaspace", [False, True])
+def test_cached_words_give_the_tokenizers_own_ids(metaspace):
+    tokenizer = make_tokenizer(metaspace=metaspace)
+    style = Style(tokenizer)
+    style.cache_words()
+    assert WordCache(lambda text: style.encode(text).ids).is_exact_for(tokenizer)
+    rng = random.Random(0)
+    pieces = [" one", " two", "three", " ", "  ", "\n", " $", "5", ".", "'s", "é", "<|im_end|>", "</s>", " x" * 30]
+    for _ in range(500):
+        text = "".join(rng.choices(pieces, k=12))
+        assert style.ids(text) == tokenizer.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("token", [AddedToken("one two"), AddedToken("one", rstrip=True)])
+def test_words_are_not_cached_where_a_token_can_span_two(token):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([token])
+    style = Style(tokenizer)
+    style.cache_words()
+    assert style.ids("one two three") == tokenizer.encode("one two three")

@@ -16,7 +16,7 @@ from data_fixtures import (
 from helpers import make_pairs, metrics, run, write_rows
 
 from plumbing.console import UserError
-from plumbing.data import DataArgs, longer_wins
+from plumbing.data import Additions, DataArgs, longer_wins
 
 _TOKENIZER = make_tokenizer()
 
@@ -77,13 +77,51 @@ def test_sources_mix_by_their_fractions_and_eval_data_is_kept_apart(tmp_path, ca
         load_pairs(DataArgs((f"{first}@25",)), _TOKENIZER, 50, 0)
 
 
-def test_rows_that_share_a_few_prompts_are_held_out_up_to_the_cap_or_by_their_answers(tmp_path):
-    rows = [{"prompt": f"{n % 2}:", "completion": str(n)} for n in range(1002)]
-    every, some = write_jsonl(tmp_path / "a.jsonl", rows), write_jsonl(tmp_path / "b.jsonl", rows[:5])
-    assert list(map(len, load_demonstrations(DataArgs((every,)), _TOKENIZER, 50, 0))) == [1002, 0]
-    assert list(map(len, load_demonstrations(DataArgs((every,), (some,)), _TOKENIZER, 50, 0))) == [997, 5]
+def test_a_held_out_prompt_is_not_trained_on_however_many_rows_have_it(tmp_path):
+    rows = [{"prompt": f"{min(n, 3)}:", "completion": str(n)} for n in range(600)]
+    every = write_jsonl(tmp_path / "a.jsonl", rows)
+    common = write_jsonl(tmp_path / "b.jsonl", [{"prompt": "3:", "completion": "another"}])
+    train, _ = load_demonstrations(DataArgs((every,), (common,)), _TOKENIZER, 50, 0)
+    assert _prompts(train) == ["0:", "1:", "2:"]
     with pytest.raises(UserError, match="every row of --data is also in --eval-data"):
-        load_demonstrations(DataArgs((some,), (every,)), _TOKENIZER, 50, 0)
+        load_demonstrations(DataArgs((common,), (every,)), _TOKENIZER, 50, 0)
+
+
+def test_a_prompt_that_more_rows_share_than_the_cap_is_not_held_out(tmp_path):
+    rows = [{"prompt": f"{n % 2}:", "completion": str(n)} for n in range(1002)]
+    args = DataArgs((write_jsonl(tmp_path / "a.jsonl", rows),))
+    assert list(map(len, load_demonstrations(args, _TOKENIZER, 50, 0))) == [1002, 0]
+
+
+@pytest.mark.parametrize("longer_is_held_out", [False, True])
+def test_a_held_out_prompt_is_not_trained_on_as_a_turn_of_a_longer_chat(tmp_path, longer_is_held_out):
+    chats = [chat("Q", "A"), chat("Q", "A", "R", "B")]
+    held = write_jsonl(tmp_path / "a.jsonl", [chats.pop(longer_is_held_out)])
+    args = DataArgs((write_jsonl(tmp_path / "b.jsonl", [*chats, chat("Other", "A")]),), (held,))
+    train, held_out = load_demonstrations(args, _TOKENIZER, 99, 0)
+    assert len(train) == 1 and "Other" in _prompts(train)[0]
+    assert not np.isin(held_out.prompt_hashes, train.every_prompt_hash()).any()
+    assert len(load_demonstrations(args, _TOKENIZER, 99, 0, last_turn_only=True)[0]) == 2
+
+
+def test_an_environments_rows_overlap_only_if_they_all_say_the_same(tmp_path):
+    def sizes(rows):
+        path = write_jsonl(tmp_path / "a.jsonl", rows)
+        loaded = load_prompts(DataArgs((path,), (path,)), _TOKENIZER, 99, 0, additions=Additions(show_start=print))
+        return list(map(len, loaded))
+
+    assert sizes([{"question": "Play"}] * 3) == [3, 3]
+    with pytest.raises(UserError, match="every row of --data is also in --eval-data"):
+        sizes([{"question": "Play", "level": level} for level in range(3)])
+
+
+def test_a_documents_pieces_are_held_out_together_whatever_their_length(tmp_path):
+    rows = [{"text": letter * 30} for letter in "ABCDEFGHIJ"]
+    args = DataArgs((write_jsonl(tmp_path / "a.jsonl", rows),), eval_fraction=0.2)
+    _, whole = load_demonstrations(args, _TOKENIZER, 99, 0)
+    train, pieces = load_demonstrations(args, _TOKENIZER, 11, 0)
+    assert (len(whole), len(pieces), len(train)) == (2, 6, 24)
+    assert set(_prompts(pieces)) == set(_prompts(whole)) and not set(_prompts(pieces)) & set(_prompts(train))
 
 
 def test_a_column_that_no_row_has_is_refused(tmp_path):

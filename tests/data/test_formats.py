@@ -5,11 +5,13 @@ import json
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 from helpers import PYTHON, ROOT
 
 from plumbing.console import UserError
+from plumbing.data import formats
 from plumbing.data.columns import Columns
 from plumbing.data.formats import open_rows, plain_name
 
@@ -110,6 +112,31 @@ def test_text_is_read_in_its_encoding_and_json_only_in_unicode(tmp_path, capsys,
         assert f"is read as {encoding}" in capsys.readouterr().out
         with pytest.raises(UserError, match="must be Unicode"):
             _read(tmp_path / "a.json", as_json)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_encoding_that_shows_only_late_in_a_file_is_found(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(formats, "_ENCODING_SAMPLE", 200_000)
+    rows = [{"prompt": "plain words " * 100}] * 400 + [{"prompt": "Un café très chaud, s’il vous plaît"}] * 9
+    assert _read(tmp_path / "a.csv", _table(rows).encode(encoding)) == rows
+
+
+@pytest.mark.parametrize("sample", [1 << 17, (1 << 17) + 1, (1 << 17) + 2])
+def test_a_character_across_the_end_of_the_encodings_sample_is_no_fault(tmp_path, monkeypatch, sample):
+    monkeypatch.setattr(formats, "_ENCODING_SAMPLE", sample)
+    rows = [{"prompt": "天气" * 40_000}]
+    assert _read(tmp_path / "a.jsonl", json.dumps(rows[0], ensure_ascii=False)) == rows
+
+
+def test_a_file_is_never_whole_in_memory(tmp_path):
+    (tmp_path / "a.jsonl").write_text((json.dumps({"text": "word " * 1000}) + "\n") * 4000)  # 20 MB
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in open_rows(str(tmp_path / "a.jsonl"), (), "train").rows())
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert count == 4000 and peak < 5_000_000
 
 
 @pytest.mark.parametrize(("name", "count"), [("a.jsonl", 1), ("a.json", 3)])

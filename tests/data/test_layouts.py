@@ -9,7 +9,8 @@ from data_fixtures import chat
 from plumbing.chat.encoding import Content
 from plumbing.chat.messages import Unusable
 from plumbing.console import UserError
-from plumbing.data.columns import Columns, Layout, narrow
+from plumbing.data.columns import Columns
+from plumbing.data.row_reader import RowReader, narrow
 
 _GOOD, _BAD = chat("Q", "good")[1:], chat("Q", "bad")[1:]
 _PAIRS = [
@@ -56,7 +57,8 @@ _DEMONSTRATIONS = [
 
 
 def _contents(row, answers, columns=(), first=None) -> list[Content]:
-    return [narrow(content, answers) for content in Layout(first or row, Columns(columns), answers).contents(row)]
+    reader = RowReader(first or row, Columns(columns), answers)
+    return [narrow(content, answers) for content in reader.contents(row)]
 
 
 def _node(role, text, *replies, **fields):

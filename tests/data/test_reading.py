@@ -281,3 +281,40 @@ def text(row):
         read([rows[0], {"q": "Q"}], 2, map=f"{file}:pairs")
     with pytest.raises(UserError, match="must return a row"):
         read(rows, map=f"{file}:text")
+
+
+_CALL = {"name": "add", "arguments": {"x": 1}}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "tool_call", "value": json.dumps(_CALL)},
+        {"type": "tool_call", "value": json.dumps([_CALL])},
+        {"type": "tool_call", "tool_call": _CALL},
+        {"type": "tool_call", "name": "add", "args": {"x": 1}},
+        {"type": "function_call", "name": "add", "arguments": '{"x": 1}'},
+        {"type": "function", "function": _CALL},
+    ],
+)
+def test_a_call_among_the_content_parts_is_a_target_and_its_result_is_not(read, part):
+    parts = [{"type": "reasoning", "value": "Why"}, part]
+    result = {"role": "tool", "content": [{"type": "text", "value": "RESULT"}]}
+    texts, _, _ = read([{"messages": [*chat("Q", parts), result, *chat("", "A")[1:]]}])
+    learnt = [turn for _, turns in texts for turn in turns]
+    assert learnt == ["<think>\nWhy\n</think>\n\n" + json.dumps(_CALL) + "<|im_end|>", "A<|im_end|>"]
+
+
+def test_a_part_that_is_not_read_is_refused_with_advice(read):
+    with pytest.raises(UserError, match="a part of type 'audio'.*--map"):
+        read([{"messages": chat([{"type": "audio"}], "A")}])
+
+
+@pytest.mark.parametrize("prompt", ["Human: Q\n\nAssistant: A\n\nHuman: R", "\n\nHuman: R\n\nAssistant:", "R"])
+@pytest.mark.parametrize("answers", [0, 1, 2])
+def test_transcripts_are_read_beside_a_prompt_that_repeats_them(read, prompt, answers):
+    start = "Human: Q\n\nAssistant: A\n\nHuman: R\n\nAssistant: "
+    row = {"chosen": start + "yes", "rejected": start + "no"}
+    assert read([row | {"prompt": prompt}], answers)[:2] == read([row], answers)[:2]
+    with pytest.raises(UserError, match="'prompt' would not reach the model"):
+        read([row | {"prompt": "Human: Something else"}], answers)

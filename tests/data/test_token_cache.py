@@ -1,6 +1,7 @@
 """The token cache changes no result, and the ranks share the tokenising."""
 
 import functools
+import os
 import shutil
 
 import pytest
@@ -76,6 +77,19 @@ def test_a_torn_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch, capsy
     assert not other.exists()
     monkeypatch.setenv("PLAIN_RLHF_CACHE", path + "/cache")
     assert fingerprint(path) == expected and "cannot cache" in capsys.readouterr().out
+
+
+def test_the_cache_removes_only_its_own_old_files(tmp_path, monkeypatch):
+    folder = tmp_path / "shared"
+    folder.mkdir()
+    monkeypatch.setenv("PLAIN_RLHF_CACHE", str(folder))
+    ours = ["a" * 64 + ".tokens", "b" * 64 + ".tokens." + "c" * 32 + ".partial"]
+    theirs = ["wiki.train.tokens", "download.partial", "a" * 64 + ".partial", "a" * 64 + ".tokens.bak"]
+    for name in ours + theirs:
+        (folder / name).write_text("old")
+        os.utime(folder / name, (0, 0))
+    fingerprint(write_jsonl(tmp_path / "a.jsonl", [{"question": "Q"}]))
+    assert [name for name in ours + theirs if (folder / name).exists()] == theirs
 
 
 def test_ranks_share_the_work_and_its_errors(tmp_path, two_ranks):

@@ -1,0 +1,78 @@
+"""Decides which examples are held out, and keeps their prompts out of training."""
+
+import hashlib
+import itertools
+
+import numpy as np
+
+from plumbing.console import UserError, warn
+from plumbing.data.dataset import ExampleIndex, offsets
+from plumbing.data.store import Store
+
+_MAX_HELD_OUT = 500  # rows: enough to follow a run, and quick to evaluate
+
+
+def _seeded_hashes(store: Store, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a hash of each entry's opening question, and one of its whole prompt."""
+    salt = f"{seed} ".encode()
+    texts = memoryview(store.arrays["texts"])
+    digests = bytearray()
+    for start, end in itertools.pairwise(offsets(store["text_sizes"])):
+        digests += hashlib.blake2b(salt + texts[start:end], digest_size=8).digest()
+    hashes = np.frombuffer(digests, ">i8").astype(np.int64)
+    return hashes[0::2], hashes[1::2]
+
+
+def _whole_groups(hashes: np.ndarray, wanted: int) -> np.ndarray:
+    """Choose about `wanted` entries, such that those with one hash are all chosen or all not.
+
+    The order of the hashes is a seeded shuffle that ignores the rows' order, so each script holds out much the same.
+    """
+    groups, sizes = np.unique(hashes, return_counts=True)
+    room = max(wanted, min(sizes.min(), _MAX_HELD_OUT))
+    chosen = []
+    for group, size in zip(groups, sizes):
+        if size <= room and size < len(hashes):
+            chosen.append(group)
+            room -= size
+        if room == 0:
+            break
+    return np.isin(hashes, chosen)
+
+
+def draw(store: Store, fraction: float, seed: int) -> np.ndarray:
+    """Return whether each example is held out.
+
+    Chats that open with the same question stay together, unless most of them do, as after a few-shot preamble.
+    """
+    openings, prompts = _seeded_hashes(store, seed)
+    count = len(prompts)
+    wanted = max(1, min(round(fraction * count), _MAX_HELD_OUT, count - 1))
+    by_opening = _whole_groups(openings, wanted)
+    by_prompt = _whole_groups(prompts, wanted)
+    takes_too_many = by_opening.sum() > max(wanted, count // 4) and by_prompt.any()
+    is_held_out = by_opening if by_opening.any() and not takes_too_many else by_prompt
+    if not is_held_out.any():
+        warn("nothing is held out, since the rows have too few different prompts; give --eval-data to evaluate")
+    return np.repeat(is_held_out, store["entry_sizes"])
+
+
+def trainable(index: ExampleIndex, is_held_out: np.ndarray, observes: bool) -> np.ndarray:
+    """Return whether each example may be trained on: it is not held out, and shares no prompt with one that is.
+
+    Where every turn is a target, a chat also shares the prompt of a shorter chat that it continues.
+    """
+    prompts = index.prompt_hashes()
+    if observes and (prompts == prompts[0]).all():  # the rows say nothing, and the environment draws each task
+        return ~is_held_out
+    trains_a_held_out_prompt = index.has_any_prompt(prompts[is_held_out])
+    is_evaluated_as_a_turn = np.isin(prompts, index.every_prompt_hash(np.flatnonzero(is_held_out)))
+    is_shared = trains_a_held_out_prompt | is_evaluated_as_a_turn
+    if is_shared.all():
+        raise UserError(
+            "every row of --data is also in --eval-data or the held-out share, by its prompt, and such a prompt is "
+            "never trained on: give --eval-data with other prompts, or evaluate nothing with only --eval-fraction 0"
+        )
+    if excluded := (is_shared & ~is_held_out).sum():
+        warn(f"{excluded:,} rows of --data are not trained on, since held-out rows have their prompts")
+    return ~is_shared

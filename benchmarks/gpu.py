@@ -1,6 +1,5 @@
-"""A first run on a GPU: exactness, the CUDA tests, and then speed beside TRL and vLLM, where those are installed.
+"""On a GPU: exactness, and then speed beside TRL and vLLM, where those are installed. Run `make gpu-check` first.
 
-    make gpu-check                     the first two alone
     python -m benchmarks.gpu           random weights in real models' shapes: no network, about 13 GB of disk
     python -m benchmarks.gpu --tiny    the same steps at a size for a CPU; its timings mean nothing
 
@@ -12,7 +11,6 @@ import importlib.metadata
 import importlib.util
 import platform
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -41,8 +39,9 @@ class _Work:
 
 
 _WORK: dict[str, _Work] = {
-    "exactness": _Work("Exactness", "Qwen3-0.6B", 4, compile=True),
-    "tests": _Work("CUDA tests", "", 0),
+    "exactness": _Work("Exactness", "Qwen3-0.6B", 4),
+    "exactness-hybrid": _Work("Hybrid exactness", "hybrid-100M", 4),
+    "exactness-compiled": _Work("Compiled exactness", "Qwen3-0.6B", 4, compile=True),
     "sft": _Work("SFT, 1,024 tokens a row", "Qwen2.5-1.5B", 64, micro=4, compile=True),
     "reward": _Work("Reward, HH lengths", "Qwen2.5-1.5B", 64, micro=8),
     "dpo": _Work("DPO, HH lengths", "Qwen2.5-1.5B", 64, micro=8),
@@ -58,10 +57,14 @@ _WORK: dict[str, _Work] = {
 @dataclass(frozen=True)
 class Args:
     rows: tuple[str, ...] = tuple(_WORK)  # Which to measure.
-    tiny: bool = False  # Tiny models and texts, nothing compiled, and of the tests only the quick ones.
+    tiny: bool = False  # Tiny models and texts, and nothing compiled.
     ours: str = ""  # More flags for our scripts, as --ours='--micro-batch-tokens 16384'.
-    timeout: int = 240  # Seconds after which one measurement counts as failed. The tests get twice that.
+    timeout: int = 240  # Seconds after which one measurement counts as failed.
     out: Path = Path("runs/gpu")  # For the report, the models and the workers' log.
+
+
+def _stage(name: str) -> str:
+    return "exactness" if name.startswith("exactness") else name
 
 
 def _rows(args: Args, name: str, seed: int) -> list[Row]:
@@ -80,7 +83,7 @@ def _rows(args: Args, name: str, seed: int) -> list[Row]:
             "sample": list(rng.integers(100, 1025, 2)),
             "long-tail": [rng.integers(100, 1025), min(int(600 * rng.lognormal(0, 1)) + 1, 8000)],
             "turns": [rng.integers(100, 1025), rng.integers(10, 103)],
-        }.get(name, [like_hh(110)])
+        }.get(_stage(name), [like_hh(110)])
         prompt, *answers = (rng.integers(2, 1000, max(n // 32 if args.tiny else n, 1)).tolist() for n in lengths)
         text = " ".join(f"w{token}" for token in prompt)
         return dict(prompt=prompt, answers=answers, targets=[[1] * len(a) for a in answers], record={"prompt": text})
@@ -97,7 +100,7 @@ def _job(args: Args, name: str) -> Job:
         make_random_model(folder, args.tiny, work.shape)
         torch.cuda.empty_cache()
     classifier = speed.classifier_of(str(folder), args.out) if name in ("reward", "ppo") else ""
-    stage, turns = "sample" if name in ("long-tail", "turns") else name, 10 if name == "turns" else 1
+    stage, turns = "sample" if name in ("long-tail", "turns") else _stage(name), 10 if name == "turns" else 1
     batches = [_rows(args, name, step) for step in range(2 if stage in ("sample", "ppo", "grpo") else 4)]
     new_tokens = 8 if args.tiny else 128
     if stage == "sample":  # short replies are enough to warm up and to profile
@@ -115,16 +118,6 @@ def _exactness(result: Any) -> str:
     ]
     header = ["Error relative to the stock model in fp32", "Ours", "The stock model's at our precision", "Verdict"]
     return f"\n{result['said']}\n{table(header, lines)}"
-
-
-def _tests(args: Args) -> str:
-    """`timeout` ends the ranks that they start too."""
-    words = ["timeout", "-s", "KILL", str(2 * args.timeout), sys.executable, "-m", "pytest", "-v", "--tb=short"]
-    words += ["tests/gpu/test_cuda.py", *(["-m", "not thorough"] if args.tiny else ["-n", "4"])]
-    done = subprocess.run(
-        words, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    return f"{'FAILED' if done.returncode else 'passed'}\n{done.stdout}"
 
 
 def _speed(args: Args, bench: speed.Bench, job: Job, micro: int) -> str:
@@ -154,20 +147,18 @@ def _report(args: Args, bench: speed.Bench) -> Iterator[str]:
         [platform.platform(), f"Python {platform.python_version()}", f"CUDA {torch.version.cuda}", *versions, *devices]
     )
     for name, work in ((name, work) for name, work in _WORK.items() if name in args.rows):
-        if name == "tests":
-            found = _tests(args)
-        elif name not in ("exactness", "start-up"):
+        if _stage(name) not in ("exactness", "start-up"):
             found = _speed(args, bench, _job(args, name), work.micro)
         elif result := bench.measure("checks", _job(args, name)):
-            found = _exactness(result) if name == "exactness" else f"{result['seconds']:.1f} s\n{result['said']}"
+            found = f"{result['seconds']:.1f} s\n{result['said']}" if name == "start-up" else _exactness(result)
         else:
             found = "FAILED\n" + (bench.out / "workers.log").read_text()[-4000:]
-        yield f"\n## {work.title}; {work.shape}".removesuffix("; ") + f": {found}"
+        yield f"\n## {work.title}; {work.shape}: {found}"
 
 
 def main(args: Args) -> None:
     if not (args.tiny or torch.cuda.is_available()):
-        sys.exit("error: there is no GPU here. `make test-gpu` runs the tests on an emulated one.")
+        sys.exit("error: there is no GPU here. `make test-cuda-build` runs the scripts without one.")
     if not set(args.rows) <= _WORK.keys():
         sys.exit(f"error: --rows are among {', '.join(_WORK)}")
     bench, parts = speed.Bench(args.out), []

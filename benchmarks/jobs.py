@@ -30,6 +30,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     # For Qwen2's own class, transformers would replace the made-up tokenizer.
     "Qwen2.5-1.5B": ("llama", (151936, 1536, 8960, 28, 12, 2, 128), {"attention_bias": True}),
     "Llama-2-7B": ("llama", (32000, 4096, 11008, 32, 32, 32, 128), {"tie_word_embeddings": False}),
+    "qwen3-small": ("qwen3", (128, 64, 128, 2, 4, 2, 64), {}),
     "hybrid-100M": ("qwen3_5_text", (4096, 768, 2304, 12, 6, 1, 128), dict.fromkeys(_HEADS, 6)),
     "hybrid-tiny": ("qwen3_5_text", (1024, 32, 64, 4, 4, 2, 32), dict.fromkeys(_HEADS, 1) | {"linear_key_head_dim": 8}),
     "llama-tiny": ("llama", (1024, 32, 64, 2, 4, 2, 32), {}),

@@ -27,7 +27,7 @@ from plumbing.chat import tokenizers
 
 _Stage = Literal["sft", "reward", "dpo", "ppo", "grpo", "grpo-tool"]
 _ROOT = Path(__file__).parent.parent
-_WORKERS = {"ours": "speed_ours", "checks": "gpu_checks", "trl": "speed_trl", "trl-1.12": "speed_trl"}
+_WORKERS = {"ours": "speed_ours", "checks": "gpu_exactness", "trl": "speed_trl", "trl-1.12": "speed_trl"}
 _SWITCHES = {"sft": "full-logits", "dpo": "live-reference"}
 _CLUSTER = 4  # rows of nearly one length
 

@@ -7,6 +7,7 @@ state their sliding window only when they ask for a mask. A call with no layout,
 import contextlib
 import contextvars
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ from torch.nn.attention.varlen import varlen_attn
 
 KERNELS = ("varlen", "sdpa", "eager")
 _PREFIX = "segments-"
+# torch 2.11 takes grouped heads without being asked, and has no keyword to ask with.
+_GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Layer:
         sides = (self.window - 1 if self.window else -1, 0)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out: Any = varlen_attn(
-            q, k, v, q_bounds, k_bounds, longest, longest, scale=self.scale, window_size=sides, enable_gqa=True
+            q, k, v, q_bounds, k_bounds, longest, longest, scale=self.scale, window_size=sides, **_GROUPED_HEADS
         )
         return out
 
@@ -45,9 +50,24 @@ class Layer:
         q_bounds, k_bounds, used = bounds
         # Only with no window does the kernel split a long row's keys among the GPU's cores.
         left, right = (self.window - 1, 0) if self.window and self.window < longest else (-1, -1)
-        inputs = (q.contiguous(), k, v, q_bounds, k_bounds, 1, longest)
-        out: Any = varlen_attn(*inputs, scale=self.scale, window_size=(left, right), seqused_k=used, enable_gqa=True)
-        return out
+        # This is the operator under varlen_attn, which in torch 2.11 does not pass on `seqused_k`.
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            cum_seq_q=q_bounds,
+            cum_seq_k=k_bounds,
+            max_q=1,
+            max_k=longest,
+            dropout_p=0.0,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=self.scale,
+            window_size_left=left,
+            window_size_right=right,
+            seqused_k=used,
+        )
+        return output
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
         """All have a leading [rows]. `allowed` is [rows, queries, keys]; None is causal, from the top left."""

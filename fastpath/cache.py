@@ -48,7 +48,7 @@ def _zeros(count: int, like: Tensor) -> Tensor:
 class Slots:
     def __init__(self, count: int, device: torch.device, states: int = 0) -> None:
         self._count, self._device = count, device
-        self.states = recurrent.States(states, device) if states else None
+        self.states = recurrent.StateCache(states, device) if states else None
         self.buffers: list[tuple[Tensor, Tensor]] = []  # by call, since a family may run one module several times
 
     def move(self, moves: Sequence[Move]) -> None:
@@ -79,7 +79,9 @@ class Slots:
             parts.append((index["ids"], index["positions"], index["slots"]))
             self._segments = Segments.over([len(piece.ids) for piece in pieces], keys, self._device)
         if self.states:
-            self.states.prepare(step, pieces)
+            starts = np.cumsum([0, *(len(piece.ids) for piece in pieces)]).tolist()
+            spans = [recurrent.Span(start, len(piece.ids), piece.state) for start, piece in zip(starts, pieces)]
+            self.states.prepare(step.states if step else None, step.running if step else None, spans)
         ids, places, self._targets = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts))
         return attention.trunk(lm, ids[None], places[None], self)
 

@@ -62,6 +62,7 @@ class Engine:
         self._stops = to_device(np.array(draws.stop_ids, np.int64), self._device)
         self._rows: dict[int, Row] = {}
         self.steps = 0
+        self.is_trial = False  # of the start-up check
         self.start_afresh(capacity, prefill_tokens)
 
     def start_afresh(self, capacity: Capacity, prefill_tokens: int) -> None:
@@ -120,7 +121,7 @@ class Engine:
         steps = min(self._drawn.shape[2], max(row.turn_end - row.length for row in rows))
         if self._cache.states:
             steps = 1 if any(row.has_ended for row in rows) else steps  # so that no state runs past a stop string
-            self._cache.states.copy([None] * len(new := [row.state for row in rows if not row.cached]), new)
+            self._cache.states.clear([row.state for row in rows if not row.cached])
         self._cache.move(moves)
         pieces, size = self._catch_up(rows), self._send(rows)
         # A graph freezes this number.
@@ -133,7 +134,8 @@ class Engine:
             elif shape in self._graphs:
                 self._graphs[shape].replay()
             else:
-                self._graphs[shape] = graphs.run_and_record(decode, next(iter(self._graphs.values()), None))
+                earlier = next(iter(self._graphs.values()), None)
+                self._graphs[shape] = graphs.run_and_record(decode, earlier, self.is_trial)
         self.steps += steps
         return self._take(rows, self._drawn[:, : len(rows), :steps].cpu().numpy())  # the one host read
 

@@ -14,6 +14,17 @@ def reshard(model: Any) -> None:
             module.reshard()
 
 
+def reset_after_error(model: FSDPModule) -> None:
+    """Let the root of a sharded model run again after a pass that broke off. That pass's gradients are worthless."""
+    if hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()
+    else:  # torch 2.11 has only the steps with which it ends a backward pass and a forward pass
+        state = model._get_fsdp_state()
+        state._root_post_backward_final_callback()
+        state._state_ctx.iter_forward_root = None
+    reshard(model)
+
+
 def _keep_whole(model: Any, keeps: bool) -> None:
     model.set_reshard_after_forward(not keeps)
     model.set_reshard_after_backward(not keeps)

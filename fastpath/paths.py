@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fastpath import attention, recurrent
+from fastpath import attention, fusing, recurrent
 
 Attention = Literal["varlen", "sdpa", "eager", "rows"]
 Sampler = Literal["ragged", "even", "padded", "single"]
@@ -23,6 +23,9 @@ class Paths:
     graph: bool = False  # replay the decode step as a CUDA graph
     cache_width: int | None = None  # numbers that our cache holds for a token, over all layers
     state_bytes: int = 0  # of a row's recurrent state there
+    fused_norms: bool = False  # RMSNorm as one kernel
+    fused_rotations: bool = False  # a rotary embedding as three kernels
+    packed_mixers: bool = False  # a recurrent layer takes sequences of any lengths in one call
 
 
 class WithPaths(nn.Module):
@@ -53,7 +56,11 @@ class WithPaths(nn.Module):
 
     def take(self, paths: Paths) -> None:
         attention.use_kernel(self.lm, paths.attention if paths.attention in attention.KERNELS else None)
-        recurrent.use_layouts(self.lm)
+        recurrent.use_layouts(self.lm, paths.packed_mixers)
+        if paths.fused_norms != self.paths.fused_norms:
+            fusing.fuse_norms(self.lm, paths.fused_norms)
+        if paths.fused_rotations != self.paths.fused_rotations:
+            fusing.fuse_rotations(self.lm, paths.fused_rotations)
         self.paths = paths
 
     @property

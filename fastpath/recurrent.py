@@ -1,13 +1,18 @@
-"""Recurrent layers in a packed row. A block's mixer runs each sequence by itself, and all else sees the whole row.
+"""Recurrent layers in a packed row. A block's mixer keeps the sequences apart, and all else sees the whole row.
 
 A mixer is the module that holds a block's convolution, and perhaps a recurrent state. transformers gives them all one
-interface to a cache, which `State` stands in for. So a prompt runs once, and its continuations start from its state.
+interface to a cache, which `MixerCache` stands in for. So a prompt runs once, and its continuations start from its
+state. Where a mixer's kernel takes packed rows, one call takes sequences of any lengths. Elsewhere a call takes a
+batch of sequences of about one length.
 """
 
+import collections
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,162 +23,348 @@ from torch import Tensor, nn
 from fastpath import attention
 from fastpath.transfer import indices_to_device
 
-Tensors = dict[str, Tensor]  # a state's, each [sequences, ...]. None of them is a state of zeros.
-Mixer = Callable[[Tensor, Tensors], tuple[Tensor, Tensors]]  # [sequences, length, hidden], and the state: before, after
+State = dict[str, Tensor]  # each is [sequences, ...]. An empty dictionary is a state of zeros.
 _CHUNK = 64  # tokens. Kernels pad a sequence to about this anyway.
+_CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")  # the last two are transformers 5.17's
+_BOUNDS_KEYWORD = "cu_seq_lens_q"
 
 
-class State:
-    """For one call of a mixer. It never writes in place, so gradients pass through it."""
+class MixerCache:
+    """What one call of a mixer takes for transformers' cache, for a batch with a sequence in each row."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors = dict(tensors)
+    def __init__(self, state: State, may_write_in_place: bool = False) -> None:
+        """Writing in place lets a decode step take the convolution's quick kernel, and lets no gradient through."""
+        self.state = dict(state)
+        self._may_write_in_place = may_write_in_place
 
     def get_conv_state(self, _: int, state_idx: int = 0) -> Tensor | None:
-        return self.tensors.get(f"conv {state_idx}")
+        return self.state.get(f"conv {state_idx}")
 
     def update_conv_state(self, new: Tensor, _: int, conv_kernel_size: int, state_idx: int = 0) -> Tensor:
         before = self.get_conv_state(_, state_idx)
-        whole = F.pad(new, (conv_kernel_size, 0)) if before is None else torch.cat([before, new], -1)
-        self.tensors[f"conv {state_idx}"] = whole[..., -conv_kernel_size:]
-        return whole
+        inputs = F.pad(new, (conv_kernel_size, 0)) if before is None else torch.cat([before, new], -1)
+        self.state[f"conv {state_idx}"] = inputs[..., -conv_kernel_size:]
+        return inputs
 
     def get_recurrent_state(self, _: int, state_idx: int = 0) -> Tensor | None:
-        return self.tensors.get(f"recurrent {state_idx}")
+        return self.state.get(f"recurrent {state_idx}")
 
-    def update_recurrent_state(self, new: Tensor, _: int, state_idx: int = 0) -> Tensor:
-        self.tensors[f"recurrent {state_idx}"] = new
+    def update_recurrent_state(self, new: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
+        self.state[f"recurrent {state_idx}"] = new
         return new
 
     def is_recording_past(self, _: int) -> bool:
-        return True  # or else a mixer would update its convolution's state in place
+        return not self._may_write_in_place
+
+    def increase_count(self, _: int, state_idx: int) -> None:
+        pass
 
     def get_recurrent_states_to_keep(self, _: int) -> int:
         return 0
 
+    # transformers 5.17 has no methods to read a state with, and uses the next two.
+
+    def has_previous_state(self, _: int, state_idx: int = 0) -> bool:
+        return f"conv {state_idx}" in self.state
+
+    @property
+    def layers(self) -> dict[int, types.SimpleNamespace]:
+        convolutions = range(sum(name.startswith("conv") for name in self.state))
+        layer = types.SimpleNamespace(
+            record_past=self.is_recording_past(0),
+            conv_states=[self.get_conv_state(0, number) for number in convolutions],
+            recurrent_states=[self.get_recurrent_state(0)],
+        )
+        return collections.defaultdict(lambda: layer)
+
+
+class _PackedMixerCache(MixerCache):
+    """The same for one row in which a gap comes before each sequence:
+
+        row      gap  How are you  gap  Hi
+        bounds   0    4            7    11  12
+
+    The convolution runs over the whole row, so each gap is given the inputs that came before its sequence. To the
+    recurrent kernel a gap is one more sequence, whose output and state are dropped.
+    """
+
+    def __init__(self, state: State, bounds: Tensor) -> None:
+        super().__init__(state)
+        self._starts = bounds[1::2, None]
+        self._ends = bounds[2::2, None]
+
+    def update_conv_state(self, new: Tensor, _: int, conv_kernel_size: int, state_idx: int = 0) -> Tensor:
+        behind = torch.arange(-conv_kernel_size, 0, device=new.device)
+        gaps = (self._starts + behind).flatten()
+        before = self.get_conv_state(_, state_idx)  # [sequences, channels, kernel]
+        tokens = new[0].T  # [row, channels]
+        if before is None:
+            tokens = tokens.index_fill(0, gaps, 0)
+        else:
+            tokens = tokens.index_copy(0, gaps, before.mT.flatten(0, 1))
+        self.state[f"conv {state_idx}"] = tokens[self._ends + behind].mT
+        return tokens.T[None]
+
+    def get_recurrent_state(self, _: int, state_idx: int = 0) -> Tensor | None:
+        before = super().get_recurrent_state(_, state_idx)
+        return None if before is None else before.repeat_interleave(2, 0)
+
+    def update_recurrent_state(self, new: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
+        if len(new) != 2 * len(self._starts):
+            raise NotImplementedError("its kernel does not take packed rows")
+        super().update_recurrent_state(new[1::2], layer_idx, state_idx)
+        return new
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A recurrent layer, as a layout calls it."""
+
+    module: nn.Module
+    gap: int | None  # the tokens before each sequence in a packed row, or None if its kernel takes no packed rows
+    cache_keyword: str
+    reads_bounds: bool
+
+    def __call__(self, hidden: Tensor, cache: MixerCache, bounds: Tensor | None = None) -> Tensor:
+        """`bounds` are where the sequences of a packed row begin and end."""
+        options: dict[str, MixerCache | Tensor] = {self.cache_keyword: cache}
+        if bounds is not None and self.reads_bounds:
+            options[_BOUNDS_KEYWORD] = bounds
+        return type(self.module).forward(self.module, hidden, **options)
+
+
+def _cache_keyword(module: nn.Module) -> str:
+    """Return the name under which the module's forward takes a cache, or "" if it takes none."""
+    parameters = inspect.signature(type(module).forward).parameters
+    return next((name for name in _CACHE_KEYWORDS if name in parameters), "")
+
+
+def reads_bounds(module: nn.Module) -> bool:
+    """Does this mixer hand a packed row's bounds to its recurrent kernel?"""
+    return _BOUNDS_KEYWORD in inspect.getsource(type(module).forward)
+
+
+def _convolutions(module: nn.Module) -> list[nn.Conv1d]:
+    return [child for child in module.children() if isinstance(child, nn.Conv1d)]
+
 
 def mixers(lm: nn.Module) -> list[nn.Module]:
-    holders = [each for each in lm.modules() if any(isinstance(part, nn.Conv1d) for part in each.children())]
-    return [each for each in holders if "cache" in inspect.signature(type(each).forward).parameters]
+    """Return the model's recurrent layers that take transformers' usual cache."""
+    holders = filter(_convolutions, lm.modules())
+    return [module for module in holders if _cache_keyword(module)]
 
 
 @torch.compiler.disable  # the number of calls changes with every batch
-def _forward(module: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
-    if (layout := attention.current_layout.get()) is None:
-        return type(module).forward(module, hidden_states, *args, **options)
-
-    def mixer(hidden: Tensor, before: Tensors) -> tuple[Tensor, Tensors]:
-        return type(module).forward(module, hidden, cache=(state := State(before))), state.tensors
-
+def _forward(mixer: Mixer, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
+    layout = attention.current_layout.get()
+    if layout is None:
+        return type(mixer.module).forward(mixer.module, hidden_states, *args, **options)
     return layout.mix(mixer, hidden_states[0])[None]
 
 
-def use_layouts(lm: nn.Module) -> None:
-    """A call with no layout runs as before."""
-    for module in mixers(lm):
-        module.forward = functools.partial(_forward, module)
+def use_layouts(lm: nn.Module, packs: bool) -> None:
+    """Make the model's mixers follow the current layout. A call with no layout runs as before."""
+    modules = mixers(lm)
+    widest = max((conv.kernel_size[0] for module in modules for conv in _convolutions(module)), default=0)
+    for module in modules:
+        gap = widest if packs else None
+        mixer = Mixer(module, gap, _cache_keyword(module), reads_bounds=packs and reads_bounds(module))
+        module.forward = functools.partial(_forward, mixer)
 
 
-def _of_like_length(lengths: Sequence[int]) -> list[list[int]]:
-    """Groups, each with its longest first, of which padding takes a small part."""
-    groups: list[list[int]] = []
-    for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        if not groups or lengths[groups[-1][0]] - lengths[i] > max(_CHUNK // 2, lengths[i] // 4):
+@dataclass(frozen=True)
+class Span:
+    """A sequence's tokens in the row."""
+
+    start: int
+    length: int
+    state: int = 0  # which of the caller's states the sequence starts from
+
+
+class _Call:
+    """One call of a mixer on some sequences: packed with a `gap` before each, or else as a padded batch."""
+
+    def __init__(self, spans: Sequence[Span], gap: int | None, device: torch.device, min_width: int = 1) -> None:
+        self._is_packed = gap is not None
+        self._sequences = len(spans)
+        width = max(min_width, *(span.length for span in spans))
+        offsets = [np.arange(width) if gap is None else np.arange(-gap, span.length) for span in spans]
+        # A gap repeats its sequence's first token, and padding repeats the last.
+        self.places = np.concatenate([span.start + x.clip(0, span.length - 1) for span, x in zip(spans, offsets)])
+        self.is_token = np.concatenate([(x >= 0) & (x < span.length) for span, x in zip(spans, offsets)])
+        bounds = np.cumsum([0, *(size for span in spans for size in (gap or 0, span.length))])
+        index = indices_to_device({"bounds": bounds, "states": [span.state for span in spans]}, device)
+        self._bounds = index["bounds"]
+        self.states = index["states"]
+
+    def run(self, mixer: Mixer, hidden: Tensor, before: State) -> tuple[Tensor, State]:
+        """Take the hidden states at `places`, and return the mixer's outputs there and each sequence's last state."""
+        if self._is_packed:
+            cache: MixerCache = _PackedMixerCache(before, self._bounds)
+            output = mixer(hidden[None], cache, self._bounds)
+        else:
+            cache = MixerCache(before)
+            output = mixer(hidden.unflatten(0, (self._sequences, -1)), cache)
+        return output.flatten(0, 1), cache.state
+
+
+class _Calls:
+    """Calls that between them hold each token of the row once, and the copies to them and back."""
+
+    def __init__(self, calls: Sequence[_Call], device: torch.device) -> None:
+        self.calls = calls
+        places = np.concatenate([call.places for call in calls])
+        tokens = np.flatnonzero(np.concatenate([call.is_token for call in calls]))
+        self._index = indices_to_device({"forth": places, "back": tokens[places[tokens].argsort()]}, device)
+
+    def inputs(self, hidden: Tensor) -> Sequence[Tensor]:
+        return hidden.index_select(0, self._index["forth"]).split([len(call.places) for call in self.calls])
+
+    def joined(self, outputs: Sequence[Tensor]) -> Tensor:
+        together = outputs[0] if len(outputs) == 1 else torch.cat(list(outputs))
+        return together.index_select(0, self._index["back"])
+
+
+def _of_like_length(spans: Sequence[Span]) -> list[list[Span]]:
+    """Group the spans so that padding each group to its longest adds only a small part."""
+    groups: list[list[Span]] = []
+    for span in sorted(spans, key=lambda span: -span.length):
+        if not groups or groups[-1][0].length - span.length > max(_CHUNK // 2, span.length // 4):
             groups.append([])
-        groups[-1].append(i)
+        groups[-1].append(span)
     return groups
 
 
-def of_equal_length(lengths: Sequence[int]) -> list[list[int]]:
-    """Where the last state is wanted, there can be no padding."""
-    order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    return [list(group) for _, group in itertools.groupby(order, lengths.__getitem__)]
+def _of_equal_length(spans: Sequence[Span]) -> list[list[Span]]:
+    """Group the spans with no padding, which would spoil their last states."""
+    ordered = sorted(spans, key=lambda span: span.length)
+    return [list(group) for _, group in itertools.groupby(ordered, lambda span: span.length)]
+
+
+def _selected(state: State, rows: Tensor) -> State:
+    return {name: tensor.index_select(0, rows) for name, tensor in state.items()}
 
 
 class Branches:
-    """A micro-batch's calls of a mixer. First come the prompts that several continuations share, and then the rest."""
+    """A micro-batch's calls of a mixer: first the sequences that start from zeros, then the prompts' continuations."""
 
-    def __init__(self, examples: Sequence[Sequence[int]], device: torch.device) -> None:
+    def __init__(self, examples: Sequence[Sequence[int]], gap: int | None, device: torch.device) -> None:
         """Each example is the length of its prompt, then those of its continuations."""
-        # Each has a start and a length, and a branch has its prompt's number.
-        prompts, alone, branches = (list[tuple[int, int, int]]() for _ in range(3))
-        at = 0
-        for prompt, *continuations in examples:
-            if len(sizes := [size for size in continuations if size]) < 2:
-                alone.append((at, prompt + sum(sizes), 0))
+        prompts: list[Span] = []  # that several continuations share
+        unshared: list[Span] = []  # a prompt with its only continuation
+        continuations: dict[Span, list[int]] = {}
+        start = 0
+        for prompt_length, *lengths in examples:
+            lengths = [length for length in lengths if length]
+            if len(lengths) > 1:
+                prompts.append(Span(start, prompt_length))
+                continuations[prompts[-1]] = lengths
             else:
-                starts = at + prompt + np.cumsum([0, *sizes])
-                branches += [(start, size, len(prompts)) for start, size in zip(starts.tolist(), sizes)]
-                prompts.append((at, prompt, 0))
-            at += prompt + sum(sizes)
-        first = of_equal_length([size for _, size, _ in prompts])
-        place_of = np.argsort([i for group in first for i in group])  # a prompt's, among the states
-        calls = [[prompts[i] for i in group] for group in first]
-        self._prompts = len(calls)
-        calls += [[alone[i] for i in group] for group in _of_like_length([size for _, size, _ in alone])]
-        self._stateless = len(calls)
-        calls += [[branches[i] for i in group] for group in _of_like_length([size for _, size, _ in branches])]
+                unshared.append(Span(start, prompt_length + sum(lengths)))
+            start += prompt_length + sum(lengths)
 
+        if gap is None:
+            prompt_groups = _of_equal_length(prompts)
+            first_groups = prompt_groups + _of_like_length(unshared)
+        else:
+            prompt_groups = first_groups = [prompts + unshared]
+        branches: list[Span] = []
+        for state, prompt in enumerate(itertools.chain(*prompt_groups)):
+            start = prompt.start + prompt.length
+            for length in continuations.get(prompt, ()):
+                branches.append(Span(start, length, state))
+                start += length
+        branch_groups = _of_like_length(branches) if gap is None or not branches else [branches]
+
+        first_calls = [_Call(group, gap, device) for group in first_groups]
         # The kernels for one token after a state have no backward pass, so a branch has at least two.
-        self._shapes = [(len(call), max(call[0][1], 1 + (n >= self._stateless))) for n, call in enumerate(calls)]
-        sequences = [(*each[:2], width) for call, (_, width) in zip(calls, self._shapes) for each in call]
-        forth = np.concatenate([start + np.arange(width).clip(max=size - 1) for start, size, width in sequences])
-        arrays = {"forth": forth, "back": np.unique(forth, return_index=True)[1]}
-        arrays |= {str(n): place_of[[each[2] for each in calls[n]]] for n in range(self._stateless, len(calls))}
-        self._index = indices_to_device(arrays, device)
+        branch_calls = [_Call(group, gap, device, min_width=2) for group in branch_groups]
+        self._calls = _Calls(first_calls + branch_calls, device)
+        self._prompt_calls = len(prompt_groups)
+        self._first_calls = len(first_calls)
 
     def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        inputs = hidden.index_select(0, self._index["forth"]).split([rows * width for rows, width in self._shapes])
-        outputs, states, joined = [], list[Tensors](), Tensors()
-        for number, (each, shape) in enumerate(zip(inputs, self._shapes)):
-            if number == self._stateless:
-                joined = {name: torch.cat([state[name] for state in states[: self._prompts]]) for name in states[0]}
-            before = {name: x.index_select(0, self._index[str(number)]) for name, x in joined.items()}
-            output, after = mixer(each.unflatten(0, shape), before)
-            outputs.append(output.flatten(0, 1))
-            states += [after] * (number < self._prompts)
-        return torch.cat(outputs).index_select(0, self._index["back"])
+        work = list(zip(self._calls.calls, self._calls.inputs(hidden)))
+        outputs: list[Tensor] = []
+        prompt_states: list[State] = []
+        for number, (call, inputs) in enumerate(work[: self._first_calls]):
+            output, after = call.run(mixer, inputs, {})
+            outputs.append(output)
+            if number < self._prompt_calls:
+                prompt_states.append(after)
+        if branch_work := work[self._first_calls :]:
+            states = {name: torch.cat([state[name] for state in prompt_states]) for name in prompt_states[0]}
+            for call, inputs in branch_work:
+                output, _ = call.run(mixer, inputs, _selected(states, call.states))
+                outputs.append(output)
+        return self._calls.joined(outputs)
 
 
-class States:
-    """The engine's: for each call of a mixer, a state for each row that the cache holds, and a last that is junk."""
+class StateCache:
+    """The engine's recurrent states: for each call of a mixer, one for each row that the cache holds, and a spare."""
 
     def __init__(self, count: int, device: torch.device) -> None:
-        self._count, self._device = count, device
-        self.buffers: list[Tensors] = []
+        self._count = count
+        self._device = device
+        self.buffers: list[State] = []
 
-    def copy(self, sources: Sequence[int | None], targets: Sequence[int]) -> None:
-        """From None, zeros."""
-        for buffer in (buffer for each in self.buffers for buffer in each.values()):
-            for source, target in zip(sources, targets):
-                buffer[target].zero_() if source is None else buffer[target].copy_(buffer[source])
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for state in self.buffers for tensor in state.values()]
 
-    def prepare(self, step: Any, pieces: Sequence[Any]) -> None:
-        """For a pass over a `cache.Step`'s tokens, and then the pieces'. A row that has finished stands still."""
-        lengths, self._calls = [len(piece.ids) for piece in pieces], 0
-        self._groups = of_equal_length(lengths)
-        self._sizes = [0 if step is None else len(step.tokens), *lengths]
-        rows = {str(group[0]): np.array([pieces[i].state for i in group]) for group in self._groups}
-        self._rows = indices_to_device(rows, self._device) if rows else {}
-        self._step = step and (step.states, step.states.where(step.running.bool(), self._count))
+    def clear(self, rows: Sequence[int]) -> None:
+        if rows:
+            index = indices_to_device({"rows": rows}, self._device)
+            for tensor in self._tensors():
+                tensor.index_fill_(0, index["rows"], 0)
 
-    def _run(self, mixer: Mixer, hidden: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
-        buffers = self.buffers[self._calls]
-        output, after = mixer(hidden, {name: x.index_select(0, sources) for name, x in buffers.items()})
-        for name, new in after.items():
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        if sources:
+            index = indices_to_device({"sources": sources, "targets": targets}, self._device)
+            for tensor in self._tensors():
+                tensor.index_copy_(0, index["targets"], tensor.index_select(0, index["sources"]))
+
+    def prepare(self, states: Tensor | None, running: Tensor | None, prefills: Sequence[Span]) -> None:
+        """Get ready for a pass over a token for each of `states`, and then the `prefills`, whose places start at 0."""
+        self._layer = 0
+        self._prefills = prefills
+        self._prefill_calls: _Calls | None = None
+        self._sources = states
+        if states is not None and running is not None:
+            self._targets = states.where(running.bool(), self._count)  # a row that has finished writes to the spare
+
+    def _store(self, state: State, rows: Tensor) -> None:
+        buffers = self.buffers[self._layer]
+        for name, new in state.items():
             if name not in buffers:
                 buffers[name] = new.new_zeros(self._count + 1, *new.shape[1:])
-            buffers[name].index_copy_(0, targets, new.to(buffers[name].dtype))
-        return output
+            buffers[name].index_copy_(0, rows, new.to(buffers[name].dtype))
+
+    def _prefill(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        if self._prefill_calls is None:
+            groups = _of_equal_length(self._prefills) if mixer.gap is None else [list(self._prefills)]
+            self._prefill_calls = _Calls([_Call(group, mixer.gap, self._device) for group in groups], self._device)
+        outputs = []
+        for call, inputs in zip(self._prefill_calls.calls, self._prefill_calls.inputs(hidden)):
+            output, after = call.run(mixer, inputs, _selected(self.buffers[self._layer], call.states))
+            self._store(after, call.states)
+            outputs.append(output)
+        return self._prefill_calls.joined(outputs)
+
+    def _decode(self, mixer: Mixer, hidden: Tensor, sources: Tensor) -> Tensor:
+        cache = MixerCache(_selected(self.buffers[self._layer], sources), may_write_in_place=True)  # on a copy
+        output = mixer(hidden[:, None], cache)
+        self._store(cache.state, self._targets)
+        return output[:, 0]
 
     def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        """The pieces go first, since a row's step follows its piece."""
-        self.buffers += [{}] * (self._calls == len(self.buffers))
-        stepped, *parts = hidden.split(self._sizes)
-        for group in self._groups:
-            rows = self._rows[str(group[0])]
-            for i, output in zip(group, self._run(mixer, torch.stack([parts[i] for i in group]), rows, rows)):
-                parts[i] = output
-        parts[:0] = [self._run(mixer, stepped[:, None], *self._step)[:, 0]] if self._step else []
-        self._calls += 1
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        """The prefills go first, since a row's decode step follows its prefill."""
+        if self._layer == len(self.buffers):
+            self.buffers.append({})
+        decoded = 0 if self._sources is None else len(self._sources)
+        outputs = []
+        if self._prefills:
+            outputs.append(self._prefill(mixer, hidden[decoded:]))
+        if self._sources is not None:
+            outputs.insert(0, self._decode(mixer, hidden[:decoded], self._sources))
+        self._layer += 1
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

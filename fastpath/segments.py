@@ -7,7 +7,6 @@ The first continuation follows its prompt in the row, so those two are one segme
     keys      How are you fine . | How are you bad . | Hi hello .
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,6 +38,7 @@ class Segments:
             for length in others:
                 keys.append(np.concatenate([shared, np.arange(at, at + length)]))
                 at += length
+        self._branches: dict[int | None, recurrent.Branches] = {}
         self._lay_out(queries, keys, sum(map(len, keys)) > at, device)
 
     @classmethod
@@ -62,12 +62,10 @@ class Segments:
         self._last = np.arange(sum(queries)) + np.repeat(bounds[1, 1:] - bounds[0, 1:], queries)
         self._on_device = indices_to_device({"first": self._first, "last": self._last}, device)
 
-    @functools.cached_property
-    def _branches(self) -> recurrent.Branches:
-        return recurrent.Branches(self._examples, self._device)
-
     def mix(self, mixer: recurrent.Mixer, hidden: Tensor) -> Tensor:
-        return self._branches.mix(mixer, hidden)
+        if mixer.gap not in self._branches:  # models that share a batch may differ in it
+            self._branches[mixer.gap] = recurrent.Branches(self._examples, mixer.gap, self._device)
+        return self._branches[mixer.gap].mix(mixer, hidden)
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self._index is not None:

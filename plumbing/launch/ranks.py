@@ -118,6 +118,9 @@ def start(seed: int) -> torch.device:
     else:
         store, rank, ranks = dist.HashStore(), 0, 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    dist.all_reduce(
+        torch.zeros((), device=device())
+    )  # NCCL takes its memory at the first call, so before the models do
     # After FSDP, gloo's threads outlive destroy_process_group. They need the GIL to free the last collective's tensors,
     # and asking for it while Python shuts down aborts a finished run. They cannot be joined, and a barrier is no cure.
     atexit.register(time.sleep, 0.25)

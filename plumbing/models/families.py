@@ -108,7 +108,8 @@ def as_its_source(lm: Any, name: str, trust_remote_code: bool) -> Any:
     if not _is_multimodal(config) or _is_multimodal(lm.config):
         return lm
     widen(config, name, quiet=True)
-    whole = model_names.load(transformers.AutoModelForImageTextToText, root, config=config, dtype=torch.float32)
+    # As it is stored, the source is only mapped from its files, so the host holds no second copy of the text part.
+    whole = model_names.load(transformers.AutoModelForImageTextToText, root, config=config, dtype="auto")
     if len(lm.get_input_embeddings().weight) > len(whole.get_input_embeddings().weight):
         whole.resize_token_embeddings(len(lm.get_input_embeddings().weight), mean_resizing=False)
     places = {plain_path(key): weight for key, weight in whole.named_parameters(remove_duplicate=False)}
@@ -117,7 +118,7 @@ def as_its_source(lm: Any, name: str, trust_remote_code: bool) -> Any:
         return lm
     for key, weight in lm.named_parameters():
         places[key].data = weight.data
-    return whole
+    return whole.float()
 
 
 def unloaded_tensors(lm: Any, name: str) -> dict[str, torch.Tensor]:

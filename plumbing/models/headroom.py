@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import common
-from fastpath.gathering import reshard
+from fastpath.gathering import reset_after_error
 from plumbing import launch
 from plumbing.console import say, warn
 from plumbing.models.memory import MemoryArgs
@@ -42,8 +42,7 @@ def recover(models: Iterable[Any]) -> None:
     gc.collect()  # the broken pass's activations
     for model in models:
         if isinstance(model, FSDPModule):
-            model.reset_iter_state()
-            reshard(model)
+            reset_after_error(model)
 
 
 def _worst_micro_batch(learners: Sequence[Any], largest: common.Example, batch_size: int, tokens: int) -> None:
@@ -89,10 +88,12 @@ def rehearse(
     if launch.device().type != "cuda":
         return Headroom(args.micro_batch_tokens)
     tokens = _halved_until_it_fits(list(filter(_learns, models)), largest, batch_size, args.micro_batch_tokens)
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.empty_cache()  # NCCL and cuBLAS allocate outside torch's cache, which the rehearsal has filled
     sharded = [model for model in models if isinstance(model, FSDPModule)]
     if not sharded or args.cpu_offload:
         return Headroom(tokens)
-    spare = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
+    spare = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - peak
     room, whole = _SHARE_OF_SPARE * min(launch.gather(spare)), list[Any]()
     for model in sorted(sharded, key=_learns, reverse=True):
         if (needed := _bytes_to_keep_whole(model, dtype)) <= room:

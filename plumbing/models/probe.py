@@ -6,7 +6,7 @@ and all come to one choice. From then on `sampler_gap` watches.
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 import common
 from fastpath import attention, decoding, recurrent
+from fastpath.gathering import reset_after_error
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import launch
@@ -85,7 +86,7 @@ def _fault(model: WithPaths, paths: Paths, trial: Callable[[int], None], is_gath
             reason = f"it raised {type(error).__name__}: " * (not is_ours) + reason.partition("\n")[0][:200]
             fault = reason, isinstance(error, trials.TooFar)
             if isinstance(model, FSDPModule) and not is_gathered:
-                model.reset_iter_state()
+                reset_after_error(model)
         if not (faults := list(filter(None, launch.gather(fault)))):
             return None
         if not all(may_be_chance for _, may_be_chance in faults):
@@ -120,6 +121,19 @@ def _choose_attention(model: WithPaths, own: trials.Own, dtype: torch.dtype) -> 
         yield f"no {'flash attention' if candidate == 'varlen' else 'packed batches'}, because {reason}"
 
 
+def _choose_fewer_launches(model: WithPaths, own: trials.Own, compile: bool) -> Iterator[str]:
+    """Take each swap that saves kernel launches and is right, and yield a warning for each that is not."""
+    if not compile:  # the compiler fuses these itself
+        if reason := _fault(model, replace(model.paths, fused_norms=True), own.check_trunk):
+            yield f"no fused RMSNorm, because {reason}"
+        if reason := _fault(model, replace(model.paths, fused_rotations=True), own.check_trunk):
+            yield f"no fused rotary embedding, because {reason}"
+    if not _may_pack_mixers(model.lm):
+        return
+    if reason := _fault(model, replace(model.paths, packed_mixers=True), own.check_trunk):
+        yield f"no packed rows in the recurrent layers, because {reason}"
+
+
 def _refuse_unless_causal(own: trials.Own, name: str, dtype: torch.dtype) -> None:
     try:
         if own.sees_later_tokens():
@@ -140,15 +154,49 @@ def _choose(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, co
         yield f"no packed batches, because {reason}"
     else:
         yield from _choose_attention(model, own, dtype)
+    if model.packed and model.device.type == "cuda":
+        yield from _choose_fewer_launches(model, own, compile)
     if compile and not model.packed and (reason := _fault(model, model.paths, own.check_trunk)):
         raise UserError(f"compiled, {name} is wrong even in padded batches ({reason}): leave out --compile")
 
 
-def _missing_kernels(lm: Any) -> list[str]:
-    """The packages that transformers would take a recurrent layer's kernels from."""
+def _kernel_packages(lm: Any) -> set[str]:
+    """Return the packages that transformers would take the recurrent layers' kernels from."""
     files = {inspect.getmodule(type(mixer)) for mixer in recurrent.mixers(lm)}
-    wanted = re.findall(r'with_fallback\(\s*"\w+",\s*"(\w+)"', "".join(inspect.getsource(x) for x in files if x))
-    return sorted({_PACKAGES.get(name, name) for name in wanted if importlib.util.find_spec(name) is None})
+    source = "".join(inspect.getsource(file) for file in files if file)
+    return set(re.findall(r'with_fallback\(\s*"\w+",\s*"(\w+)"', source))
+
+
+def _import_error(package: str) -> Exception | None:
+    try:
+        importlib.import_module(package)
+    except Exception as error:  # transformers passes over any error, such as that of a build for another torch
+        return error
+    return None
+
+
+def _may_pack_mixers(lm: Any) -> bool:
+    """Can the mixers take packed rows? A convolution always can, and a recurrent state only with fla's kernel."""
+    if not recurrent.mixers(lm):
+        return False
+    state_kernels = _kernel_packages(lm) - {"causal_conv1d"}
+    takes_bounds = all(map(recurrent.reads_bounds, recurrent.mixers(lm)))
+    return not state_kernels or (state_kernels == {"fla"} and takes_bounds and not _import_error("fla"))
+
+
+def _warn_of_missing_kernels(lm: Any, name: str) -> None:
+    absent = []
+    for package in sorted(_kernel_packages(lm)):
+        error = _import_error(package)
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            absent.append(_PACKAGES.get(package, package))
+        elif error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            warn_once(
+                f"{name}'s recurrent layers run slowly, because importing {package} fails: reinstall it ({cause})"
+            )
+    if absent:
+        warn_once(f"{name}'s recurrent layers run slowly without their kernels: pip install {' '.join(absent)}")
 
 
 def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, compile: bool = False) -> str:
@@ -158,8 +206,9 @@ def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtyp
     with _short_window(model.lm.config.get_text_config(), max_length), adapters.disturbed(model), torch.no_grad():
         for slower in _choose(model, max_length, name, dtype, compile):
             warn(f"{name} takes a slower path: {slower}")
-    if (is_gpu := model.device.type == "cuda") and (missing := _missing_kernels(model.lm)):
-        warn_once(f"{name}'s recurrent layers run slowly without their kernels: pip install {' '.join(missing)}")
+    is_gpu = model.device.type == "cuda"
+    if is_gpu:
+        _warn_of_missing_kernels(model.lm, name)
     place, precision = (
         torch.cuda.get_device_name() if is_gpu else "the CPU",
         "fp32" if dtype == torch.float32 else "bf16",

@@ -123,7 +123,10 @@ def _capacity(policy: common.Policy, lengths: np.ndarray, limits: np.ndarray, bu
     """What `budget` bytes hold of prompts of these lengths: at least any one episode, and no more than all of them."""
     per_token, per_row = _bytes(policy)
     most = decoding.capacity_for_all(lengths + limits, policy.paths.sampler == "ragged")
-    first_rooms = np.sort(lengths + np.minimum(limits, most.spare))
+    # A row's fixed bytes are spent even while it waits for slots, and a recurrent state is worth thousands of tokens.
+    # So each row brings as many bytes of slots to grow into, up to half its limit.
+    growth = np.maximum(np.minimum(per_row // per_token, limits // 2), np.minimum(limits, most.spare))
+    first_rooms = np.sort(lengths + growth)
     places = max(1, int(((first_rooms * per_token + per_row).cumsum() <= budget).sum()))
     slots = min((budget - places * per_row) // per_token, most.slots)
     return replace(most, slots=max(slots, most.longest), places=places)
@@ -161,6 +164,7 @@ def sampler(
     prefill_tokens: int,
     compile: bool,
     capacity: Capacity | None = None,
+    is_trial: bool = False,
 ) -> Iterator[Sampler]:
     """For prompts of these `lengths`, each with a limit of new tokens. Every rank must call this, if only with none.
 
@@ -173,6 +177,7 @@ def sampler(
             capacity = capacity or _capacity(policy, lengths, limits, size)
             capacity = replace(capacity, states=capacity.places * bool(policy.paths.state_bytes))
             engine = _Engine(lm, policy.paths, draws, capacity, prefill_tokens, compile)
+            engine.is_trial = is_trial
             with contextlib.closing(engine):
                 yield engine
         else:

@@ -178,7 +178,7 @@ def _two_turns(policy: common.Policy, compile: bool, attempt: int) -> tuple[list
     capacity = Capacity(slots=5 * (7 + turn), places=5, longest=7 + limit, spare=1)
     drawn, is_drawn = np.zeros((3, 5, limit)), np.zeros((5, limit), bool)
     drawn[0, :, turn : turn + 2] = reply
-    with sampling.sampler(policy, draws, lengths, np.full(5, limit), 8.0, 8, compile, capacity) as sampler:
+    with sampling.sampler(policy, draws, lengths, np.full(5, limit), 8.0, 8, compile, capacity, True) as sampler:
         for number, prompt in enumerate(prompts):
             sampler.add(number, prompt, limit)
             sampler.extend(number, [], turn)

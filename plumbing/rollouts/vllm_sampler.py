@@ -171,6 +171,7 @@ class _Engine:
                 language_model_only=True,
                 distributed_executor_backend="external_launcher" if dist.get_world_size() > 1 else "uni",
                 tensor_parallel_size=ranks,
+                disable_custom_all_reduce=True,  # it cannot share the memory of torch's expandable segments
                 kv_cache_memory_bytes=cache,
                 gpu_memory_utilization=0.01,  # beside the line above, only the share that must be free at the start
                 enable_sleep_mode=on_gpu and self.trains,

@@ -74,10 +74,11 @@ def test_the_gpu_benchmark_runs_tiny_and_a_failed_row_stops_no_other(tmp_path, m
     monkeypatch.setattr(gpu, "_job", lambda args, name: replace(job(args, name), **BROKEN.get(name, {})))
     monkeypatch.setattr(speed, "interpreter", lambda side: PYTHON)
     with pytest.raises(SystemExit, match="True"):
-        gpu.main(gpu.Args(tuple(gpu._WORK.keys() - {"tests"}), tiny=True, out=tmp_path))
+        gpu.main(gpu.Args(tuple(gpu._WORK.keys() - {"exactness-compiled"}), tiny=True, out=tmp_path))
     parts = {part.split()[0].strip(",;"): part for part in (tmp_path / "report.txt").read_text().split("\n## ")}
     assert [name for name, part in parts.items() if "FAILED" in part] == ["Reward"]
-    assert parts["Exactness"].count("| ok |") == 3 and "fast path for Llama-2-7B" in parts["Start-up"]
+    assert parts["Exactness"].count("| ok |") == parts["Hybrid"].count("| ok |") == 3
+    assert "fast path for Llama-2-7B" in parts["Start-up"]
     for name in ("SFT", "DPO", "Sampling", "Long-tailed", "Ten", "PPO", "GRPO"):
         assert re.search(r"ours \| [1-9].*top costs:\n +\d+%", parts[name], re.DOTALL)
         assert ("| TRL |" in parts[name]) == (name != "PPO")

@@ -1,4 +1,6 @@
-"""Make a CPU pretend to be a CUDA device, so that the lines which only a GPU reaches really run.
+"""Make a CPU pretend to be a CUDA device, so that the lines which only a GPU reaches compute real numbers.
+
+Whether torch's CUDA build accepts those lines is for tests/cuda_build to show.
 
     python tests/emulated_gpu sft.py ARGS...
     torchrun --standalone --nproc-per-node 2 tests/emulated_gpu sft.py ARGS...
@@ -17,11 +19,10 @@ NCCL is gloo, and under the command, a Python process that `subprocess` starts i
 
 What it catches:
 - An operator on both host and device tensors, and `.numpy()` of a device tensor.
-- In a capture: a host read, a shape that depends on data, an unpinned copy, the default stream.
+- In a capture: a host read, and a shape that depends on data.
 - In a replay: numbers, shapes and branches are frozen, and a rebound tensor keeps its old values, as on a GPU. If the
   old memory is gone, as after FSDP reshards, the replay raises where a GPU would read whatever is there now.
-- What the flash kernel under `varlen_attn` refuses. Offsets and lengths that do not fit raise too, though the real
-  kernel never looks at them and would be wrong in silence.
+- Offsets and lengths that do not fit the flash kernel's inputs. The real kernel would be wrong in silence.
 
 The start-up check turns an error in a fast path into a warning, and exits with 0. So look for "takes a slower path".
 

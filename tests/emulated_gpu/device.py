@@ -57,9 +57,6 @@ class Done:
         sync("synchronize")
 
 
-DEFAULT_STREAM = Done()
-
-
 @dataclass
 class State:
     card: Card = Card()
@@ -67,7 +64,6 @@ class State:
     index: int = 0  # the current device's
     requested: torch.device | None = None  # by the running call's `device=`
     ambient: torch.device = HOST  # where the running call's inputs are, and so where its C++ code makes temporaries
-    stream: Any = DEFAULT_STREAM
     capture: Any = None
     sync_debug_mode: int = 0
     allocated: int = 0

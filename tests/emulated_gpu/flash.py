@@ -1,4 +1,4 @@
-"""The flash kernel under `varlen_attn`. What it refuses is what `mha_varlen_fwd` in torch's flash_api.cpp does."""
+"""The flash kernel under `varlen_attn`, with those of its refusals that send a model down another path."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,19 +18,11 @@ def _require(condition: Any, message: str) -> None:
 def _check(query: Tensor, key: Tensor, value: Tensor, cum_seq_q: Any, cum_seq_k: Any, **options: Any) -> None:
     if cum_seq_q is None or options["dropout_p"] or tensors_in(options.get("block_table"), options.get("alibi_slopes")):
         raise NotImplementedError("the emulated flash kernel takes segments, with no dropout, pages or ALiBi")
-    used, size = options.get("seqused_k"), query.shape[-1]
+    size = query.shape[-1]
     _require(state.card.capability >= (8, 0), "only supports Ampere GPUs or newer")
-    _require(options.get("num_splits") is None, "num_splits requires FA3")  # in torch 2.12, which we admit
     _require(query.dtype.itemsize == 2 or state.card.flash_in_fp32, "only supports fp16 and bf16 data type")
-    _require(query.dtype == key.dtype == value.dtype, "query, key and value must have the same dtype")
-    _require(all(x.dim() == 3 and x.stride(2) == 1 for x in (query, key, value)), "needs a contiguous last dimension")
     _require(size <= 256 and size % 8 == 0, f"the head size must be a multiple of 8 and at most 256, not {size}")
     _require(key.shape == value.shape and key.shape[2] == size, "query, key and value must have one head size")
-    _require(query.shape[1] % key.shape[1] == 0, "the number of key heads must divide that of query heads")
-    for each in tensors_in(cum_seq_q, cum_seq_k, used):
-        _require(each.dtype == torch.int32 and each.is_contiguous(), "offsets and seqused_k must be contiguous int32")
-    _require(len(cum_seq_q) > 1 and cum_seq_q.shape == cum_seq_k.shape, "both offsets must have the shape [batch + 1]")
-    _require(used is None or used.shape == (len(cum_seq_q) - 1,), "seqused_k must have the shape [batch]")
     # For a decode step the kernel can reshape the queries by the batch's size, and ignore their offsets.
     _require(options["max_q"] > 1 or len(query) == len(cum_seq_q) - 1, "with max_q 1, each segment needs one query")
 
@@ -79,7 +71,6 @@ def forward(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
 
 def backward(grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     _check(query, key, value, **options)
-    _require(grad_out.dtype == query.dtype, "query and dout must have the same dtype")
     grad_query, grad_key, grad_value = (torch.full_like(x, torch.nan) for x in (query, key, value))
     for rows, keys, scores in _scores(query, key, **options):
         weights, upstream = _softmax(scores), _grouped(grad_out[rows], key)

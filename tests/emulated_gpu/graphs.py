@@ -1,16 +1,14 @@
 """CUDA graphs. A capture works out shapes alone, and notes each operator with the addresses of its tensors."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from .device import DEFAULT_STREAM, HOST, Done, device_of, in_pinned_memory, setting, state, storage_of, tensors_in
+from .device import HOST, device_of, in_pinned_memory, state, storage_of, tensors_in
 from .operators import launch
 
 
@@ -39,10 +37,6 @@ class CUDAGraph:
         self._steps: list[tuple[Any, Any, list[Tensor | None]]] | None = None
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
-        if state.stream is DEFAULT_STREAM:
-            raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
-        if state.capture or self._steps is not None:
-            raise RuntimeError("A capture is under way, or this CUDAGraph instance already owns a captured graph.")
         state.capture, self._steps, self._pool_bytes = self, [], -state.allocated
 
     def capture_end(self) -> None:
@@ -98,16 +92,4 @@ class CUDAGraph:
                         output.data.copy_(value)
 
     def pool(self) -> tuple[int, int]:
-        if self._steps is None:
-            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
         return 0, id(self)
-
-
-@contextlib.contextmanager
-def capturing(graph: CUDAGraph, pool: Any = None, stream: Any = None, **options: Any) -> Iterator[None]:
-    with setting(stream=stream or Done()):
-        graph.capture_begin(pool, **options)
-        try:
-            yield
-        finally:
-            graph.capture_end()

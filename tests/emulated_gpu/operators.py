@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import flash
-from .device import HOST, device_of, first_device, in_pinned_memory, state, storage_of, sync, tag, tensors_in
+from .device import HOST, device_of, first_device, state, storage_of, sync, tag, tensors_in
 from .functions import seen_from_python
 
 aten = torch.ops.aten
@@ -30,13 +30,9 @@ def _is_made_of_others(op: Any) -> bool:
     return is_composite or op.name() in torch._library.custom_ops.OPDEFS
 
 
-def _check_copy(source: Tensor, target: torch.device, is_pinned: bool, non_blocking: bool) -> None:
-    if (device_of(source) == HOST) == (target == HOST):
-        return
-    if not non_blocking:
+def _check_copy(source: Tensor, target: torch.device, non_blocking: bool) -> None:
+    if (device_of(source) == HOST) != (target == HOST) and not non_blocking:
         sync("copy to the host" if target == HOST else "copy to the device")
-    elif state.capture and not is_pinned:
-        raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture unless it is pinned")
 
 
 def _check_devices(op: Any, named: dict[str, Any], device: torch.device) -> None:
@@ -73,13 +69,11 @@ def _waits(op: Any, named: dict[str, Any]) -> bool:
 
 def _check(op: Any, named: dict[str, Any], device: torch.device) -> None:
     non_blocking = named.get("non_blocking", False)
-    if named.get("generator") is not None:
-        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     if op is aten._to_copy.default:
-        _check_copy(named["self"], state.requested or device, in_pinned_memory(named["self"]), non_blocking)
+        _check_copy(named["self"], state.requested or device, non_blocking)
     elif op.overloadpacket in (aten.copy_, aten._foreach_copy_):
         for target, source in zip(tensors_in(named["self"]), tensors_in(named["src"])):
-            _check_copy(source, device_of(target), in_pinned_memory(source) or in_pinned_memory(target), non_blocking)
+            _check_copy(source, device_of(target), non_blocking)
     elif device != HOST:
         _check_devices(op, named, device)
         if _waits(op, named):

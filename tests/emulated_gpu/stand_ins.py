@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .device import (
-    DEFAULT_STREAM,
     HOST,
     Done,
     device_count,
@@ -31,7 +30,7 @@ from .device import (
     tensors_in,
 )
 from .functions import seen_from_python
-from .graphs import CUDAGraph, capturing
+from .graphs import CUDAGraph
 
 
 def _cuda_functions() -> dict[str, Any]:
@@ -54,14 +53,12 @@ def _cuda_functions() -> dict[str, Any]:
         "get_device_capability": lambda device=None: state.card.capability,
         "get_device_properties": properties,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or state.card.capability >= (8, 0),
-        "stream": lambda stream: setting(stream=stream or state.stream),
-        "current_stream": lambda device=None: state.stream,
-        "default_stream": lambda device=None: DEFAULT_STREAM,
+        "stream": lambda stream: contextlib.nullcontext(),
+        **dict.fromkeys(("current_stream", "default_stream"), lambda device=None: Done()),
         "synchronize": lambda device=None: sync("synchronize"),
         "get_sync_debug_mode": lambda: state.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(state, "sync_debug_mode", modes.get(mode, mode)),
         "CUDAGraph": CUDAGraph,
-        "graph": capturing,
         "is_current_stream_capturing": lambda: state.capture is not None,
         "mem_get_info": lambda device=None: (state.card.memory - state.allocated - state.stale, state.card.memory),
         "memory_allocated": lambda device=None: state.allocated,

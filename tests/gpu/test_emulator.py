@@ -35,15 +35,17 @@ def test_it_counts_waits_and_bytes(gpu):
 
 def test_a_graph_freezes_numbers_and_addresses_and_takes_no_host_read(gpu):
     x, factor, graph = torch.ones(2, device="cuda"), 2, torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = x * factor
+    graph.capture_begin()
+    y = x * factor
+    graph.capture_end()
     x.fill_(5)
     graph.replay()
     assert y.tolist() == [10, 10]
     del x
     with pytest.raises(RuntimeError, match="freed after the capture"):
         graph.replay()
-    with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    torch.cuda.CUDAGraph().capture_begin()
+    with pytest.raises(RuntimeError, match="capturing"):
         y.sum().item()
 
 

@@ -135,6 +135,9 @@ def test_an_8_bit_layer_is_dequantised_straight_to_bf16():
 
 @pytest.mark.parametrize(("window", "sides"), [(4, (3, 0)), (8, (-1, -1)), (None, (-1, -1))])
 def test_a_decode_step_passes_a_window_only_if_a_row_can_pass_it(window, sides, monkeypatch):
-    monkeypatch.setattr(attention, "varlen_attn", lambda *_, window_size, **__: window_size)
+    def windows(*_, window_size_left, window_size_right, **__):
+        return [(window_size_left, window_size_right)]
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", windows)
     x = torch.zeros(1, 1, 8)
     assert attention.Layer("varlen", None, window).varlen_step(x, x, x, (x, x, x), 8) == sides

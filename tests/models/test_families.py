@@ -233,3 +233,21 @@ def test_two_ranks_equal_one_where_an_expert_gets_no_token(lora_rank, flags, two
     run_routed(tmp_path / "lm", one)
     assert two_ranks.call(run_routed, tmp_path / "lm", two) == [two["out"]] * 2
     assert_same_run(one["out"], two["out"])
+
+
+def test_putting_the_text_part_back_makes_no_second_copy_of_it_in_fp32(tmp_path, monkeypatch):
+    start = make_multimodal(tmp_path / "start", "qwen3_5")
+    source = transformers.AutoModelForImageTextToText.from_pretrained(start, dtype=torch.bfloat16)
+    source.save_pretrained(tmp_path / "start")
+    text, loaded, load = models.load_pretrained(str(start), False, torch.float32)[0], [], families.model_names.load
+
+    def noted(*args, **options):
+        result = load(*args, **options)
+        loaded.extend({weight.dtype for weight in result.parameters()} if hasattr(result, "parameters") else [])
+        return result
+
+    monkeypatch.setattr(families.model_names, "load", noted)
+    whole = families.as_its_source(text, str(start), False)
+    assert loaded == [torch.bfloat16]
+    assert whole.lm_head.weight.data_ptr() == text.lm_head.weight.data_ptr()
+    torch.testing.assert_close(whole.state_dict(), source.float().state_dict(), rtol=0, atol=0)

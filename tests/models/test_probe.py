@@ -25,7 +25,9 @@ FAST = Paths("varlen", "chunks", "ragged", graph=True)
 
 
 def chosen(policy):
-    return dataclasses.replace(policy.paths, cache_width=None)
+    """A model that is packed on a GPU must also have its norms and rotations fused."""
+    assert policy.paths.fused_norms == policy.paths.fused_rotations == policy.packed
+    return dataclasses.replace(policy.paths, cache_width=None, fused_norms=False, fused_rotations=False)
 
 
 def around(owner, name, wrapper):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import pytest
 import torch
 from emulated_gpu import emulated
 from helpers import Ranks, run, run_in_full
@@ -66,7 +67,7 @@ def _real_gpus():
 
 
 class Gpus:
-    """Where there are too few real ones for a test, it takes emulated ones."""
+    """Where there are too few real ones for a test, it takes emulated ones, unless TESTS_NEED_REAL_GPUS is set."""
 
     def __init__(self, two_ranks, folder):
         self._two_ranks = two_ranks
@@ -76,6 +77,8 @@ class Gpus:
         """Rank 0's result."""
         if ranks in self._real:
             result = self._real[ranks].call(function, *args)[0]
+        elif os.environ.get("TESTS_NEED_REAL_GPUS"):
+            pytest.skip(f"it needs {ranks} real GPUs")
         else:
             result = _emulating(function, *args) if ranks == 1 else self._two_ranks.call(_emulating, function, *args)[0]
         if isinstance(result, BaseException):

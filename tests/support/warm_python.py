@@ -15,8 +15,8 @@ transformers.models.llama.modeling_llama transformers.models.auto.tokenization_a
 _NETWORK = "/proc/self/ns/net"
 
 
-def start(folder):
-    """Returns the command's path, and the server, which ends when its stdin closes."""
+def start(folder, under=(), environment=None):
+    """Returns the command's path, and the server, which ends when its stdin closes. `under` are words before it."""
     import subprocess
 
     command = os.path.join(folder, "python")
@@ -24,8 +24,9 @@ def start(folder):
         file.write(f'#!/bin/sh\nexec "{sys.executable}" -S "{__file__}" "{command}" "$@"\n')
     os.chmod(command, 0o755)
     with socket.create_server(f"{command}.socket", family=socket.AF_UNIX) as listener:
-        words = [sys.executable, __file__, command, "--serve", str(listener.fileno())]
-        return command, subprocess.Popen(words, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], process_group=0)
+        words = [*under, sys.executable, __file__, command, "--serve", str(listener.fileno())]
+        options = dict(stdin=subprocess.PIPE, pass_fds=[listener.fileno()], process_group=0, env=environment)
+        return command, subprocess.Popen(words, **options)
 
 
 def _ask(command, words):

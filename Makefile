@@ -4,7 +4,7 @@ PARALLEL := pytest -q -n 2 --dist worksteal
 PYTEST := $(BIN)/$(PARALLEL)
 LOWEST_PYTHON ?= $(PYTHON)
 AT_THE_LOWEST := tests/gpu/test_kernels.py tests/fastpath/test_fusing.py tests/fastpath/test_recurrent.py \
-	tests/gpu/test_out_of_memory.py tests/test_trackers.py -k "not mlflow and not wherever"
+	tests/gpu/test_out_of_memory.py tests/test_trackers.py -k "not (gpt_oss or wherever or mlflow or server or together)"
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: install test test-thorough test-examples test-cuda-build test-vllm gpu-check launches lint demo bench

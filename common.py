@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fastpath import dealing
+from fastpath import bin_packing
 from fastpath.gathering import gathered_once
 from fastpath.head import Distribution, Head
 from fastpath.paths import WithPaths
@@ -55,7 +55,7 @@ class Example:
         sizes, room = (sizes, max_tokens - prompt) if packed else ([prompt + max(sizes)] * len(sizes), max_tokens)
         return [
             Example(self.prompt, self.continuations[piece], self.targets and self.targets[piece], self.follows[piece])
-            for piece in dealing.in_order(sizes, room)
+            for piece in bin_packing.in_order(sizes, room)
         ]
 
 
@@ -192,11 +192,13 @@ def micro_batches(
     max_tokens, packed = models[0].micro_batch_tokens, all(model.packed for model in models)
     bundles = [[each] if isinstance(each, Example) else each for each in examples]
     if packed:
-        shares = dealing.even_groups([sum(e.num_tokens for e in each) for each in bundles], max_tokens, ranks)
+        shares = bin_packing.even_groups([sum(e.num_tokens for e in each) for each in bundles], max_tokens, ranks)
     else:
         widths = [[len(e.prompt) + len(c) for e in each for c in e.continuations] for each in bundles]
         areas = [len(each) * max(each) for each in widths]
-        shares = dealing.padded_groups(areas, min(max_tokens, math.ceil(len(areas) / ranks) * max(areas, default=0)))
+        shares = bin_packing.padded_groups(
+            areas, min(max_tokens, math.ceil(len(areas) / ranks) * max(areas, default=0))
+        )
     shares += [[]] * (-len(shares) % ranks if shares else ranks)
     firsts = np.cumsum([0] + [sum(e.num_targets for e in each) for each in bundles])
 

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 import common
-from plumbing import data, launch, runs
+from plumbing import data, launch, runs, sampling
 from plumbing.loader import Loader
-from plumbing.models import probe
 from plumbing.runs.checkpointer import Checkpointer
 
 
@@ -97,7 +96,8 @@ def drive(
 
     def rehearse(loader: Loader) -> None:
         if getattr(getattr(loader._args, "rollout", None), "sampler", None) == "own":  # before any clock starts
-            probe.check_sampler(loader._policy, loader.memory.compile)
+            engine = sampling.EngineConfig(loader.weights, loader.longest, compile=loader.memory.compile)
+            sampling.check_engine(loader._policy, engine)
         ready(loader._placed, optimizers[0])
 
     module = importlib.import_module(script)

@@ -17,6 +17,7 @@ from benchmarks.jobs import Job, config_of, load, now, peak_gib, serve
 from benchmarks.one_turn import sample_once
 from plumbing import launch, models
 from plumbing.models import memory, probe
+from plumbing.sampling import check
 
 
 def _own(job: Job, examples: Sequence[common.Example], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -74,7 +75,7 @@ def _start_up(job: Job, device: torch.device) -> dict[str, Any]:
     policy, started = common.Policy(lm).eval(), now()
     policy.device = device
     print(probe.choose_paths(policy, 4096, job.model, dtype))
-    print(probe.choose_sampler(policy, 4096, job.model, compile=False))
+    print(check.choose_engine(policy, 4096, job.model, compile=False))
     return {"seconds": now() - started}
 
 

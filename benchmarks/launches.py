@@ -23,9 +23,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import common
 from benchmarks.jobs import table
 from fastpath import recurrent
-from fastpath.decoding import Draws
 from plumbing import launch
-from plumbing.models import memory, probe, sampling
+from plumbing.models import memory, probe
+from plumbing.sampling import SamplingConfig, Workload, check, local
+from plumbing.sampling.own_engine import EngineOptions
 
 _VOCABULARY = 1000
 _WIDTHS = dict(hidden_size=64, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2)
@@ -71,7 +72,7 @@ def _policy(family: str, **sizes: Any) -> common.Policy:
     for module in memory.units(policy, limits, torch.bfloat16, launch.device()):
         fully_shard(module, **memory.fsdp_options(limits, torch.bfloat16, launch.device()))
     print(probe.choose_paths(policy, 4096, family, torch.bfloat16))
-    print(probe.choose_sampler(policy, 4096, family, compile=False))
+    print(check.choose_engine(policy, 4096, family, compile=False))
     policy.stays_whole = True
     return policy
 
@@ -88,10 +89,11 @@ def _example(prompt: int, *continuations: int) -> common.Example:
 
 def _start_sampling(policy: common.Policy, lengths: np.ndarray, then: Callable[[Any], int]) -> int:
     """Read prompts of these lengths and decode a little. Then return what `then` counts on the engine."""
-    draws = Draws(np.zeros((len(lengths), 40), np.float32), temperature=1.0, stop_ids=[_VOCABULARY])
-    with sampling.sampler(policy, draws, lengths, np.full(len(lengths), 40), 1.0, 4096, False) as engine:
+    config = SamplingConfig(temperature=1.0, stop_ids=[_VOCABULARY])
+    workload = Workload(lengths, np.full(len(lengths), 40))
+    with local.open_local(policy, config, workload, EngineOptions(prefill_tokens=4096, cache_gib=1.0)) as engine:
         for number, length in enumerate(lengths):
-            engine.add(number, np.full(length, number), 40)
+            engine.add(number, np.full(length, number), 40, np.zeros)
         engine.step()
         return then(engine)
 

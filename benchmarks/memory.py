@@ -31,11 +31,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.driving import drive
-from fastpath import decoding
 from fastpath.paths import Paths
 from plumbing import launch, models, rewards, rollouts
 from plumbing.chat import templates
 from plumbing.models import adapters, probe, quantize
+from plumbing.sampling import own_engine
 from plumbing.storage import model_names
 
 _META = torch.device("meta")
@@ -177,7 +177,7 @@ def _meta_as_gpu() -> Iterator[None]:
 
     The cache is whole from the first decode step, so the others are left out.
     """
-    decode, started = decoding.Engine._decode, weakref.WeakSet[Any]()
+    decode, started = own_engine.OwnEngine._decode, weakref.WeakSet[Any]()
 
     def first_only(engine: Any, size: int, longest: int, pieces: Any) -> None:
         if pieces or engine not in started:
@@ -191,9 +191,8 @@ def _meta_as_gpu() -> Iterator[None]:
         patch(f"{fsdp}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params", lambda _: None),
         patch("torch.optim.adam._device_dtype_check_for_fused", lambda _: None),
         patch("torch.nn.utils.clip_grad._device_has_foreach_support", lambda _: True),
-        patch.object(decoding.Engine, "_decode", first_only),
+        patch.object(own_engine.OwnEngine, "_decode", first_only),
         patch.object(rollouts.Sampler, "check_gap", lambda *_: None),
-        patch("grpo.episodes_with_a_loss", lambda *given: np.ones(given[-1].rollout.num_episodes, bool)),
         _Shapes(),
     ):
         yield
@@ -238,7 +237,6 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
         patch.object(rewards, "require", lambda *_: None),
         patch.object(launch, "device", lambda: device),
         patch.object(probe, "choose_paths", _fast_paths),
-        patch.object(probe, "check_sampler", lambda *_: None),
         patch.object(rewards.loading, "with_model", load_reward),
         patch.object(templates, "stop_ids", lambda _: [2]),
         patch.object(templates, "Style", lambda _: None),

@@ -44,9 +44,15 @@ _BUGS = (
     _Bug(
         "A second answer starts from the first", "common.py", "= prompt_end, len(ends)", "= at - 1, len(ends)", "losses"
     ),
-    _Bug("The sampler's window is one too wide", "fastpath/cache.py", "behind < layer", "behind <= layer", "fastpath"),
     _Bug(
-        "A response loses its stop id", "plumbing/models/sampling.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"
+        "The sampler's window is one too wide",
+        "plumbing/sampling/kv_cache.py",
+        "distances < layer",
+        "distances <= layer",
+        "fastpath",
+    ),
+    _Bug(
+        "A response loses its stop id", "plumbing/rollouts/texts.py", "[: stops[0] + 1]", "[: max(stops[0], 1)]", "ppo"
     ),
     _Bug("DPO's reference is not all-reduced", "dpo.py", "dist.all_reduce(reference)", "pass", "ranks"),
     _Bug("GRPO's log-probs are not all-reduced", "grpo.py", "dist.all_reduce(logprobs)", "pass", "grpo"),
@@ -81,8 +87,14 @@ _BUGS = (
     _Bug(
         "The KL coefficient is not saved", "ppo.py", '{"kl_coef": kl_coef, ', '{"kl_coef": kl_coef.clone(), ', "resume"
     ),
-    _Bug("An evicted row keeps its keys", "fastpath/schedule.py", "room = evicted.cached = 0", "room = 0", "engine"),
-    _Bug("A turn cut short keeps its keys", "fastpath/decoding.py", "differing[:1]", "differing[:0]", "engine"),
+    _Bug("An evicted row keeps its keys", "plumbing/sampling/scheduler.py", "self.cached = 0", "pass", "engine"),
+    _Bug(
+        "A turn cut short keeps its keys",
+        "plumbing/sampling/own_engine.py",
+        "if len(differing):",
+        "if False:",
+        "engine",
+    ),
     _Bug("GRPO skips episodes that have a loss", "grpo.py", "not args.skip_zero_advantage", "False", "exercises"),
     _Bug(
         "On CUDA, a mask stays on the host",
@@ -93,26 +105,26 @@ _BUGS = (
     ),
     _Bug(
         "On CUDA, a graph freezes the longest row",
-        "fastpath/decoding.py",
-        "longest if self._paths.graph",
-        "longest if False",
+        "plumbing/sampling/own_engine.py",
+        "max_length = self._capacity.max_length",
+        "max_length = max_length",
         "cuda",
     ),
     _Bug(
         "On CUDA, a graph reads a stale batch",
-        "fastpath/decoding.py",
-        "self._batch[:, : size + 1] = to",
+        "plumbing/sampling/own_engine.py",
+        "self._batch[:, : rows + 1] = to",
         "self._batch = to",
         "cuda",
     ),
     _Bug(
         "On CUDA, a decode step reads the device",
-        "fastpath/decoding.py",
+        "plumbing/sampling/own_engine.py",
         "column += 1",
         "column += min(int(column[0]) + 1, 1)",
         "cuda",
     ),
-    _Bug("On CUDA, the kernel gets 64-bit offsets", "fastpath/cache.py", "step.bounds.int()", "step.bounds", "cuda"),
+    _Bug("On CUDA, a rotation's gradient turns the wrong way", "fastpath/fusing.py", "sign=-1", "sign=1", "fusing"),
     _Bug(
         "On CUDA, each step waits for its loss", "sft.py", "(batch)).backward()", "(batch)).cpu().backward()", "waits"
     ),

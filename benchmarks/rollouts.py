@@ -18,9 +18,9 @@ import tyro
 from benchmarks import speed_ours
 from benchmarks.driving import drive
 from benchmarks.jobs import config_of, make_random_model, table
-from fastpath import decoding
 from plumbing import launch
 from plumbing.console import UserError
+from plumbing.sampling import own_engine
 
 _GROUP = 8
 _KINDS = {"llama-tiny": "Attention", "hybrid-tiny": "Recurrent layers"}
@@ -60,7 +60,7 @@ def _step(
     flags = [*usual, "--model", str(args.out / shape), "--reward", f"{__file__}:half_equal", *flags]
     ids = np.random.default_rng(0).integers(2, 1000, (args.prompts, args.prompt_tokens)).tolist()
     rows = [dict(prompt=p, answers=[], targets=[], record={"prompt": "w2", "number": n}) for n, p in enumerate(ids)]
-    counts, draw = collections.Counter[str](), decoding._draw_from
+    counts, draw = collections.Counter[str](), own_engine._draw_from
 
     def count_tokens(_: Any, inputs: Any) -> None:
         counts["with gradients" if torch.is_grad_enabled() else "without"] += inputs[0].numel()
@@ -73,7 +73,7 @@ def _step(
         placed[0].lm.get_input_embeddings().register_forward_pre_hook(count_tokens)
         counts.clear()
 
-    with speed_ours.scripted(lambda _: lengths, turns), mock.patch.object(decoding, "_draw_from", counted_draw):
+    with speed_ours.scripted(lambda _: lengths, turns), mock.patch.object(own_engine, "_draw_from", counted_draw):
         (metrics,) = drive("grpo", flags, [rows], ready)
     counts["tokens"] = int(metrics["tokens"])
     return counts

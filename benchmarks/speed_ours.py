@@ -1,8 +1,9 @@
 """Our side of speed.py and gpu.py: each script's own `main`, on a job's rows."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -15,9 +16,10 @@ from benchmarks.driving import Rows, drive
 from benchmarks.jobs import REPLY, Job, Result, now, peak_gib, serve, time_steps, top_costs, warm_up
 from plumbing import launch, models
 from plumbing.models import memory
-from plumbing.rollouts import generating, vllm_sampler
+from plumbing.rollouts import generating
 from plumbing.rollouts.turns import Writer
-from plumbing.rollouts.uniforms import Uniforms
+from plumbing.sampling import SampledTurn, Uniforms, UniformSource
+from plumbing.sampling.vllm_engine import VllmEngine
 
 
 def _train(job: Job, flags: Sequence[str]) -> Result:
@@ -60,8 +62,11 @@ class GivenUniforms:
     def of(self, episodes: Sequence[int]) -> "GivenUniforms":
         return GivenUniforms(self.array[episodes])
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self.array[index]
+    def first(self, episode: int, count: int) -> np.ndarray:
+        return self.array[episode, :count]
+
+    def source(self, episode: int) -> UniformSource:
+        return functools.partial(self.first, episode)
 
 
 @contextlib.contextmanager
@@ -70,21 +75,21 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
 
     Token 0 is the one stop id, and by inverse CDF a uniform of 0 draws it. `turn_lengths` gets the episodes' count.
     """
-    generate, begin, step = generating.generate, vllm_sampler.Sampler._begin, vllm_sampler.Sampler.step
+    generate, begin, step = generating.generate, VllmEngine._begin, VllmEngine.step
     wanted: list[int] = []
 
     # vLLM draws its own random numbers. So its turns are cut at their lengths, and given the stop id afterwards.
-    def begin_with_length(self: Any, rank: int, number: int, context: list[int], limit: int, *rest: Any) -> None:
-        begin(self, rank, number, context, wanted[number] if self._draws.stop_ids else limit, *rest)
+    def begin_with_length(self: Any, rank: int, number: int, turn: Any) -> None:
+        begin(self, rank, number, replace(turn, max_tokens=wanted[number]) if self._config.stop_ids else turn)
 
-    def step_to_a_stop(self: Any) -> dict[int, np.ndarray]:
+    def step_to_a_stop(self: Any) -> dict[int, SampledTurn]:
         ended = step(self)
-        for turn in ended.values() if self._draws.stop_ids else ():
-            turn[0, -1] = 0
+        for turn in ended.values() if self._config.stop_ids else ():
+            turn.ids[-1] = 0
         return ended
 
     def with_lengths(*args: Any) -> Any:
-        uniforms = 0.3 + 0.7 * np.stack([args[5][episode, : args[5].width] for episode in range(len(args[5]))])
+        uniforms = 0.3 + 0.7 * np.stack([args[5].first(episode, args[5].width) for episode in range(len(args[5]))])
         wanted[:] = turn_lengths(len(uniforms))
         lengths = np.array(wanted)[:, None]
         np.put_along_axis(uniforms, (lengths + len(REPLY)) * np.arange(turns) + lengths - 1, 0, axis=1)
@@ -93,7 +98,7 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
 
     with (
         mock.patch.object(generating, "generate", with_lengths),
-        mock.patch.multiple(vllm_sampler.Sampler, _begin=begin_with_length, step=step_to_a_stop),
+        mock.patch.multiple(VllmEngine, _begin=begin_with_length, step=step_to_a_stop),
         mock.patch.object(models, "stop_ids", return_value=[0]),
         mock.patch.object(Writer, "encode", lambda *_: (REPLY, [{"role": "user", "content": ""}])),
     ):

@@ -10,7 +10,7 @@ from torch import nn
 from fastpath import attention, fusing, recurrent
 
 Attention = Literal["varlen", "sdpa", "eager", "rows"]
-Sampler = Literal["ragged", "even", "padded", "single"]
+EngineKind = Literal["ragged", "even", "padded", "single"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,8 @@ class Paths:
 
     attention: Attention = "rows"  # by segments with one of three kernels, or unpacked
     head: Literal["chunks", "whole"] = "whole"  # our chunks at the targets, or the model's own logits
-    sampler: Sampler = "single"  # our cache with ragged or even rows; `generate` padded, or a prompt at a time
+    # Our engine with ragged or even rows, or `generate` padded or a prompt at a time. None is not chosen yet.
+    sampler: EngineKind | None = None
     graph: bool = False  # replay the decode step as a CUDA graph
     cache_width: int | None = None  # numbers that our cache holds for a token, over all layers
     state_bytes: int = 0  # of a row's recurrent state there

@@ -181,7 +181,7 @@ class Span:
     state: int = 0  # which of the caller's states the sequence starts from
 
 
-class _Call:
+class MixerCall:
     """One call of a mixer on some sequences: packed with a `gap` before each, or else as a padded batch."""
 
     def __init__(self, spans: Sequence[Span], gap: int | None, device: torch.device, min_width: int = 1) -> None:
@@ -208,10 +208,10 @@ class _Call:
         return output.flatten(0, 1), cache.state
 
 
-class _Calls:
+class MixerCalls:
     """Calls that between them hold each token of the row once, and the copies to them and back."""
 
-    def __init__(self, calls: Sequence[_Call], device: torch.device) -> None:
+    def __init__(self, calls: Sequence[MixerCall], device: torch.device) -> None:
         self.calls = calls
         places = np.concatenate([call.places for call in calls])
         tokens = np.flatnonzero(np.concatenate([call.is_token for call in calls]))
@@ -235,13 +235,13 @@ def _of_like_length(spans: Sequence[Span]) -> list[list[Span]]:
     return groups
 
 
-def _of_equal_length(spans: Sequence[Span]) -> list[list[Span]]:
+def of_equal_length(spans: Sequence[Span]) -> list[list[Span]]:
     """Group the spans with no padding, which would spoil their last states."""
     ordered = sorted(spans, key=lambda span: span.length)
     return [list(group) for _, group in itertools.groupby(ordered, lambda span: span.length)]
 
 
-def _selected(state: State, rows: Tensor) -> State:
+def select_states(state: State, rows: Tensor) -> State:
     return {name: tensor.index_select(0, rows) for name, tensor in state.items()}
 
 
@@ -264,7 +264,7 @@ class Branches:
             start += prompt_length + sum(lengths)
 
         if gap is None:
-            prompt_groups = _of_equal_length(prompts)
+            prompt_groups = of_equal_length(prompts)
             first_groups = prompt_groups + _of_like_length(unshared)
         else:
             prompt_groups = first_groups = [prompts + unshared]
@@ -276,10 +276,10 @@ class Branches:
                 start += length
         branch_groups = _of_like_length(branches) if gap is None or not branches else [branches]
 
-        first_calls = [_Call(group, gap, device) for group in first_groups]
+        first_calls = [MixerCall(group, gap, device) for group in first_groups]
         # The kernels for one token after a state have no backward pass, so a branch has at least two.
-        branch_calls = [_Call(group, gap, device, min_width=2) for group in branch_groups]
-        self._calls = _Calls(first_calls + branch_calls, device)
+        branch_calls = [MixerCall(group, gap, device, min_width=2) for group in branch_groups]
+        self._calls = MixerCalls(first_calls + branch_calls, device)
         self._prompt_calls = len(prompt_groups)
         self._first_calls = len(first_calls)
 
@@ -295,76 +295,6 @@ class Branches:
         if branch_work := work[self._first_calls :]:
             states = {name: torch.cat([state[name] for state in prompt_states]) for name in prompt_states[0]}
             for call, inputs in branch_work:
-                output, _ = call.run(mixer, inputs, _selected(states, call.states))
+                output, _ = call.run(mixer, inputs, select_states(states, call.states))
                 outputs.append(output)
         return self._calls.joined(outputs)
-
-
-class StateCache:
-    """The engine's recurrent states: for each call of a mixer, one for each row that the cache holds, and a spare."""
-
-    def __init__(self, count: int, device: torch.device) -> None:
-        self._count = count
-        self._device = device
-        self.buffers: list[State] = []
-
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for state in self.buffers for tensor in state.values()]
-
-    def clear(self, rows: Sequence[int]) -> None:
-        if rows:
-            index = indices_to_device({"rows": rows}, self._device)
-            for tensor in self._tensors():
-                tensor.index_fill_(0, index["rows"], 0)
-
-    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        if sources:
-            index = indices_to_device({"sources": sources, "targets": targets}, self._device)
-            for tensor in self._tensors():
-                tensor.index_copy_(0, index["targets"], tensor.index_select(0, index["sources"]))
-
-    def prepare(self, states: Tensor | None, running: Tensor | None, prefills: Sequence[Span]) -> None:
-        """Get ready for a pass over a token for each of `states`, and then the `prefills`, whose places start at 0."""
-        self._layer = 0
-        self._prefills = prefills
-        self._prefill_calls: _Calls | None = None
-        self._sources = states
-        if states is not None and running is not None:
-            self._targets = states.where(running.bool(), self._count)  # a row that has finished writes to the spare
-
-    def _store(self, state: State, rows: Tensor) -> None:
-        buffers = self.buffers[self._layer]
-        for name, new in state.items():
-            if name not in buffers:
-                buffers[name] = new.new_zeros(self._count + 1, *new.shape[1:])
-            buffers[name].index_copy_(0, rows, new.to(buffers[name].dtype))
-
-    def _prefill(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        if self._prefill_calls is None:
-            groups = _of_equal_length(self._prefills) if mixer.gap is None else [list(self._prefills)]
-            self._prefill_calls = _Calls([_Call(group, mixer.gap, self._device) for group in groups], self._device)
-        outputs = []
-        for call, inputs in zip(self._prefill_calls.calls, self._prefill_calls.inputs(hidden)):
-            output, after = call.run(mixer, inputs, _selected(self.buffers[self._layer], call.states))
-            self._store(after, call.states)
-            outputs.append(output)
-        return self._prefill_calls.joined(outputs)
-
-    def _decode(self, mixer: Mixer, hidden: Tensor, sources: Tensor) -> Tensor:
-        cache = MixerCache(_selected(self.buffers[self._layer], sources), may_write_in_place=True)  # on a copy
-        output = mixer(hidden[:, None], cache)
-        self._store(cache.state, self._targets)
-        return output[:, 0]
-
-    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        """The prefills go first, since a row's decode step follows its prefill."""
-        if self._layer == len(self.buffers):
-            self.buffers.append({})
-        decoded = 0 if self._sources is None else len(self._sources)
-        outputs = []
-        if self._prefills:
-            outputs.append(self._prefill(mixer, hidden[decoded:]))
-        if self._sources is not None:
-            outputs.insert(0, self._decode(mixer, hidden[:decoded], self._sources))
-        self._layer += 1
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

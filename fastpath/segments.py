@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastpath import dealing, recurrent
+from fastpath import bin_packing, recurrent
 from fastpath.attention import Layer
 from fastpath.transfer import indices_to_device, to_device
 
@@ -56,7 +56,7 @@ class Segments:
         self._index = to_device(np.concatenate(keys), device) if gathers else None
 
         # For tiles. Short segments share a call, whose overhead is larger on a GPU.
-        self._runs = dealing.in_order(self._keys, 128 if device.type == "cpu" else _KEPT_KEYS)
+        self._runs = bin_packing.in_order(self._keys, 128 if device.type == "cpu" else _KEPT_KEYS)
         # Each query's first and last key, among the gathered ones.
         self._first = np.repeat(bounds[1, :-1], queries)
         self._last = np.arange(sum(queries)) + np.repeat(bounds[1, 1:] - bounds[0, 1:], queries)

@@ -11,6 +11,7 @@ Each part imports only those before it:
     data/      files to examples
     storage/   checkpoints, the --out folder, and what a model's name points at
     models/    a name to a checked model on its device
+    sampling/  prompts to sampled tokens
     trackers   metrics to wandb and MLflow
     plot       metrics to a picture
     runs/      a training run from start to end

@@ -16,10 +16,10 @@ from plumbing import data, flags, launch, models, rewards
 from plumbing.compare import contestants, report
 from plumbing.compare.contestants import Stage
 from plumbing.console import say
-from plumbing.models import memory, sampling
-from plumbing.rollouts import environments, generating, processes, turns
+from plumbing.models import memory
+from plumbing.rollouts import environments, generating, lengths, processes, turns
 from plumbing.rollouts.rollout import joined
-from plumbing.rollouts.uniforms import Uniforms
+from plumbing.sampling import Uniforms
 from plumbing.storage import model_names, out_folder, records
 from plumbing.storage.settings import Settings
 
@@ -45,7 +45,7 @@ class Comparison(contextlib.ExitStack):
         distinct = dict.fromkeys([*named, reference] if reference else named)
         max_length = min(models.fit_length(weights, args.max_length) for weights in distinct)
         self._checks_room = args.max_new_tokens is flags.AUTO
-        flags.default(args, max_new_tokens=sampling.default_new_tokens(max_length))
+        flags.default(args, max_new_tokens=lengths.default_new_tokens(max_length))
         self._tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in distinct}
         if reference:
             contestants.check_reference(reference, self._tokenizers)
@@ -57,7 +57,7 @@ class Comparison(contextlib.ExitStack):
             self._refuse_false_measures()
             out_folder.check(args.out, self._settings)
 
-        self._room = sampling.prompt_room(max_length, args.max_new_tokens)
+        self._room = lengths.prompt_room(max_length, args.max_new_tokens)
         self.entrants = contestants.prepare(
             {each: self._tokenizers[each] for each in named}, self._prompts, args.samples
         )

@@ -261,9 +261,9 @@ def _make_trainable(lm: Any, args: ModelArgs, tokenizer: Any) -> None:
 def _prepare(model: WithPaths, args: ModelArgs, max_length: int, known: Paths | None) -> None:
     """For placing it: mark the layers to quantise, and the paths that are still to be checked."""
     quantize.mark(model.lm, args.quantize, args.model)
-    model.unchecked = dict.fromkeys(["sampler", *["trunk"] * (known is None)], (max_length, args.model))
     if known is not None:
         return model.take(known)
+    model.unchecked["trunk"] = max_length, args.model
     if torch.cuda.is_available() and args.precision == "auto" and args.dtype == torch.float32:
         warn(f"this GPU has no native bf16, so {args.model} computes in fp32, which takes more time and memory")
 

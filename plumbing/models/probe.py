@@ -17,13 +17,13 @@ import torch
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 import common
-from fastpath import attention, decoding, recurrent
+from fastpath import attention, recurrent
 from fastpath.gathering import reset_after_error
 from fastpath.paths import Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import launch
 from plumbing.console import UserError, say, warn, warn_once
-from plumbing.models import adapters, sampling, trials
+from plumbing.models import adapters, trials
 
 _BATCHES = {
     "varlen": "packed batches with flash attention",
@@ -31,19 +31,13 @@ _BATCHES = {
     "eager": "packed batches with the model's own attention",
     "rows": "padded batches",
 }
-_SAMPLER = {
-    "ragged": "our engine with flash attention",
-    "even": "our engine",
-    "padded": "transformers' `generate`",
-    "single": "transformers' `generate`, one prompt at a time",
-}
 _PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"}
 _SHORT_WINDOW = 4
 _ATTEMPTS = 3  # rounding can send a token to another expert, but a fault shows every time
 
 
 @contextlib.contextmanager
-def _short_window(config: Any, max_length: int) -> Iterator[None]:
+def short_window(config: Any, max_length: int) -> Iterator[None]:
     """If the run can reach the sliding window, shorten it so that a trial does."""
     window = getattr(config, "sliding_window", None)
     with contextlib.ExitStack() as undo:
@@ -53,13 +47,13 @@ def _short_window(config: Any, max_length: int) -> Iterator[None]:
         yield
 
 
-def _changes_frequencies(config: Any, max_length: int) -> bool:
+def changes_frequencies(config: Any, max_length: int) -> bool:
     return (steady_positions(config) or max_length) < max_length
 
 
 def _unknown_window(config: Any, max_length: int) -> str | None:
     """Any other limit on attention is too long for a trial to meet, so read the config."""
-    if _changes_frequencies(config, max_length):
+    if changes_frequencies(config, max_length):
         return f"its rotary frequencies change past {steady_positions(config)} tokens, below --max-length {max_length}"
     for name, size in config.to_dict().items():
         if name == "attention_chunk_size" and size and size < max_length:
@@ -71,7 +65,7 @@ def _unknown_window(config: Any, max_length: int) -> str | None:
     return None
 
 
-def _fault(model: WithPaths, paths: Paths, trial: Callable[[int], None], is_gathered: bool = False) -> str | None:
+def try_paths(model: WithPaths, paths: Paths, trial: Callable[[int], None], is_gathered: bool = False) -> str | None:
     """Switch to `paths`, or return why not."""
     before = model.paths
     for attempt in range(_ATTEMPTS):
@@ -116,7 +110,7 @@ def _choose_attention(model: WithPaths, own: trials.Own, dtype: torch.dtype) -> 
     elif _has_varlen(model.device):
         candidates.insert(0, "varlen")
     for candidate in candidates:
-        if not (reason := _fault(model, replace(model.paths, attention=candidate), own.check_trunk)):
+        if not (reason := try_paths(model, replace(model.paths, attention=candidate), own.check_trunk)):
             return
         yield f"no {'flash attention' if candidate == 'varlen' else 'packed batches'}, because {reason}"
 
@@ -124,13 +118,13 @@ def _choose_attention(model: WithPaths, own: trials.Own, dtype: torch.dtype) -> 
 def _choose_fewer_launches(model: WithPaths, own: trials.Own, compile: bool) -> Iterator[str]:
     """Take each swap that saves kernel launches and is right, and yield a warning for each that is not."""
     if not compile:  # the compiler fuses these itself
-        if reason := _fault(model, replace(model.paths, fused_norms=True), own.check_trunk):
+        if reason := try_paths(model, replace(model.paths, fused_norms=True), own.check_trunk):
             yield f"no fused RMSNorm, because {reason}"
-        if reason := _fault(model, replace(model.paths, fused_rotations=True), own.check_trunk):
+        if reason := try_paths(model, replace(model.paths, fused_rotations=True), own.check_trunk):
             yield f"no fused rotary embedding, because {reason}"
     if not _may_pack_mixers(model.lm):
         return
-    if reason := _fault(model, replace(model.paths, packed_mixers=True), own.check_trunk):
+    if reason := try_paths(model, replace(model.paths, packed_mixers=True), own.check_trunk):
         yield f"no packed rows in the recurrent layers, because {reason}"
 
 
@@ -148,7 +142,7 @@ def _choose(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, co
     config, own = model.lm.config.get_text_config(), trials.Own(model, dtype)
     _refuse_unless_causal(own, f"{name} ({model.lm.config.model_type})", dtype)
     head_trial = functools.partial(trials.check_head, model)
-    if isinstance(model, common.Policy) and (reason := _fault(model, Paths(head="chunks"), head_trial)):
+    if isinstance(model, common.Policy) and (reason := try_paths(model, Paths(head="chunks"), head_trial)):
         yield f"no logits in chunks, and so no packed batches, because {reason}"
     elif reason := _unknown_window(config, max_length):
         yield f"no packed batches, because {reason}"
@@ -156,7 +150,7 @@ def _choose(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, co
         yield from _choose_attention(model, own, dtype)
     if model.packed and model.device.type == "cuda":
         yield from _choose_fewer_launches(model, own, compile)
-    if compile and not model.packed and (reason := _fault(model, model.paths, own.check_trunk)):
+    if compile and not model.packed and (reason := try_paths(model, model.paths, own.check_trunk)):
         raise UserError(f"compiled, {name} is wrong even in padded batches ({reason}): leave out --compile")
 
 
@@ -203,7 +197,7 @@ def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtyp
     """Set the trunk's and the head's, and warn of each fast path that is left off. Returns the start-up line."""
     register_fsdp_forward_method(model, "inside")
     model.take(Paths())
-    with _short_window(model.lm.config.get_text_config(), max_length), adapters.disturbed(model), torch.no_grad():
+    with short_window(model.lm.config.get_text_config(), max_length), adapters.disturbed(model), torch.no_grad():
         for slower in _choose(model, max_length, name, dtype, compile):
             warn(f"{name} takes a slower path: {slower}")
     is_gpu = model.device.type == "cuda"
@@ -222,33 +216,3 @@ def check(model: WithPaths, dtype: torch.dtype, compile: bool = False) -> None:
     """Once it is placed."""
     if given := model.unchecked.pop("trunk", None):
         say(choose_paths(model, *given, dtype, compile))
-
-
-def _samplers(policy: common.Policy, trial: Callable[[int], None]) -> Iterator[str]:
-    fault = functools.partial(_fault, policy, trial=trial, is_gathered=True)
-    kinds: list[Any] = ["ragged"] * (policy.paths.attention == "varlen") + ["even"] * policy.packed + ["padded"]
-    if policy.packed:
-        width, state = decoding.cache_sizes(policy.lm, policy.device)
-        policy.take(replace(policy.paths, cache_width=width, state_bytes=state))
-    for kind in kinds:
-        if not (reason := fault(replace(policy.paths, sampler=kind))):
-            break
-        yield f"no {'batches in `generate`' if kind == 'padded' else 'sampling by ' + _SAMPLER[kind]}, because {reason}"
-    if policy.own_cache and decoding.has_graphs(policy.device) and (reason := fault(replace(policy.paths, graph=True))):
-        yield f"no CUDA graph for the decode step, because {reason}"
-
-
-def choose_sampler(policy: common.Policy, max_length: int, name: str, compile: bool) -> str:
-    config = policy.lm.config.get_text_config()
-    policy.take(replace(policy.paths, sampler="single", graph=False))
-    with _short_window(config, max_length), adapters.disturbed(policy), sampling.gathered(policy), torch.no_grad():
-        trial = functools.partial(trials.check_sampler, policy, compile)
-        for slower in () if _changes_frequencies(config, max_length) else _samplers(policy, trial):
-            warn(f"{name} takes a slower path: {slower}")
-    return f"{name} samples with {_SAMPLER[policy.paths.sampler]}" + ", in a CUDA graph" * policy.paths.graph
-
-
-def check_sampler(policy: common.Policy, compile: bool = False) -> None:
-    """Before the first rollout, since only a script that samples can gather the policy."""
-    if given := policy.unchecked.pop("sampler", None):
-        say(choose_sampler(policy, *given, compile))

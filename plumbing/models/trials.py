@@ -15,13 +15,11 @@ import torch
 from torch import Tensor, nn
 
 import common
-from fastpath import decoding, recurrent
+from fastpath import recurrent
 from fastpath.attention import trunk_of
 from fastpath.head import Head
 from fastpath.paths import WithPaths
-from fastpath.schedule import Capacity
 from fastpath.trunk import hidden_states
-from plumbing.models import sampling
 
 _MARGIN = 3  # times the model's own rounding
 _IDS = 32
@@ -35,7 +33,7 @@ class TooFar(Mismatch):
     """By more than rounding."""
 
 
-def _last_bit(dtype: torch.dtype) -> float:
+def last_bit(dtype: torch.dtype) -> float:
     """In fp32, kernels that sum in another order differ by more than one bit, and there is room to allow it."""
     return max(torch.finfo(dtype).eps / 2, 2**-18)
 
@@ -44,24 +42,24 @@ def _normal(like: Tensor, seed: int) -> Tensor:
     return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device)
 
 
-def _disturbed(lm: Any) -> Any:
+def disturbed(lm: Any) -> Any:
     def hook(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        return (output * (1 + _last_bit(output.dtype) * _normal(output, 0))).to(output.dtype)
+        return (output * (1 + last_bit(output.dtype) * _normal(output, 0))).to(output.dtype)
 
     return lm.get_input_embeddings().register_forward_hook(hook)
 
 
-def _compare(what: str, error: Tensor, rounding: Tensor) -> None:
+def compare(what: str, error: Tensor, rounding: Tensor) -> None:
     ours, own = (float(x.float().square().mean().sqrt()) for x in (error, rounding))
     if not ours <= _MARGIN * own:
         raise TooFar(f"its {what} differ from the model's own by {ours:.1e}, where rounding explains {own:.1e}")
 
 
-def _uncompiled() -> Any:
+def uncompiled() -> Any:
     return torch.compiler.set_stance("force_eager")
 
 
-def _padded(rows: Sequence[np.ndarray], filler: int, width: int, device: torch.device) -> Tensor:
+def padded(rows: Sequence[np.ndarray], filler: int, width: int, device: torch.device) -> Tensor:
     padded = [np.pad(row, (0, width - len(row)), constant_values=filler) for row in rows]
     return common.to_device(np.array(padded, np.int64), device)
 
@@ -110,13 +108,13 @@ class Own:
 
     def _run(self, attempt: int, disturb: bool) -> tuple[Tensor, Tensor]:
         pairs = [(e.prompt, c) for e in self._examples(attempt) for c in e.continuations if c[0] != self._decoy]
-        ids = _padded([np.concatenate(pair) for pair in pairs], self._decoy, 13, self._device)
+        ids = padded([np.concatenate(pair) for pair in pairs], self._decoy, 13, self._device)
 
         def forward() -> Tensor:
             hidden = trunk_of(self._lm)(input_ids=ids, use_cache=False)[0]
             return torch.cat([row[len(p) - 1 : len(p) + len(c) - 1] for row, (p, c) in zip(hidden, pairs)])
 
-        with _disturbed(self._lm) if disturb else contextlib.nullcontext(), _uncompiled():
+        with disturbed(self._lm) if disturb else contextlib.nullcontext(), uncompiled():
             return self._with_gradient(forward)
 
     def sees_later_tokens(self) -> bool:
@@ -133,14 +131,14 @@ class Own:
         """Every pass comes before any verdict, so that all ranks make the same collective calls."""
         batch = common.pack(self._examples(attempt), self._model.packed, self._device)
         ours = self._with_gradient(lambda: hidden_states(self._lm, batch)[batch.sources])
-        own, disturbed = self._results(attempt, False), self._results(attempt, True)
-        with _uncompiled():
+        own, perturbed = self._results(attempt, False), self._results(attempt, True)
+        with uncompiled():
             if batch.packed and self._ignores_positions():
                 raise Mismatch("it does not read the positions that it is given")
         if ours[1][0].any():
             raise Mismatch("a token then sees its neighbours in the row")
-        for what, mine, exact, rounded in zip(("hidden states", "gradients"), ours, own, disturbed):
-            _compare(what, mine - exact, rounded - exact)
+        for what, mine, exact, rounded in zip(("hidden states", "gradients"), ours, own, perturbed):
+            compare(what, mine - exact, rounded - exact)
 
 
 def check_head(policy: WithPaths, attempt: int) -> None:
@@ -155,68 +153,10 @@ def check_head(policy: WithPaths, attempt: int) -> None:
         ours = Head.of(lm, 1.0).logits(trunk_of(lm)(input_ids=ids, use_cache=False)[0][0] * 256)
         with layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 256,)):
             own = lm(input_ids=ids, use_cache=False).logits[0].float()
-            with _disturbed(lm):
+            with disturbed(lm):
                 rounded = lm(input_ids=ids, use_cache=False).logits[0].float()
-        return ours, own, (rounded - own).abs() + _last_bit(layer.weight.dtype) * own.abs()
+        return ours, own, (rounded - own).abs() + last_bit(layer.weight.dtype) * own.abs()
 
-    with _uncompiled():
+    with uncompiled():
         ours, own, rounding = policy.inside(logits)
-    _compare("logits", ours - own, rounding)
-
-
-def _two_turns(policy: common.Policy, compile: bool, attempt: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    """Episodes; the episode and position that each token was drawn from; and its id, log-prob, entropy and uniform.
-
-    The cache just holds the first turns. A reply follows each, short enough for a sliding window to reach past it.
-    Then rows move to larger rooms, and the youngest is evicted, to be computed again in a batch of its own.
-    """
-    rng, embeddings = np.random.default_rng(attempt), policy.lm.get_input_embeddings().weight
-    ids, turn = rng.integers(len(embeddings), size=16), max(3, decoding.steps_between_checks(embeddings.device))
-    prompts, reply, limit = [ids[:3], ids[3:10], ids[:3], ids[10:12], ids[10:14]], ids[14:], turn + 5
-    uniforms, lengths = rng.random((5, limit), np.float32), np.array([len(prompt) for prompt in prompts])
-    draws = decoding.Draws(uniforms, 0.9, [])
-    capacity = Capacity(slots=5 * (7 + turn), places=5, longest=7 + limit, spare=1)
-    drawn, is_drawn = np.zeros((3, 5, limit)), np.zeros((5, limit), bool)
-    drawn[0, :, turn : turn + 2] = reply
-    with sampling.sampler(policy, draws, lengths, np.full(5, limit), 8.0, 8, compile, capacity, True) as sampler:
-        for number, prompt in enumerate(prompts):
-            sampler.add(number, prompt, limit)
-            sampler.extend(number, [], turn)
-        while sampler.has_work:
-            for number, outputs in sampler.step().items():
-                is_first = not is_drawn[number].any()
-                span = slice(turn) if is_first else slice(turn + 2, limit)
-                drawn[:, number, span], is_drawn[number, span] = outputs[:, :turn], True
-                if is_first:
-                    sampler.extend(number, drawn[0, number, : turn + 2].astype(int).tolist())
-                else:
-                    sampler.release(number)
-    episodes = [np.concatenate([prompt, following]) for prompt, following in zip(prompts, drawn[0])]
-    numbers, places = is_drawn.nonzero()
-    return (
-        episodes,
-        np.stack([numbers, lengths[numbers] + places - 1]),
-        np.vstack([drawn[:, is_drawn], uniforms[is_drawn]]),
-    )
-
-
-def check_sampler(policy: common.Policy, compile: bool, attempt: int) -> None:
-    lm, device = policy.lm, policy.lm.get_input_embeddings().weight.device
-    episodes, sources, drawn = _two_turns(policy, compile, attempt)
-    inputs = _padded(episodes, int(episodes[0][0]), max(map(len, episodes)), device)
-
-    @_uncompiled()
-    def forward() -> Tensor:
-        logits = lm(input_ids=inputs, use_cache=False).logits[tuple(common.to_device(sources, device))]
-        return (logits.double() / 0.9).log_softmax(1).clamp(min=-1e4)  # [tokens, vocabulary]
-
-    own = forward()
-    with _disturbed(lm):
-        rounding = (forward() - own).abs() + _last_bit(torch.float32)
-    ids, logprobs, entropy, uniforms = common.to_device(drawn, device)[:, :, None]
-    tokens, probs = ids.long(), own.exp()
-    upper = probs.cumsum(1).gather(1, tokens)
-    lower = upper - probs.gather(1, tokens)
-    _compare("log-probs", logprobs - own.gather(1, tokens), rounding)
-    _compare("entropies", entropy + (probs * own).sum(1, keepdim=True), rounding)
-    _compare("draws", uniforms - uniforms.clamp(lower, upper), rounding)
+    compare("logits", ours - own, rounding)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import common
-from fastpath.dealing import padded_groups
+from fastpath.bin_packing import padded_groups
 from fastpath.paths import WithPaths
 from fastpath.positions import max_positions, steady_positions
 from fastpath.trunk import hidden_states
@@ -77,9 +77,12 @@ def scores(
 
 def _score_packed(model: Any, rows: list[list[int]]) -> dict[int, float]:
     examples = [common.Example(np.array(ids[:1]), (np.array(ids[1:]),)) for ids in rows]
-    found = [(batch.examples, model(batch)) for batch in common.micro_batches([model], examples)]
-    places, scores = map(torch.cat, zip(*found))
-    return dict(zip(places.tolist(), scores.tolist()))
+    numbers: list[int] = []
+    scores = []
+    for batch in common.micro_batches([model], examples):
+        numbers += batch.share
+        scores.append(model(batch))
+    return dict(zip(numbers, torch.cat(scores).tolist()))
 
 
 def _score_padded(model: Classifier, rows: list[dict[str, list[int]]]) -> dict[int, float]:

@@ -15,7 +15,7 @@ from plumbing.rollouts.endpoint import Completion, Endpoint, Refusal, Request
 from plumbing.rollouts.episode import Episode, read_reward
 from plumbing.rollouts.playing import Desk
 from plumbing.rollouts.turns import Transcript
-from plumbing.rollouts.uniforms import Uniforms
+from plumbing.sampling import Uniforms
 
 
 def _gist(chat: Chat) -> list[Any]:
@@ -108,7 +108,7 @@ class AgentEpisode(Episode):
 
     def _new_uniforms(self) -> Uniforms:
         """They follow from the episode's own, and from the number of the request that begins a sequence."""
-        entropy, self._begun = self.uniforms[0, :4].view(np.uint32).tolist(), self._begun + 1
+        entropy, self._begun = self.uniforms.first(0, 4).view(np.uint32).tolist(), self._begun + 1
         return Uniforms([(np.random.default_rng([*entropy, self._begun]), 0)], self._max_length)
 
     @contextlib.contextmanager
@@ -136,7 +136,7 @@ class AgentEpisode(Episode):
             own = writer.stopping_at(request.stop)
             drawn = await self._desk.draw(sequence, self._new_uniforms(), limit, most, own)
             left = self._tokens_left()  # other requests may have come first
-            own.add_drawn(sequence, drawn[:, :left], min(most, left), self.transcript.turns)
+            own.add_drawn(sequence, drawn.first(left), min(most, left), self.transcript.turns)
         self._sampled += (count := len(sequence.context) - asked)
         self.is_out_of_room = self._sampled >= setting.limit
         self._record(request, sequence, message := self._message(request, sequence))

@@ -18,7 +18,7 @@ from plumbing.console import UserError, warn_from_any_rank
 from plumbing.flags import Fraction, MayChange, PerRank, Place, Positive, Size, require
 from plumbing.launch import calling, user_code
 from plumbing.rewards import functions
-from plumbing.rollouts import vllm_sampler
+from plumbing.sampling import vllm_engine
 
 _AGENTS_TOKENS = 8192  # what an agent may add to its row's prompt and the sampled tokens, if --max-length is not given
 _NOT_TOOLS = ("reset", "get_reward", "close")
@@ -208,7 +208,7 @@ def _schema(name: str, tool: Any) -> dict[str, Any]:
 def check(args: EpisodeArgs, weights: models.ModelArgs, has_data: bool) -> None:
     """Import the user's files now, so that a mistake in them shows before any work is done."""
     if args.sampler == "vllm":
-        vllm_sampler.check(args.sampler_ranks, weights)
+        vllm_engine.check(args.sampler_ranks, weights)
     require(not args.agent or importlib.util.find_spec("aiohttp"), "--agent needs a server: pip install aiohttp")
     code, has_default = args.code, lambda name: getattr(args, name) == getattr(EpisodeArgs, name)
     if args.response_template and not (code.schemas or code.agent):

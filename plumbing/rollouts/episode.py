@@ -24,7 +24,7 @@ from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.failures import FailureLimit
 from plumbing.rollouts.playing import Desk
-from plumbing.rollouts.uniforms import Uniforms
+from plumbing.sampling import Uniforms
 
 Reply = tuple[Sequence[int], Chat] | None  # the ids and the messages that follow a turn
 

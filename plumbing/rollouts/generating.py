@@ -13,20 +13,18 @@ import numpy as np
 import torch
 
 import common
-from fastpath.decoding import Draws
-from plumbing import data, launch, models, rewards, runs
+from plumbing import data, launch, models, rewards, runs, sampling
 from plumbing.console import UserError, say, say_once
 from plumbing.data.columns import template_options
 from plumbing.launch import calling, ending, user_code
-from plumbing.models import probe, sampling
 from plumbing.rewards import functions
-from plumbing.rollouts import environments, processes, turns, vllm_sampler
+from plumbing.rollouts import environments, processes, turns
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.episode import Episode, Setting
 from plumbing.rollouts.failures import FailureLimit
 from plumbing.rollouts.playing import Desk
 from plumbing.rollouts.rollout import Rollout, Trajectory
-from plumbing.rollouts.uniforms import Rows, Uniforms
+from plumbing.sampling import Uniforms
 
 _LONG_WAIT = 10.0  # seconds
 _ENOUGH_CALLS = 10  # of a tool in a step, to tell that it is broken
@@ -49,6 +47,19 @@ class Method:
     failed_before: int = 0  # how many of those have failed already
     batch_size: int = 1  # for vLLM, which is sized once: the most episodes in a rollout,
     bytes_to_come: int = 0  # and what is free now and will not be
+
+    @property
+    def engine(self) -> sampling.EngineConfig:
+        return sampling.EngineConfig(
+            weights=self.weights,
+            max_length=self.max_length,
+            kind=self.episode.sampler,
+            cache_gib=self.episode.cache_gib,
+            compile=self.compile,
+            vllm_ranks=self.episode.sampler_ranks,
+            batch_size=self.batch_size,
+            reserved_bytes=self.bytes_to_come,
+        )
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,12 @@ def additions(args: EpisodeArgs, tokenizer: Any, max_new_tokens: int) -> data.Ad
         if code.agent:
             return say(f"\n--- row 1, of which the agent gets what it names\n{prompts.record(0)}")
         setting = Setting(args, writer, [], max_new_tokens, None, calling.Calls())
-        first = Episode(setting, turns.Transcript(prompts[0].prompt, prompts.record(0)), Uniforms([], 0), seed=0)
+        first = Episode(
+            setting,
+            turns.Transcript(prompts[0].prompt, prompts.record(0)),
+            Uniforms([], 0),
+            seed=0,
+        )
         try:
             setting.calls.run(first.open())
         finally:
@@ -104,7 +120,7 @@ def _episodes_at_once(setting: Setting, count: int) -> int:
 def _play(
     policy: common.Policy,
     setting: Setting,
-    draws: Draws,
+    draws: sampling.SamplingConfig,
     starts: Sequence[tuple],
     any_prompt: np.ndarray,
     method: Method,
@@ -128,17 +144,10 @@ def _play(
         async with server:
             await desk.play([episode.play for episode in episodes], at_once)
 
-    sizes = vllm_sampler.Sizes(
-        args.sampler_ranks, args.cache_gib, method.max_length, method.batch_size, method.bytes_to_come
-    )
-    with (
-        vllm_sampler.sampler(policy, method.weights, sizes, draws, len(starts), any_prompt)
-        if args.sampler == "vllm"
-        else sampling.sampler(policy, draws, lengths, limits, args.cache_gib, policy.micro_batch_tokens, method.compile)
-    ) as sampler:
-        desk = Desk(sampler, draws.uniforms, calls)
+    with sampling.open_engine(policy, method.engine, draws, sampling.Workload(lengths, limits), any_prompt) as sampler:
+        desk = Desk(sampler, calls)
         calls.run(play())
-    return episodes, sampler.steps * sampler.places, desk.seconds_waited
+    return episodes, sampler.steps * sampler.batch_size, desk.seconds_waited
 
 
 def _trajectory(episode: Episode) -> Trajectory:
@@ -183,8 +192,7 @@ def generate(
     count, size, code = len(uniforms), len(uniforms) // len(prompts), episode.code
     if code.schemas and "tools" not in template_options(records[0]):
         raise UserError("the prompts lack the tools: this script must read them with `sampler.load_prompts`")
-    if episode.sampler != "vllm":
-        probe.check_sampler(policy, method.compile)
+    sampling.check_engine(policy, method.engine)
     writer = writer_for(tokenizer, models.stop_ids(policy.lm, tokenizer), episode)
     judges = environments.with_own_reward(judges, episode)
     failure_limit = None
@@ -192,10 +200,12 @@ def generate(
         failure_limit = FailureLimit(episode.max_failed, method.failures_among or count, method.failed_before)
     calls = calling.Calls(gives_up=code.begins_episodes)
     setting = Setting(episode, writer, judges, uniforms.width, step, calls, failure_limit)
-    draws = Draws(Rows(), temperature, writer.stop_ids, method.top_k, method.top_p)
+    draws = sampling.SamplingConfig(temperature, writer.stop_ids, method.top_k, method.top_p)
 
     def start(number: int) -> tuple[turns.Transcript, Uniforms, int]:
-        seed = zlib.crc32(uniforms[number - number % size, :4].tobytes()) if episode.has_turns else 0  # the group's
+        seed = (
+            zlib.crc32(uniforms.first(number - number % size, 4).tobytes()) if episode.has_turns else 0
+        )  # the group's
         return turns.Transcript(prompts[number // size], records[number // size]), uniforms.of([number]), seed
 
     def own_share() -> _Share:

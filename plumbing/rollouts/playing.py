@@ -1,17 +1,16 @@
 """One rank's episodes, each a coroutine that asks for turns. One more task steps the sampler, and hands those out."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 from tqdm import tqdm
 
 from plumbing.launch import calling
 from plumbing.rollouts.turns import Transcript, Writer
-from plumbing.rollouts.uniforms import Rows, Uniforms
+from plumbing.sampling import Engine, SampledTurn, Uniforms
 
 _BAR_AFTER = 10.0  # seconds
 _ROUND = 2.0  # seconds for which the plain path waits for more turns to sample together
@@ -20,19 +19,19 @@ _ROUND = 2.0  # seconds for which the plain path waits for more turns to sample 
 class Desk:
     """Where episodes wait for their turns. It makes no collective call of its own."""
 
-    def __init__(self, sampler: Any, rows: Rows, calls: calling.Calls) -> None:
-        self._sampler, self._rows, self._calls = sampler, rows, calls
+    def __init__(self, sampler: Engine, calls: calling.Calls) -> None:
+        self._sampler, self._calls, self._numbers = sampler, calls, itertools.count()
         self._asked: dict[int, asyncio.Future] = {}
         self._has_news, self._live = asyncio.Event(), 0
         self.seconds_waited = 0.0  # with nothing being sampled
 
     async def draw(
         self, transcript: Transcript, uniforms: Uniforms, limit: int, most: int | None, writer: Writer
-    ) -> np.ndarray:
+    ) -> SampledTurn:
         """At `most` so many tokens, for `writer.add_drawn`. The sequence may reach `limit` after its prompt."""
         if transcript.row is None:
-            transcript.row = self._rows.add(uniforms)
-            self._sampler.add(transcript.row, transcript.prompt, limit)
+            transcript.row = next(self._numbers)
+            self._sampler.add(transcript.row, transcript.prompt, limit, uniforms.source(0))
         self._sampler.extend(transcript.row, transcript.ids, most, writer.has_ended if writer.stop else None)
         self._asked[transcript.row] = future = asyncio.get_running_loop().create_future()
         self._has_news.set()
@@ -45,7 +44,7 @@ class Desk:
                 future.cancel()
             transcript.row = None
 
-    def _step(self) -> dict[int, np.ndarray]:
+    def _step(self) -> dict[int, SampledTurn]:
         started = time.perf_counter()
         turns = self._sampler.step() if self._sampler.has_work else {}
         self.seconds_waited -= time.perf_counter() - started

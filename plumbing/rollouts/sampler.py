@@ -16,12 +16,11 @@ from plumbing.console import UserError, say, warn
 from plumbing.flags import MayChange, NonNegative
 from plumbing.launch import user_code
 from plumbing.loader import Loader
-from plumbing.models import sampling
 from plumbing.rewards import functions
-from plumbing.rollouts import environments, generating, hints, processes, token_page
+from plumbing.rollouts import environments, generating, hints, lengths, processes, token_page
 from plumbing.rollouts.environments import EpisodeArgs
 from plumbing.rollouts.rollout import Rollout
-from plumbing.rollouts.uniforms import Uniforms
+from plumbing.sampling import Uniforms
 
 _ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
 _FAR_GAP = 0.5
@@ -45,7 +44,7 @@ class Sampler:
     def __init__(self, args: Any, loader: Loader, run: runs.Run, needs_reward: bool = True) -> None:
         self._args, self._own, self._loader, self._run = args, args.rollout, loader, run
         self._checks_room = args.max_new_tokens is flags.AUTO
-        flags.default(args, max_new_tokens=sampling.default_new_tokens(loader.max_length))
+        flags.default(args, max_new_tokens=lengths.default_new_tokens(loader.max_length))
         run.check()
         environments.check(self._own, loader.weights, bool(loader.inputs.data))
         self._named = self._own.reward, self._own.reward_weights, self._own.reward_inputs
@@ -59,7 +58,7 @@ class Sampler:
     def load_prompts(self, hint_column: str | None = None) -> tuple[data.Dataset, data.Dataset]:
         """To train on, and held out. `hint_column` is for `with_hints`."""
         loader, new_tokens = self._loader, self._args.max_new_tokens
-        room = sampling.prompt_room(loader.max_length, new_tokens)
+        room = lengths.prompt_room(loader.max_length, new_tokens)
         tools = generating.additions(self._own, loader.tokenizer, new_tokens)
         train, held_out = data.load(
             loader.inputs, loader.tokenizer, room, self._args.seed, 0, shared=True, additions=tools

@@ -11,7 +11,7 @@ import numpy as np
 
 from plumbing import disk
 from plumbing.console import printable
-from plumbing.models import sampling
+from plumbing.rollouts import texts
 from plumbing.rollouts.rollout import Trajectory
 
 _EPISODES = 8
@@ -41,7 +41,7 @@ def _pieces(tokenizer: Any, context: list[int], ids: list[int]) -> Iterator[str]
     waiting: list[int] = []
     for number, token in enumerate(ids, 1):
         waiting += [token] if token < len(tokenizer) else []  # a padded head has ids that the tokenizer lacks
-        text = sampling.text_after(tokenizer, context, waiting, skip_special_tokens=False)
+        text = texts.text_after(tokenizer, context, waiting, skip_special_tokens=False)
         if text.endswith("\ufffd") and len(waiting) < 4 and number < len(ids):
             yield ""
         else:

@@ -21,8 +21,8 @@ from plumbing.chat.messages import Chat, Unusable, new_turn
 from plumbing.chat.templates import SEAM
 from plumbing.console import UserError
 from plumbing.data.columns import TEMPLATE_KWARGS, template_options
-from plumbing.models import sampling
-from plumbing.rollouts import tool_calls
+from plumbing.rollouts import texts, tool_calls
+from plumbing.sampling import SampledTurn
 
 _NEWEST = 16  # tokens: more than a sampler draws between two questions
 _MARGIN = 2  # tokens before an observation, which could merge with its start
@@ -231,7 +231,7 @@ class Writer:
 
     def _text(self, before: np.ndarray, ids: np.ndarray) -> str:
         known = ids[ids < self._size].tolist()  # a padded head has ids that the tokenizer lacks
-        return sampling.text_after(self._tokenizer, before[-4:].tolist(), known, skip_special_tokens=False)
+        return texts.text_after(self._tokenizer, before[-4:].tolist(), known, skip_special_tokens=False)
 
     def _has_stop(self, before: np.ndarray, ids: np.ndarray) -> bool:
         text = self._text(before, ids) if self.stop else ""
@@ -249,22 +249,23 @@ class Writer:
 
     def add_turn(self, transcript: Transcript, row: np.ndarray, most: int | None = None) -> None:
         """A sampled row as far as its first stop id, or the token that completes a stop string."""
-        before, ids = transcript.context, sampling.until_stop(row, self.stop_ids)
+        before, ids = transcript.context, texts.until_stop(row, self.stop_ids)
         ends = bisect.bisect(range(1, len(ids) + 1), False, key=lambda n: self._has_stop(before, ids[:n]))
         at_string, ids = ends < len(ids), ids[: ends + 1]
         at_id = ids[-1] in self.stop_ids
         kept = ids[:-1] if at_id and self._text(before, ids[-1:]) not in self.stop else ids
-        text = sampling.as_written(self._tokenizer, before, kept.tolist(), self._keeps_special)
+        text = texts.as_written(self._tokenizer, before, kept.tolist(), self._keeps_special)
         transcript.turn_start = len(transcript.ids)
         transcript.add(ids.tolist(), [{"role": "assistant", "content": text}], sampled=True)
         transcript.finished = at_string or at_id
         transcript.was_cut = not transcript.finished and len(ids) == most
 
-    def add_drawn(self, transcript: Transcript, drawn: np.ndarray, most: int | None, turn: int) -> None:
-        """The same, from a sampler's [3, length], as the episode's turn of that number."""
-        self.add_turn(transcript, drawn[0].astype(np.int64), most)
+    def add_drawn(self, transcript: Transcript, drawn: SampledTurn, most: int | None, turn: int) -> None:
+        """The same, from an engine's turn, as the episode's turn of that number."""
+        self.add_turn(transcript, drawn.ids, most)
         places = np.arange(transcript.turn_start, len(transcript.ids))
-        transcript.measures.append(np.vstack([places, np.full_like(places, turn), drawn[1:, : len(places)]]))
+        kept = drawn.first(len(places))
+        transcript.measures.append(np.vstack([places, np.full_like(places, turn), kept.logprobs, kept.entropies]))
 
     def is_far_longer(self, reply: str | Chat, limit: int, is_quoted: bool = False) -> bool:
         """Than `limit` tokens. It tokenises only the start, since a whole huge text would take all the memory."""

@@ -28,7 +28,7 @@ from plumbing import data
 from plumbing.chat.messages import chat as as_chat
 from plumbing.console import UserError
 from plumbing.data import formats
-from plumbing.models import sampling
+from plumbing.rollouts import texts
 
 LOADERS = [load_prompts, load_demonstrations, load_pairs]
 STRIPS = THINKS.replace("m.content", "m.content.split('</think>')[-1]")
@@ -242,7 +242,7 @@ def test_a_lost_call_or_result_drops_the_row(read):
 def test_a_reward_can_tell_reasoning_from_the_answer():
     def seen(template, prompt, sampled):
         tokenizer = make_tokenizer(template)
-        return sampling.as_written(tokenizer, np.array(tokenizer.encode(prompt)), tokenizer.encode(sampled))
+        return texts.as_written(tokenizer, np.array(tokenizer.encode(prompt)), tokenizer.encode(sampled))
 
     assert seen(THINKS, "Q <think>\n", "why</think>A") == "<think>\nwhy</think>A"
     assert seen(THINKS, "Q <think>\n</think>\n", "A") == "A"

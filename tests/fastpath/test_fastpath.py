@@ -17,9 +17,9 @@ from transformers import Conv1D
 import common
 from benchmarks.memory import LiveBytes
 from benchmarks.one_turn import sample_once
-from fastpath import dealing, drawing, products, segments
+from fastpath import bin_packing, products, segments
 from plumbing import console, launch
-from plumbing.models import sampling
+from plumbing.sampling import cache_size, drawing
 
 OTHER_ATTENTION = {"gpt_oss": "eager", "gemma2": "eager", "xglm": "rows"}
 
@@ -106,7 +106,7 @@ def test_dealing_is_even_and_close_to_the_fewest_groups(seed):
     rng = np.random.default_rng(seed)
     budget, ranks, low = (int(rng.integers(1, most)) for most in (600, 5, 400))
     sizes = rng.integers(low, low + rng.integers(1, 400), rng.integers(1, 300)).tolist()
-    groups = dealing.even_groups(sizes, budget, ranks)
+    groups = bin_packing.even_groups(sizes, budget, ranks)
     assert sorted(sum(groups, [])) == list(range(len(sizes))) and len(groups) % ranks == 0
     assert all(len(group) == 1 or sum(sizes[i] for i in group) <= budget for group in groups)
     first_fit = []
@@ -119,9 +119,9 @@ def test_dealing_is_even_and_close_to_the_fewest_groups(seed):
 
 @pytest.mark.parametrize("size", [18, 200, 300])
 def test_dealing_tries_few_numbers_of_groups(size, monkeypatch):
-    tries, balance = [], dealing.balance
-    monkeypatch.setattr(dealing, "balance", lambda sizes, count: tries.append(count) or balance(sizes, count))
-    assert len(dealing.even_groups([size] * 2048, 512, 1)) == math.ceil(2048 / (512 // size))
+    tries, balance = [], bin_packing.balance
+    monkeypatch.setattr(bin_packing, "balance", lambda sizes, count: tries.append(count) or balance(sizes, count))
+    assert len(bin_packing.even_groups([size] * 2048, 512, 1)) == math.ceil(2048 / (512 // size))
     assert len(tries) <= 3
 
 
@@ -185,8 +185,8 @@ def test_generate_carries_no_row_past_the_last_position_and_says_what_that_costs
 
 def test_on_cuda_the_cache_may_take_what_is_free():
     with on_emulated(gib=50):
-        assert sampling.budget(None, launch.device()) == pytest.approx(40 * 2**30, rel=1e-3)
-        assert sampling.budget(3.0, launch.device()) == 3 * 2**30
+        assert cache_size.budget(None, launch.device()) == pytest.approx(40 * 2**30, rel=1e-3)
+        assert cache_size.budget(3.0, launch.device()) == 3 * 2**30
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"][: 1 + torch.backends.mkldnn.is_available()])

@@ -17,9 +17,10 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import common
 from benchmarks.one_turn import sample_once
-from fastpath import attention, decoding, recurrent
+from fastpath import attention, recurrent
 from fastpath.paths import Paths
-from plumbing.models import probe, sampling
+from plumbing.models import probe
+from plumbing.sampling import Workload, cache_size, check, kv_cache, own_engine
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.thorough)])
@@ -52,7 +53,7 @@ def with_turns(flags, folder, family, out, **changes):
 def test_a_run_is_the_plain_paths_with_evictions_lora_checkpointing_and_two_ranks(family, flags, two_ranks, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probe, "check", lambda *_: None)
-        patch.setattr(probe, "check_sampler", lambda policy, _: policy.take(Paths(sampler="padded")))
+        patch.setattr(check, "choose_engine", lambda policy, *_: policy.take(Paths(sampler="padded")) or "")
         plain = run("grpo", **with_turns(flags, tmp_path, family, "plain", lora_rank=2))
     tight = dict(lora_rank=2, activation_checkpointing=True, cache_gib=4e-5)
     assert_same_run(plain, two_ranks.run("grpo", **with_turns(flags, tmp_path, family, "fast", **tight)))
@@ -62,11 +63,11 @@ def test_a_run_is_the_plain_paths_with_evictions_lora_checkpointing_and_two_rank
 @pytest.mark.parametrize("cadence", [1, 8])
 def test_each_token_goes_through_the_model_once_to_sample_and_once_to_train(cadence, flags, tmp_path, monkeypatch):
     given = with_turns(flags, tmp_path, "qwen3_5_text", "out", max_steps=1, eval_data=None, eval_fraction=0)
-    monkeypatch.setattr(decoding, "steps_between_checks", lambda _: cadence)
-    passes, choose = watch(monkeypatch, attention, "trunk"), probe.choose_sampler
-    monkeypatch.setattr(probe, "choose_sampler", lambda *given: (choose(*given), passes.clear())[0])  # the last check
+    monkeypatch.setattr(own_engine, "steps_between_checks", lambda _: cadence)
+    passes, choose = watch(monkeypatch, attention, "trunk"), check.choose_engine
+    monkeypatch.setattr(check, "choose_engine", lambda *given: (choose(*given), passes.clear())[0])  # the last check
     line = metrics(run("grpo", **given))[1]
-    sampled = sum(ids.numel() for _, ids, _, layout, _ in passes if isinstance(layout, decoding.Slots))
+    sampled = sum(ids.numel() for _, ids, _, layout, _ in passes if isinstance(layout, kv_cache.KVCache))
     trained = sum(ids.numel() for _, ids, _, _, hidden in passes if hidden.requires_grad)
     assert 0.9 < sampled / line["tokens"] <= 1.05 and 0.5 < trained / line["tokens"] <= 1
 
@@ -148,7 +149,7 @@ def test_a_kernel_package_that_cannot_be_imported_is_named_with_its_error(tmp_pa
 
 def test_large_states_leave_their_rows_slots_to_grow_into(monkeypatch):
     """A 9B hybrid's sizes. Had the states taken the memory, each row would have 64 tokens to grow into."""
-    monkeypatch.setattr(sampling, "_bytes", lambda _: (2**15, 90 * 2**20))
+    monkeypatch.setattr(cache_size, "costs", lambda _: (2**15, 90 * 2**20))
     policy = types.SimpleNamespace(paths=Paths(sampler="ragged"))
-    capacity = sampling._capacity(policy, np.full(512, 300), np.full(512, 4096), 20 * 2**30)
-    assert 300 + 2048 <= capacity.slots / capacity.places < 300 + 2100
+    capacity = cache_size.capacity(policy, Workload(np.full(512, 300), np.full(512, 4096)), 20 * 2**30)
+    assert 300 + 2048 <= capacity.slots / capacity.batch_size < 300 + 2100

@@ -14,7 +14,8 @@ import common
 from benchmarks.one_turn import sample_once
 from fastpath import attention
 from plumbing import launch, models, runs
-from plumbing.models import adapters, headroom, memory, quantize, sampling
+from plumbing.models import adapters, headroom, memory, quantize
+from plumbing.sampling import weights
 
 pytestmark = pytest.mark.thorough
 
@@ -48,7 +49,7 @@ def test_where_a_merged_copy_does_not_fit_the_adapters_run_and_a_line_says_so(de
         policy = placed(deep_llama, lora_rank=2, precision="fp32")
         with adapters.disturbed(policy):
             merged, size = sample(policy), gpu.graphs[-1]
-            monkeypatch.setattr(sampling, "_SHARE_FOR_MERGING", 0)
+            monkeypatch.setattr(weights, "_SHARE_FOR_MERGING", 0)
             torch.testing.assert_close(sample(policy), merged)
         assert not torch.allclose(sample(policy)[1], merged[1], atol=1e-3)
     assert gpu.graphs[-1] > size and "no room for a merged copy" in capsys.readouterr().out

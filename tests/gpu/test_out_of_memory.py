@@ -14,9 +14,9 @@ from gpus import heard, on_emulated, warnings_in
 from helpers import ROOT, SCRIPTS, argv, assert_same_run, make_model, make_pairs, metrics, run, write_rows
 
 import common
-from fastpath import cache
 from plumbing import runs
 from plumbing.console import UserError
+from plumbing.sampling import kv_cache
 
 thorough = pytest.mark.thorough
 
@@ -91,18 +91,18 @@ def test_when_no_micro_batch_fits_the_step_before_is_saved(script, flags, tmp_pa
 def test_a_sampler_that_runs_out_goes_on_with_half_the_cache(flags, tmp_path, monkeypatch):
     given, forward, calls = (
         dict(precision="fp32", max_new_tokens=20, max_steps=1),
-        cache.Slots.forward,
+        kv_cache.KVCache.forward,
         itertools.count(),
     )
     trained("grpo", flags("grpo", tmp_path / "whole", **given))
 
     def fails_twice(self, *args):
         hidden = forward(self, *args)
-        if self._count > 50 and next(calls) in (2, 4):  # the first in a recording
+        if self._slots > 50 and next(calls) in (2, 4):  # the first in a recording
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return hidden
 
-    monkeypatch.setattr(cache.Slots, "forward", fails_twice)
+    monkeypatch.setattr(kv_cache.KVCache, "forward", fails_twice)
     assert trained("grpo", flags("grpo", tmp_path / "out", **given)).count("trying again with a cache of") == 2
     assert_same_run(tmp_path / "whole", tmp_path / "out")
 

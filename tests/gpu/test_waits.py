@@ -11,8 +11,8 @@ from plumbing import runs
 
 LOG = {"_fetch tolist": 1}
 ROLLOUT = {
-    "step copy to the host": 1,  # one for every 8 decode steps, whatever the number of rows
-    "_score_packed tolist": 2,  # their scores
+    "_step copy to the host": 1,  # one for every 8 decode steps, whatever the number of rows
+    "_score_packed tolist": 1,  # their scores
     "check_gap item": 1,
     "phase synchronize": 4,  # for time/sample, time/reward, time/logprobs and time/update
 }

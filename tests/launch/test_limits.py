@@ -10,7 +10,7 @@ from exactness import load
 from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import host_memory
-from plumbing.rollouts import vllm_sampler
+from plumbing.sampling import vllm_model
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_vllm_leaves_its_own_all_reduce_off(llama, monkeypatch):
     distributed = types.SimpleNamespace(destroy_model_parallel=lambda: None)
     monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(LLM=start, distributed=distributed))
     monkeypatch.setitem(sys.modules, "vllm.distributed", distributed)
-    monkeypatch.setattr("os.environ", dict(vllm_sampler.os.environ))
+    monkeypatch.setattr("os.environ", dict(vllm_model.os.environ))
     policy = load(llama)
     policy.lm._is_stateful = False  # as the transformers beside vLLM has it
     with pytest.raises(UserError, match="it is off: True"):
-        vllm_sampler._Engine(policy, models.ModelArgs(llama), vllm_sampler.Sizes(1, 1.0, 64, 1, 0), 1)
+        vllm_model.VllmModel(policy, models.ModelArgs(llama), vllm_model.Limits(1, 1.0, 64, 1, 0), 1)

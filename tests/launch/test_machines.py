@@ -17,7 +17,8 @@ from plumbing import launch, models
 from plumbing.console import UserError
 from plumbing.launch import ending
 from plumbing.models import memory
-from plumbing.rollouts import generating, vllm_sampler
+from plumbing.rollouts import generating
+from plumbing.sampling import vllm_model
 
 
 def test_a_gpu_that_torch_cannot_use_is_refused_unless_it_is_hidden(monkeypatch):
@@ -130,13 +131,13 @@ def test_adams_state_is_set_aside_for_vllm_only_until_it_is_there(flags, tmp_pat
 
 
 def test_vllm_is_told_to_lower_its_cache_only_if_memory_ran_out():
-    assert "Lower --cache-gib" in vllm_sampler._describe(torch.OutOfMemoryError("CUDA out of memory."), "to start")
-    assert "raise --cache-gib" in vllm_sampler._describe(ValueError("KV cache is needed"), "to start")
+    assert "Lower --cache-gib" in vllm_model.describe(torch.OutOfMemoryError("CUDA out of memory."), "to start")
+    assert "raise --cache-gib" in vllm_model.describe(ValueError("KV cache is needed"), "to start")
 
 
 def test_vllm_finds_a_config_in_the_same_folder_each_time(monkeypatch, tmp_path):
     monkeypatch.setenv("PLAIN_RLHF_CACHE", str(tmp_path))
-    one, again, other = (vllm_sampler._folder_for(transformers.LlamaConfig(vocab_size=size)) for size in (8, 8, 9))
+    one, again, other = (vllm_model._folder_for(transformers.LlamaConfig(vocab_size=size)) for size in (8, 8, 9))
     assert one == again != other and one.startswith(str(tmp_path))
 
 

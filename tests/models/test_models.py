@@ -20,11 +20,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 from benchmarks.one_turn import sample_once
-from fastpath import decoding, head
+from fastpath import head
 from fastpath.paths import Paths, WithPaths, blocks
 from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import memory
+from plumbing.sampling import own_engine
 
 PLAIN = {"bloom", "mpt", "mamba"}
 
@@ -144,8 +145,8 @@ def test_a_small_cache_samples_the_same_in_smaller_batches(deep_llama, monkeypat
     policy, prompts = load(deep_llama), [e.prompt for e in random_examples(np.random.default_rng(0), 9)]
     uniforms = torch.rand(9, 6, generator=torch.Generator().manual_seed(0))
     together = sample_once(policy, prompts, uniforms, 1.0, [], 1.0, 1000)
-    sizes, own = [], decoding._draw_from
-    monkeypatch.setattr(decoding, "_draw_from", lambda *args: sizes.append(len(args[2])) or own(*args))
+    sizes, own = [], own_engine._draw_from
+    monkeypatch.setattr(own_engine, "_draw_from", lambda *args: sizes.append(len(args[2])) or own(*args))
     torch.testing.assert_close(sample_once(policy, prompts, uniforms, 1.0, [], 4e-5, 10), together)
     assert max(sizes) < 5 and sum(sizes) == 9 * 6
 

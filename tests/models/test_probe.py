@@ -13,13 +13,14 @@ from exactness import assert_matches_own_forward, assert_samples_are_own, load, 
 from gpus import heard, on_emulated, on_exact_gpu, warnings_in
 from helpers import assert_same_run, load_lm, make_model, metrics, run, run_in_full
 
-from fastpath import attention, cache, decoding, schedule, segments
+from fastpath import attention, segments
 from fastpath.head import Head
 from fastpath.paths import Paths
 from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import adapters, trials
 from plumbing.rollouts import generating
+from plumbing.sampling import kv_cache, own_engine, scheduler
 
 FAST = Paths("varlen", "chunks", "ragged", graph=True)
 
@@ -71,11 +72,11 @@ def moves_nothing(right, self):
 
 
 def keeps_what_it_evicts(right, self):
-    before = {number: row.cached for number, row in self._rows.items()}
+    before = {number: row.cached for number, row in self._requests.items()}
     plan = right(self)
-    for row in self._rows.values():
-        row.stale = getattr(row, "stale", 0) or (0 if row.room else before[row.number])
-        row.cached, row.stale = (row.stale, 0) if row.room and row.stale else (row.cached, row.stale)
+    for row in self._requests.values():
+        row.stale = getattr(row, "stale", 0) or (0 if row.slots else before[row.number])
+        row.cached, row.stale = (row.stale, 0) if row.slots and row.stale else (row.cached, row.stale)
     return plan
 
 
@@ -101,13 +102,13 @@ FAULTS = {
     "head's logits": (around(Head, "logits", lambda right, *args: right(*args) * 1.1), *NO_HEAD),
     "cache length": (around(attention.Layer, "varlen_step", one_key_short), *NO_RAGGED),
     "decoding window": (around(attention.Layer, "varlen_step", wider_window), *NO_RAGGED),
-    "positions": (around(cache.Slots, "forward", position_behind), *NO_CACHE),
-    "moved rows": (around(schedule.Schedule, "plan", moves_nothing), *NO_CACHE),
-    "evicted rows": (around(schedule.Schedule, "plan", keeps_what_it_evicts), *NO_CACHE),
+    "positions": (around(kv_cache.KVCache, "forward", position_behind), *NO_CACHE),
+    "moved rows": (around(scheduler.Scheduler, "plan", moves_nothing), *NO_CACHE),
+    "evicted rows": (around(scheduler.Scheduler, "plan", keeps_what_it_evicts), *NO_CACHE),
     "extended rows": (around(segments.Segments, "over", forgets_earlier_turns), *NO_CACHE),
-    "draw": (around(decoding, "_draw_from", lambda right, *args: right(*args[:2], 1 - args[2])), *NO_CACHE),
+    "draw": (around(own_engine, "_draw_from", lambda right, *args: right(*args[:2], 1 - args[2], args[3])), *NO_CACHE),
     "replay does nothing": (around(CUDAGraph, "replay", lambda *_: None), *NO_GRAPH),
-    "host read in a graph": (around(cache.Slots, "forward", reads_on_the_host), *NO_GRAPH),
+    "host read in a graph": (around(kv_cache.KVCache, "forward", reads_on_the_host), *NO_GRAPH),
 }
 
 
@@ -233,7 +234,7 @@ def test_a_compiler_that_computes_something_else_is_refused(flags, tmp_path, mon
         yield
         is_eager.pop()
 
-    monkeypatch.setattr(trials, "_uncompiled", uncompiled)
+    monkeypatch.setattr(trials, "uncompiled", uncompiled)
     monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *a, **k: f(*a, **k) + (0 if is_eager else 0.1))
     with pytest.raises(UserError, match="leave out --compile"):
         run_in_full("sft", **flags("sft", tmp_path, compile=True))

@@ -37,7 +37,7 @@ def level(module):
 
 def test_plumbing_has_few_entries_and_its_docstring_and_the_map_list_them_in_order():
     entries = {path.stem for path in (ROOT / "plumbing").iterdir()} - {"__pycache__"}
-    assert entries == {"__init__", *ORDER} and len(entries) <= 18
+    assert entries == {"__init__", *ORDER} and len(entries) <= 19
     on_the_map = re.findall(r"^\| `plumbing/(\w+)(?:/|\.py)` \|", (ROOT / "docs/fork.md").read_text(), re.MULTILINE)
     assert on_the_map == ORDER
 

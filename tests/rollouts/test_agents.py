@@ -178,7 +178,7 @@ def test_ppo_pays_each_of_steps_rewards_at_its_turns_last_token(agent, monkeypat
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_turn_that_is_cut_is_the_start_of_the_whole_turn(family, agent, usual_model, monkeypatch):
-    monkeypatch.setattr("fastpath.decoding.steps_between_checks", lambda _: 8)
+    monkeypatch.setattr("plumbing.sampling.own_engine.steps_between_checks", lambda _: 8)
     model = usual_model(f"cut-{family}", family=family)
     cut, whole = (
         read_rows(

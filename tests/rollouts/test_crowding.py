@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from helpers import assert_same_run, metrics, run
 
-from fastpath import decoding, schedule
-from plumbing.models import sampling
+from plumbing.sampling import cache_size, own_engine, scheduler
 
 OWN_CODE = """
 import asyncio, os, random
@@ -43,19 +42,21 @@ def run_crowded(seed, flags):
 
     Returns how many rows were evicted.
     """
-    evicted, plan, capacity = [], schedule.Schedule.plan, sampling._capacity
+    evicted, plan, capacity = [], scheduler.Scheduler.plan, cache_size.capacity
 
     def counted(self):
-        held = [row for row in self._rows.values() if row.room]
+        held = [row for row in self._requests.values() if row.slots]
         result = plan(self)
-        evicted.extend(row for row in held if not row.room)
+        evicted.extend(row for row in held if not row.slots)
         return result
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ORDER", str(seed))
-        patch.setattr(schedule.Schedule, "plan", counted)
-        patch.setattr(sampling, "_capacity", lambda *args: dataclasses.replace(capacity(*args), spare=1, places=5))
-        patch.setattr(decoding, "steps_between_checks", lambda _: 1 + 7 * (seed % 2))
+        patch.setattr(scheduler.Scheduler, "plan", counted)
+        patch.setattr(
+            cache_size, "capacity", lambda *args: dataclasses.replace(capacity(*args), min_growth=1, batch_size=5)
+        )
+        patch.setattr(own_engine, "steps_between_checks", lambda _: 1 + 7 * (seed % 2))
         run("grpo", **flags)
     return len(evicted)
 

@@ -20,10 +20,10 @@ from helpers import (
 )
 from own_code import write
 
-from fastpath import decoding
 from plumbing.console import UserError
 from plumbing.rollouts import generating
 from plumbing.rollouts.playing import Desk
+from plumbing.sampling import own_engine
 
 START = """
 import json, ssl, subprocess, openai
@@ -93,7 +93,10 @@ def test_an_agent_trains_alike_on_two_ranks_and_after_a_kill(script, given, two_
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_request_that_continues_keeps_the_sampled_ids_and_the_cache(family, given, llama, monkeypatch, tmp_path):
-    rollouts, passes = watch(monkeypatch, generating, "generate"), watch(monkeypatch, decoding.Engine, "_in_passes")
+    rollouts, passes = (
+        watch(monkeypatch, generating, "generate"),
+        watch(monkeypatch, own_engine.OwnEngine, "_prefill_passes"),
+    )
     model, other = make_model(tmp_path / "model", family), load_lm(llama)
     (line,) = samples(given(REWRITES, model=model, reference=llama, temperature=1))
     (rollout,), lm = [each[-1] for each in rollouts], load_lm(model)
@@ -105,7 +108,7 @@ def test_a_request_that_continues_keeps_the_sampled_ids_and_the_cache(family, gi
     torch.testing.assert_close(rollout.sampler_logprobs, ours, atol=1e-4, rtol=0)
     assert line["kl"] == pytest.approx(float((ours - theirs).sum()), abs=1e-3)
     assert [message["content"][:4] for message in line["messages"][1::2]] == ["More", "Summ"]
-    passes = [each for each in passes if isinstance(each[0]._draws.uniforms, generating.Rows)]  # not at start-up
+    passes = [each for each in passes if not each[0]._is_trial]  # not at start-up
     computed = sum(len(piece.ids) for *_, groups in passes for group in groups for piece in group)
     assert family == "bloom" or 0 < computed <= sum(len(prompt) + (~mask).sum() for prompt, _, mask in sequences)
 

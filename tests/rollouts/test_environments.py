@@ -23,9 +23,9 @@ from helpers import (
 )
 from own_code import STOP, write
 
-from fastpath import decoding
 from plumbing.console import UserError
 from plumbing.rollouts import generating, turns
+from plumbing.sampling import own_engine
 
 TOOL = """
 def tool(completion, messages, chosen):
@@ -58,7 +58,7 @@ def seen(monkeypatch):
 
 @pytest.mark.parametrize(("family", "cadence"), [("llama", 1), ("gpt2", 8), ("bloom", 1)])
 def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(decoding, "steps_between_checks", lambda _: cadence)
+    monkeypatch.setattr(own_engine, "steps_between_checks", lambda _: cadence)
     model, tokenizer = make_model(tmp_path / "model", family), make_tokenizer()
     run(
         "grpo",
@@ -72,7 +72,10 @@ def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_pa
         ids, mask, count, ending = [], [], 0, "room"
         while len(ids) < 24:
             probs = (lm(torch.tensor([[*prompt, *ids]])).logits[0, -1] / 0.7).softmax(0)
-            ids, mask = [*ids, int((probs.cumsum(0) <= float(uniforms[number, :24][len(ids)])).sum())], [*mask, True]
+            ids, mask = (
+                [*ids, int((probs.cumsum(0) <= float(uniforms.first(number, 24)[len(ids)])).sum())],
+                [*mask, True],
+            )
             last, closed = tokenizer.decode(ids[-1:]), ids[-1] in (256, *range(200, 224))
             if last not in STOP and not closed:
                 continue
@@ -108,8 +111,8 @@ def test_a_stop_string_ends_the_sampler_early_and_stays_in_the_text(flags, tmp_p
         out = run("sample", **shared, out=tmp_path / name, temperature=0, max_new_tokens=30, **changes)
         return [line["completion"] for line in read_rows(out / "samples.jsonl")]
 
-    steps, step = [], decoding._draw_from
-    monkeypatch.setattr(decoding, "_draw_from", lambda *args: steps.append(len(args[2])) or step(*args))
+    steps, step = [], own_engine._draw_from
+    monkeypatch.setattr(own_engine, "_draw_from", lambda *args: steps.append(len(args[2])) or step(*args))
     whole, unstopped = sample("whole"), sum(steps)
     stops = [found[1] for text in whole if (found := re.search("([!-,.-~]{2}).", text))]
     expected = [min([text[: text.index(s) + 2] for s in stops if s in text] + [text], key=len) for text in whole]

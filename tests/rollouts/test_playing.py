@@ -8,8 +8,8 @@ from faults import finish, saved, torchrun
 from helpers import ROOT, argv, metrics, read_rows, run
 from own_code import STOP, write
 
-from fastpath import decoding
 from plumbing.rollouts import playing, turns
+from plumbing.sampling import own_engine
 
 
 def with_code(folder, code, **changes):
@@ -61,14 +61,14 @@ def test_the_time_limit_does_not_count_decoding_and_the_waiting_is_logged(flags,
     def score(completions):
         return list(map(len, completions))
     """
-    clock, step = [0.0], decoding.Engine.step
+    clock, step = [0.0], own_engine.OwnEngine.step
 
     def slow_step(engine):
         clock[0] += 100
         return step(engine)
 
     monotonic, counter = playing.time.monotonic, playing.time.perf_counter
-    monkeypatch.setattr(decoding.Engine, "step", slow_step)
+    monkeypatch.setattr(own_engine.OwnEngine, "step", slow_step)
     monkeypatch.setattr(playing.time, "monotonic", lambda: monotonic() + clock[0])
     monkeypatch.setattr(playing.time, "perf_counter", lambda: counter() + clock[0])
     out = run("grpo", **flags("grpo", tmp_path / "out", **with_code(tmp_path, code, reward_timeout=50)))
@@ -111,8 +111,8 @@ def test_a_long_reply_of_few_tokens_is_not_taken_for_a_huge_one():
 
 @pytest.mark.parametrize(("cache_gib", "places"), [(1.0, 4), (1e-9, 1)])
 def test_decode_occupancy_is_the_share_of_places_that_drew_a_token(cache_gib, places, flags, tmp_path, monkeypatch):
-    sizes, draw = [], decoding._draw_from
-    monkeypatch.setattr(decoding, "_draw_from", lambda *args: sizes.append(len(args[2])) or draw(*args))
+    sizes, draw = [], own_engine._draw_from
+    monkeypatch.setattr(own_engine, "_draw_from", lambda *args: sizes.append(len(args[2])) or draw(*args))
     given = flags("grpo", tmp_path, max_steps=1, max_new_tokens=20, cache_gib=cache_gib, eval_fraction=0)
     out = run("grpo", **{name: value for name, value in given.items() if name != "eval_data"})
     line = read_rows(out / "metrics.jsonl")[-1]

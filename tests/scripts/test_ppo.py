@@ -13,7 +13,7 @@ import ppo
 from plumbing import launch
 from plumbing.console import UserError
 from plumbing.rollouts import generating
-from plumbing.rollouts.uniforms import Uniforms
+from plumbing.sampling import Uniforms
 
 
 @pytest.fixture
@@ -162,5 +162,5 @@ def test_uniforms_are_numpys_however_few_are_made(episodes, width):
     ours, theirs = np.random.default_rng(0), np.random.default_rng(0)
     for _ in range(3):
         lazy, whole = Uniforms.take(ours, episodes, width), theirs.random((episodes, width), np.float32)
-        assert all((lazy[i, :count] == whole[i, :count]).all() for i in range(episodes) for count in (1, 2, 9))
+        assert all((lazy.first(i, count) == whole[i, :count]).all() for i in range(episodes) for count in (1, 2, 9))
     assert (ours.permutation(9) == theirs.permutation(9)).all()

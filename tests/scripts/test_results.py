@@ -10,9 +10,9 @@ from faults import run_until
 from helpers import load_lm, make_model, make_pairs, make_tokenizer, metrics, read_rows, run, write_rows
 from own_code import function
 
-from fastpath import drawing
 from plumbing import data
 from plumbing.console import UserError
+from plumbing.sampling import drawing
 
 
 @pytest.mark.parametrize("script", ["sft", "reward", "dpo", "ppo", "grpo"])

@@ -7,7 +7,9 @@ from helpers import EOS, batches_of, own_logprobs
 import common
 from benchmarks.one_turn import sample_once
 from plumbing import launch, models
-from plumbing.models import memory, probe, sampling
+from plumbing.models import memory
+from plumbing.rollouts import texts
+from plumbing.sampling import check
 
 
 def random_examples(rng, count, continuations=2, longest=24):
@@ -22,12 +24,12 @@ def load(folder, max_length=64, precision="fp32", **kwargs):
     policy = models.load_policy(
         args, models.load_tokenizer(args), max_length, **{"frozen": precision == "bf16"} | kwargs
     )
-    return placed(policy, args.dtype)
+    return placed(policy, args.dtype, max_length)
 
 
-def placed(policy, dtype=torch.float32):
+def placed(policy, dtype=torch.float32, max_length=64):
     memory.place_whole(policy, memory.MemoryArgs(), dtype, launch.device())
-    probe.check_sampler(policy)
+    print(check.choose_engine(policy, max_length, policy.lm.name_or_path, compile=False))
     return policy
 
 
@@ -52,7 +54,7 @@ def assert_samples_are_own(policy, lm):
     sampled = sample_once(policy, prompts, uniforms.to(launch.device()), 1.3, stops, 1.0, 40)
     tokens, logprobs, entropy = (each.cpu() for each in sampled)
     for i, prompt in enumerate(prompts):
-        response = sampling.until_stop(tokens[i].numpy(), stops)
+        response = texts.until_stop(tokens[i].numpy(), stops)
         n, ids = len(response), torch.tensor([*prompt, *response])
         probs = (lm(ids[None]).logits[0, len(prompt) - 1 : -1] / 1.3).softmax(1).detach()
         assert (probs.cumsum(1) <= uniforms[i, :n, None]).sum(1).tolist() == response.tolist()

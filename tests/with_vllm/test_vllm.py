@@ -13,7 +13,8 @@ from own_code import STOP, write
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from plumbing.console import UserError
-from plumbing.rollouts import generating, vllm_sampler
+from plumbing.rollouts import generating
+from plumbing.sampling import vllm_model
 
 SIZES = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=2, head_dim=32)
 VLLM = dict(sampler="vllm", cache_gib=0.02, max_length=256, lr=1e-2)  # at this rate, stale weights would show
@@ -175,12 +176,12 @@ def test_more_prompts_than_one_pass_and_the_cache_can_hold(given, model, tmp_pat
 
 
 def test_an_engine_that_keeps_one_stale_tensor_is_refused(given, monkeypatch):
-    weights = vllm_sampler._weights
+    weights = vllm_model._weights
 
     def stale(lm, dtype, scale=1.0):
         return ((name, x) for name, x in weights(lm, dtype, scale) if scale != 1 or "1.mlp.down" not in name)
 
-    monkeypatch.setattr(vllm_sampler, "_weights", stale)
+    monkeypatch.setattr(vllm_model, "_weights", stale)
     with pytest.raises(UserError, match="after a reload.*does not follow this model"):
         run("grpo", **given("grpo"))
 
@@ -194,16 +195,16 @@ DOOMED = """
 import os, sys
 sys.path.insert(0, {root!r})
 import grpo
-from plumbing.rollouts import vllm_sampler
+from plumbing.sampling import vllm_engine
 
-decode = vllm_sampler.Sampler._decode
+decode = vllm_engine.VllmEngine._decode
 
 def doomed(self):
     if os.path.exists({marker!r}) and ({ranks} == 2 or os.environ["RANK"] == "1"):
-        self._engine.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker = None
+        self._model.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker = None
     return decode(self)
 
-vllm_sampler.Sampler._decode = doomed
+vllm_engine.VllmEngine._decode = doomed
 grpo.cli()
 """
 

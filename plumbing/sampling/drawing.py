@@ -4,12 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plumbing.sampling.engine import SamplingConfig
+
 _BLOCK = 128
 _NEVER = -1e30  # a logit whose probability is 0, and whose product with that is still 0
 
 
 def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
-    """A token a row by inverse CDF, its log-prob, and the entropy that it was drawn from: [3, rows] in fp32.
+    """Draw a token for each row by inverse CDF. Return it, its log-prob and the entropy: [3, rows] in fp32.
 
     It finds a block of tokens, then one in that block. So no running sum is as long as the vocabulary, and
     compiled, nothing of that length is written.
@@ -32,7 +34,7 @@ def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def _search(cdf: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The first place where `cdf` passes `target`, and what is left of the target there. Both are [rows, 1]."""
+    """Return the first index where `cdf` passes `target`, and what is left of the target there: both [rows, 1]."""
     target = target.minimum(cdf[:, -1:] * (1 - 2**-23))  # rounding must not carry it past the last possible token
     place = (cdf <= target).sum(1, keepdim=True).clamp(max=cdf.shape[1] - 1)
     return place, (target - F.pad(cdf, (1, 0)).gather(1, place)).clamp(min=0)
@@ -49,7 +51,14 @@ def truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
     return logits.masked_fill(logits < best.amin(1, keepdim=True), _NEVER)
 
 
-def most_likely(logits: Tensor, uniforms: Tensor) -> Tensor:
-    """As `draw`, but greedy: the first of the likeliest tokens."""
-    logprobs, tokens = logits.log_softmax(1), logits.argmax(1)
+def most_likely(logits: Tensor) -> Tensor:
+    """Return what `draw` does, for the first of each row's likeliest tokens."""
+    logprobs = logits.log_softmax(1)
+    tokens = logits.argmax(1)
     return torch.stack([tokens.float(), logprobs.amax(1), torch.special.entr(logprobs.exp()).sum(1)])
+
+
+def choose(logits: Tensor, uniforms: Tensor, config: SamplingConfig) -> Tensor:
+    """Choose a token for each row of logits, which the temperature has divided already. Return what `draw` does."""
+    logits = truncated(logits, config.top_k, config.top_p)
+    return most_likely(logits) if config.temperature == 0 else draw(logits, uniforms)

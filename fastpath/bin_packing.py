@@ -1,4 +1,4 @@
-"""Deal items of uneven size into groups that fit a budget. A group is a list of the items' numbers."""
+"""Pack items of uneven size into groups that fit a budget. A group is a list of the items' numbers."""
 
 import heapq
 import math

@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from plumbing import data, flags, launch, trackers
-from plumbing.console import UserError
+from plumbing.console import UserError, say
 from plumbing.flags import Rule
 from plumbing.launch import user_code
-from plumbing.runs import start_from
+from plumbing.runs import start_from, trained_prompts
 from plumbing.runs.args import ScriptArgs
 from plumbing.storage import checkpoints, model_names, out_folder, records
 from plumbing.storage.model_names import Checkpoint
@@ -49,6 +51,8 @@ class Origin:
     """It is completed in two stages: by `check` from the flags, and then by `add_data`. Every rank must call both."""
 
     settings: Settings  # from `check` on
+    is_evaluated: np.ndarray  # From `add_data` on, this is false for each held-out row that an ancestor trained on.
+    trained_prompts: np.ndarray  # From `add_data` on, these are the hashes of this run's and its ancestors' prompts.
 
     def __init__(self, script: str, args: ScriptArgs) -> None:
         self._script = script
@@ -108,3 +112,24 @@ class Origin:
             self.settings.note({_STARTED_FROM: str(self.source.path)})
         elif not self.is_new and _STARTED_FROM in self._stored:
             self.settings.note({_STARTED_FROM: self._stored[_STARTED_FROM]})
+        self._set_aside_trained_rows(train, held_out)
+
+    def _set_aside_trained_rows(self, train: data.Dataset, held_out: data.Dataset) -> None:
+        """Keep out of evaluation every held-out prompt that a run before this branch trained on."""
+        recorded_in = None
+        if self.source:
+            recorded_in = self.source.run
+        elif not self.is_new:
+            recorded_in = self._out
+        before = launch.on_rank_zero(trained_prompts.read, recorded_in)
+        own = np.setdiff1d(train.every_prompt_hash(), held_out.prompt_hashes)
+        self.trained_prompts = np.union1d(before, own)
+        self.is_evaluated = ~np.isin(held_out.prompt_hashes, before)
+        set_aside = len(held_out) - self.is_evaluated.sum()
+        if set_aside and not self.is_evaluated.any():
+            raise UserError(
+                "the run that this one branches from trained on every held-out prompt: "
+                "give --eval-data with other prompts, or evaluate nothing with only --eval-fraction 0"
+            )
+        if set_aside:
+            say(f"{set_aside:,} held-out rows are not evaluated, since they were trained on before this branch")

@@ -27,7 +27,7 @@ from plumbing import data, flags, launch
 from plumbing.console import UserError, say
 from plumbing.launch import ending, user_code
 from plumbing.models import headroom
-from plumbing.runs import keep_best, provenance
+from plumbing.runs import keep_best, provenance, trained_prompts
 from plumbing.runs.args import ScriptArgs
 from plumbing.runs.checkpointer import Checkpointer
 from plumbing.runs.log import Line, Log, Status, has_evaluation
@@ -154,6 +154,7 @@ class Run(contextlib.ExitStack):
             if not all(launch.gather((out / "args.json").exists())):
                 raise UserError(f"not every machine sees {out}: --out must be on a shared file system")
             self.enter_context(held.pop_all())
+        launch.on_rank_zero(trained_prompts.write, out, self._origin.trained_prompts)
         self._log.start_trackers(self._args.run.track, self._origin.settings)
         self.push(lambda error_type, *_: self._log.close_trackers(finished=error_type is None))
         return self
@@ -353,7 +354,9 @@ class Run(contextlib.ExitStack):
             self._bring_metrics_to_host()
         for source, rows in self._held_out.batches(size):
             self._held_out_source = source
-            yield rows
+            rows = rows[self._origin.is_evaluated[rows]]
+            if len(rows):
+                yield rows
         self._held_out_source = ""
 
     def log_evaluation(self, metrics: Mapping[str, Number], weight: Number = 1) -> None:

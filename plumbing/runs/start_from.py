@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from plumbing.console import UserError, say, warn, warn_once
+from plumbing.console import UserError, say, warn_once
 from plumbing.flags import Rule
+from plumbing.runs import trained_prompts
 from plumbing.storage import checkpoints, model_names, records
 from plumbing.storage.model_names import Checkpoint
 from plumbing.storage.settings import Settings
@@ -72,7 +73,13 @@ def announce(source: Checkpoint, settings: Settings, last_step: int) -> list[str
         )
     changes = settings.changes_from(source.settings)
     changes.pop("start_from", None)
+    has_same_sources = source.settings.get(records.ROWS) == settings[records.ROWS]
+    draws_same_rows = has_same_sources and "eval_fraction" not in changes and "max_length" not in changes
+    may_draw_others = "held-out data" in changes and _draws_held_out_rows(settings) and not draws_same_rows
+    if may_draw_others and not trained_prompts.are_recorded(source.run):
+        raise UserError(
+            f"{source.run} kept no record of its prompts, so on other data a branch could hold out some that it "
+            "trained on: give --eval-data, or --eval-fraction 0"
+        )
     say("; ".join([f"starting from {source.path}", *changes.values()]))
-    if "held-out data" in changes and _draws_held_out_rows(settings):
-        warn(f"the data is not that of {source.run}, which may have trained on rows that are now held out")
     return list(changes)

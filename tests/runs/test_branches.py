@@ -325,3 +325,25 @@ def test_a_branch_follows_a_source_that_went_on_while_the_data_was_read(flags, t
     monkeypatch.setattr(runs.Run, "open", later)
     branch = run("sft", **flags("sft", tmp_path / "branch", start_from=first, max_steps=4))
     assert [line["step"] for line in metrics(branch)] == [4]
+
+
+def test_a_branch_on_other_data_never_evaluates_on_a_prompt_that_was_trained_on(flags, tmp_path):
+    def rows(name, numbers):
+        return write_rows(tmp_path / name, [{"prompt": f"{n}:", "completion": "a" * (n + 1)} for n in numbers])
+
+    def sft_run(name, **changes):
+        return run("sft", **flags("sft", tmp_path / name, lr=0, **changes))
+
+    first = sft_run("first", data=rows("a.jsonl", range(4)), eval_data=None, eval_fraction=0, max_steps=1)
+    second = sft_run("second", data=rows("b.jsonl", range(4, 8)), start_from=first, max_steps=2)
+    later = dict(data=rows("c.jsonl", range(8, 12)), start_from=second, max_steps=3)
+    mixed = sft_run("mixed", eval_data=rows("d.jsonl", [0, 5, 20]), **later)
+    clean = sft_run("clean", eval_data=rows("e.jsonl", [20]), **later)
+    assert metrics(mixed)[-1]["eval/loss"] == metrics(clean)[-1]["eval/loss"]
+
+    drawn = dict(data=rows("f.jsonl", range(8)), eval_data=None, eval_fraction=0.5, start_from=second, max_steps=3)
+    with pytest.raises(UserError, match="trained on every held-out prompt"):
+        sft_run("drawn", **drawn)
+    (second / "trained_prompts.npy").unlink()
+    with pytest.raises(UserError, match="kept no record of its prompts.*--eval-data"):
+        sft_run("drawn", **drawn)

@@ -68,7 +68,7 @@ def test_math_verify_is_killed_when_it_hangs(monkeypatch):
 
 
 @pytest.mark.examples
-def test_an_openenv_server_on_loopback(flags, tmp_path, monkeypatch):
+def test_an_openenv_server_on_loopback(flags, overlap, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENENV_URL", f"http://127.0.0.1:{(port := free_port())}")
     server = subprocess.Popen([sys.executable, "-m", "examples.openenv_game", "--port", str(port)], cwd=ROOT)
     try:

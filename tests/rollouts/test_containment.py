@@ -19,6 +19,7 @@ from plumbing.console import UserError
 from plumbing.launch import calling, user_code
 from plumbing.rollouts import processes
 from plumbing.rollouts.playing import Desk
+from plumbing.sampling import SampledTurn
 
 START = """
 import http.client, json, subprocess, urllib.error, urllib.request
@@ -258,7 +259,7 @@ def one(completions):
 
     async def draw(self, transcript, uniforms, limit, most, writer):
         ids = writer._tokenizer.encode(call)
-        return np.array([ids, np.zeros(len(ids)), np.zeros(len(ids))])
+        return SampledTurn(np.array(ids), np.zeros(len(ids)), np.zeros(len(ids)))
 
     monkeypatch.setattr(Desk, "draw", draw)
     monkeypatch.setattr("plumbing.rollouts.Sampler.check_gap", lambda *_: None)

@@ -23,7 +23,7 @@ from own_code import write
 from plumbing.console import UserError
 from plumbing.rollouts import generating
 from plumbing.rollouts.playing import Desk
-from plumbing.sampling import own_engine
+from plumbing.sampling import SampledTurn, own_engine
 
 START = """
 import json, ssl, subprocess, openai
@@ -155,7 +155,7 @@ def scripted(monkeypatch, reply):
 
     async def draw(self, transcript, uniforms, limit, most, writer):
         ids = writer._tokenizer.encode(reply(writer._tokenizer.decode(transcript.context)))[:most]
-        return np.array([ids, np.zeros(len(ids)), np.zeros(len(ids))])
+        return SampledTurn(np.array(ids), np.zeros(len(ids)), np.zeros(len(ids)))
 
     monkeypatch.setattr(Desk, "draw", draw)
 

@@ -18,6 +18,7 @@ from plumbing.launch import user_code
 from plumbing.rewards import functions
 from plumbing.rollouts import environments, tool_calls, turns
 from plumbing.rollouts.episode import Episode, Setting
+from plumbing.sampling import SampledTurn
 
 TRL = {file.stem: file for file in sweep.files()}
 FAMILIES = {
@@ -100,7 +101,7 @@ def play(family, folder, script, **flags):
     async def draw(*_):
         turn = script.pop(0)
         text = turn if isinstance(turn, str) else as_the_model_writes(family, turn, options)
-        return np.array([tokenizer.encode(text, add_special_tokens=False)] * 3)
+        return SampledTurn(*np.array([tokenizer.encode(text, add_special_tokens=False)] * 3))
 
     episode.setting.calls.run(episode.play(types.SimpleNamespace(draw=draw, release=id)))
     assert not episode.failure

@@ -151,7 +151,7 @@ def test_each_step_and_seed_draws_anew_and_evaluations_draw_alike(script, flags,
     calls = watch(monkeypatch, generating, "generate")
     for seed in (0, 1):
         run(script, **flags(script, tmp_path / str(seed), max_steps=2, seed=seed))
-    drawn = [torch.tensor(np.array([call[5][i, :6] for i in range(len(call[5]))])) for call in calls]
+    drawn = [torch.tensor(np.array([call[5].first(i, 6) for i in range(len(call[5]))])) for call in calls]
     assert drawn[0].equal(drawn[3]) and drawn[4].equal(drawn[7])
     numbers = torch.cat([drawn[i].flatten() for i in (0, 1, 2, 4, 5, 6)])
     assert len(numbers.unique()) == len(numbers)

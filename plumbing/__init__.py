@@ -4,7 +4,7 @@ Each part imports only those before it:
 
     console    what the user reads
     disk       atomic writes and JSONL
-    redaction  secrets out of flags
+    redaction  secrets out of flags and errors
     flags      their types, and reading them
     launch/    a process's start and end
     chat/      messages to tokens

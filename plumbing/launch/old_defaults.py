@@ -31,13 +31,13 @@ _DEFAULTS = {
     "prompt_format": "raw",
     "balance_experts": False,
 }
+# These only spare a run's own data a refusal that is newer than the run. So they are not announced, and a branch,
+# which may have other data, does not get them.
+_ONLY_TO_RESUME = ("repeated_prompt",)
 _RESULTS = ("checkpoints/*step-*", "model", "progress/*", "summary.json")
 
 
-def of_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the old defaults that a run with these settings relies on, by the flags' names."""
-    if not stored or "id of model" in stored:  # ids came after 08c9a8b
-        return stored.get(KEY, {})
+def _up_to_08c9a8b(stored: Mapping[str, Any]) -> dict[str, Any]:
     defaults = dict(_DEFAULTS)
     if stored.get("lora_rank") and stored["script"] in _LEARNING_RATES:
         defaults["lr"] = _LEARNING_RATES[stored["script"]]
@@ -46,6 +46,19 @@ def of_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     if stored.get("chat_template"):
         defaults["all_template_tokens"] = False
     return {name: value for name, value in defaults.items() if stored.get(name, value) == value}
+
+
+def of_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the old defaults that a run with these settings relies on, by the flags' names."""
+    if not stored:
+        return {}
+    has_ids = "id of model" in stored  # ids came after 08c9a8b
+    defaults = dict(stored.get(KEY, {})) if has_ids else _up_to_08c9a8b(stored)
+    if stored.get("all_template_tokens") is False:  # Release dfa566d had a flag for it.
+        defaults["all_template_tokens"] = False
+    if "repeated_prompt" not in stored and stored.get("script") != "sample":
+        defaults["repeated_prompt"] = "keep"
+    return defaults
 
 
 def holds_work(out: Path) -> bool:
@@ -72,7 +85,7 @@ def of_run(out: Path, start_from: Path | None) -> dict[str, Any]:
     source = start_from.resolve()
     if source.parent.name == "checkpoints":
         source = source.parent.parent
-    return _of_folder(source)
+    return {name: value for name, value in _of_folder(source).items() if name not in _ONLY_TO_RESUME}
 
 
 def _of_command(declared: Mapping[str, flags.Flag], words: Sequence[str]) -> dict[str, Any]:
@@ -106,7 +119,8 @@ def parse(args_class: type[_Args], argv: Sequence[str] | None = None, descriptio
     for name in inherited:
         args = _with_value(args, declared[name], defaults[name])
 
-    in_force = [shlex.join(own) for name, own in old_words.items() if declared[name].value(args) == defaults[name]]
+    announced = [name for name in old_words if name not in _ONLY_TO_RESUME]
+    in_force = [shlex.join(old_words[name]) for name in announced if declared[name].value(args) == defaults[name]]
     if in_force:
         say(f"this run began under an earlier release, and keeps its defaults: {' '.join(in_force)}")
     return args

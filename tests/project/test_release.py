@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_line, metrics, read_rows, weights
+from helpers import ROOT, argv, assert_same_line, metrics, read_rows, weights, write_rows
 
 from plumbing import disk, export, launch, models, plot
 from plumbing.console import UserError
@@ -103,6 +103,37 @@ def test_a_stored_run_keeps_the_tokens_that_its_template_gave_it():
     run(*command, "--max-steps", 0, "--out", "new")
     for model, has_it in ((out / "model", False), (out / "checkpoints/step-3", False), ("new/model", True)):
         assert ("<|call|>" in models.stored_tokenizer(str(model)).get_vocab()) == has_it
+
+
+def restate(out, removed=(), **changes):
+    """Gives a run of today's the settings that an earlier release would have stored."""
+    record = json.loads((out / "args.json").read_text())
+    record["settings"] = {name: x for name, x in record["settings"].items() if name not in removed} | changes
+    (out / "args.json").write_text(json.dumps(record))
+    shutil.rmtree(out / "model")
+
+
+def test_a_run_that_was_given_no_all_template_tokens_resumes_without_that_flag(flags):
+    command = ["sft", *argv(flags("sft", "out", max_steps=1))]
+    run(*command)
+    restate(Path("out"), all_template_tokens=False)
+    run(*command)
+    assert json.loads(Path("out/args.json").read_text())["settings"]["all_template_tokens"] is False
+
+
+def test_a_stored_run_whose_answers_repeat_their_prompts_resumes_and_a_branch_must_choose(flags, capsys):
+    rows = [{"prompt": f"Tell me of number {n}:", "completion": f"Tell me of number {n}: it is"} for n in range(4)]
+    given = dict(data=write_rows("repeats.jsonl", rows), eval_data=None, eval_fraction=0, max_steps=1)
+    command = ["sft", *argv(flags("sft", "out", **given))]
+    run(*command, "--repeated-prompt", "keep")
+    restate(Path("out"), removed=["repeated_prompt"])
+    for _ in range(2):
+        run(*command)
+        shutil.rmtree("out/model")
+    said = capsys.readouterr().out
+    assert said.count("resuming after step 1") == 2 and "keeps its defaults" not in said
+    with pytest.raises(UserError, match="--repeated-prompt keep"):
+        run(*command, "--start-from", "out", "--out", "branch", "--max-steps", 2)
 
 
 def test_a_stored_folder_with_no_work_in_it_starts_anew_with_todays_defaults():

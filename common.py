@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from fastpath import bin_packing
 from fastpath.gathering import gathered_once
@@ -47,24 +48,33 @@ class Example:
 
     @property
     def num_targets(self) -> int:
-        return sum(map(len, self.continuations)) if self.targets is None else sum(int(t.sum()) for t in self.targets)
+        if self.targets is None:
+            return sum(map(len, self.continuations))
+        return sum(int(is_target.sum()) for is_target in self.targets)
 
     def cut(self, max_tokens: int, packed: bool = True) -> list["Example"]:
-        """The same continuations in the same order, as examples that each fit `max_tokens` or hold only one."""
-        prompt, sizes = len(self.prompt), [len(c) for c in self.continuations]
-        sizes, room = (sizes, max_tokens - prompt) if packed else ([prompt + max(sizes)] * len(sizes), max_tokens)
+        """Split the continuations, in order, into examples that each fit `max_tokens` or hold only one."""
+        lengths = [len(continuation) for continuation in self.continuations]
+        if packed:  # the continuations share one copy of the prompt
+            pieces = bin_packing.in_order(lengths, max_tokens - len(self.prompt))
+        else:  # each has a row of its own, padded to the longest
+            width = len(self.prompt) + max(lengths)
+            pieces = bin_packing.in_order([width] * len(lengths), max_tokens)
         return [
             Example(self.prompt, self.continuations[piece], self.targets and self.targets[piece], self.follows[piece])
-            for piece in bin_packing.in_order(sizes, room)
+            for piece in pieces
         ]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass. A sequence is one continuation with its prompt. No index comes from a token's id."""
+    """The inputs of one forward pass. A sequence is one continuation with its prompt.
 
-    examples: Tensor  # [examples] which of the global batch's these are
-    tokens: Tensor  # [targets] which of the global batch's targets these are, counting through its examples
+    Every index comes from the examples' lengths and never from a token's id, so a pad token can be a target too.
+    """
+
+    examples: Tensor  # [examples] each one's index in the global batch
+    tokens: Tensor  # [targets] each one's index among all the targets of the global batch
     temperature: float  # of every log-prob
     packed: bool  # into one row. If not, each row is a sequence padded on the right, which suits any causal model.
     input_ids: Tensor  # [rows, width]
@@ -78,11 +88,11 @@ class Batch:
 
     @functools.cached_property
     def segments(self) -> Segments:
-        """Which keys each token of a packed row attends to."""
+        """Return the layout that says which keys each token of a packed row attends to."""
         return Segments(self.lengths, self.input_ids.device)
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
-        """[targets] to [sequences]."""
+        """Sum the targets' values within each sequence: [targets] to [sequences]."""
         return sum_by(self.sequences, values, len(self.ends))
 
 
@@ -95,7 +105,7 @@ class Output(NamedTuple):
 class Policy(WithPaths):
     """A causal LM that returns log-probs, and values if it has a value head. This is the FSDP root."""
 
-    def __init__(self, lm: Any, value_head: bool = False) -> None:
+    def __init__(self, lm: PreTrainedModel, value_head: bool = False) -> None:
         super().__init__(lm)
         self.compile_head = False
         self.value_head = None
@@ -104,18 +114,23 @@ class Policy(WithPaths):
             nn.init.zeros_(self.value_head.weight)
 
     def forward(self, batch: Batch, whole: bool = False) -> Output:
-        """With `whole`, the output has a `distribution`."""
+        """Return the targets' log-probs. With `whole`, also return the distribution over the whole vocabulary."""
         self.require_layout(batch.packed)
         if self.direct_head or self.value_head is not None:
             hidden = hidden_states(self.lm, batch).index_select(0, batch.sources)  # [targets, hidden]
         if self.direct_head:
             head = Head.of(self.lm, batch.temperature)
             logprobs = head.logprobs(hidden, batch.labels, self.compile_head)
-            distribution = Distribution(hidden, head.copy() if whole and isinstance(self, FSDPModule) else head)
+            if whole and isinstance(self, FSDPModule):  # FSDP frees the gathered weight when this call returns
+                head = head.copy()
+            distribution = Distribution(hidden, head)
         else:
-            distribution = Distribution(all_logits(self.lm, batch)[batch.sources].float() / batch.temperature, None)
-            logprobs = -F.cross_entropy(distribution.hidden, batch.labels, reduction="none")
-        values = None if self.value_head is None else _apply_value_head(self.value_head, hidden)
+            logits = all_logits(self.lm, batch)[batch.sources].float() / batch.temperature  # [targets, vocabulary]
+            logprobs = -F.cross_entropy(logits, batch.labels, reduction="none")
+            distribution = Distribution(logits, head=None)
+        values = None
+        if self.value_head is not None:
+            values = _apply_value_head(self.value_head, hidden)
         return Output(logprobs, values, distribution if whole else None)
 
 
@@ -127,7 +142,7 @@ class Scores(NamedTuple):
 class Scorer(WithPaths):
     """A causal trunk under a scalar head: a reward model, or PPO's separate critic. This is the FSDP root."""
 
-    def __init__(self, lm: Any, offset: float = 0.0) -> None:
+    def __init__(self, lm: PreTrainedModel, offset: float = 0.0) -> None:
         super().__init__(lm)  # a transformers sequence classifier
         self.offset = offset
 
@@ -137,17 +152,17 @@ class Scorer(WithPaths):
         return Scores(outputs[batch.ends], outputs[batch.sources])
 
 
-def _apply_value_head(head: Any, hidden: Tensor) -> Tensor:
+def _apply_value_head(head: nn.Linear, hidden: Tensor) -> Tensor:
     return F.linear(hidden.float(), head.weight.float())[:, 0]
 
 
 def kl_k1(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
-    """Per-token estimate of KL(p || other) from tokens that p sampled: the log-ratio. It can be negative."""
+    """Estimate KL(p || other) at each token that p sampled, as the log-ratio. It can be negative."""
     return logprobs - other_logprobs
 
 
 def kl_k3(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
-    """The same expectation as `kl_k1`, never negative, and with less variance while the two are close.
+    """Estimate the same KL as `kl_k1`, but never below 0, and with less variance while the two models are close.
 
     It grows exponentially, so as in verl it is capped at 10 nats. A token past the cap gives no gradient.
     """
@@ -156,88 +171,137 @@ def kl_k3(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
 
 
 def kl_full(p: Distribution, other: Distribution) -> Tensor:
-    """KL(p || other) at each scored token, summed over the vocabulary, with gradients: [targets]."""
+    """Return the exact KL(p || other) at each scored token, summed over the vocabulary, with gradients: [targets]."""
     return p.measure(lambda log_p, log_q: (log_p.exp() * (log_p - log_q)).sum(1), other)
 
 
 def entropy(p: Distribution) -> Tensor:
+    """Return the entropy in nats at each scored token: [targets]."""
     return p.measure(lambda log_p: -(log_p.exp() * log_p).sum(1))
 
 
 def sum_by(index: Tensor, values: Tensor, count: int) -> Tensor:
-    """[count] sums. A GPU adds in any order, which in fp64 does not show."""
+    """Add each value to the one of `count` sums that its index names. In fp64, a GPU's random order does not show."""
     return values.new_zeros(count, dtype=torch.float64).index_add(0, index, values.double()).float()
 
 
 def exact_ties(scores: Tensor) -> Tensor:
-    """Each row less its first number, with exactly 0 for those that differ from that only by rounding."""
+    """Subtract from each row its first score that is not NaN. A difference that is only rounding becomes 0."""
     first = scores.gather(1, scores.isnan().int().argmin(1, keepdim=True))
     return (scores - first) * ~scores.isclose(first, rtol=3e-7, atol=0)
 
 
 def whiten(values: Tensor) -> Tensor:
+    """Shift and scale the values to a mean of 0 and a variance of 1."""
     values = values - values[:1]  # so that equal values give exactly 0, and not magnified rounding
     return (values - values.mean()) * torch.rsqrt(values.var(correction=0) + 1e-8)
 
 
 def micro_batches(
-    models: Sequence[Any], examples: Sequence[Example | Sequence[Example]], temperature: float = 1.0
+    models: Sequence[WithPaths | None], examples: Sequence[Example | Sequence[Example]], temperature: float = 1.0
 ) -> Iterator[Batch]:
-    """This rank's share of a global batch, which every rank passes whole, laid out to suit all of `models`.
+    """Yield this rank's share of a global batch, laid out to suit all of `models`. Every rank passes the whole batch.
 
     Every rank gets the same number of batches, some perhaps empty, so all make the same collective calls.
     An example's continuations stay together, as a loss on pairs needs. Examples in a list count as one.
     """
-    models, ranks = [model for model in models if model is not None], dist.get_world_size()
-    max_tokens, packed = models[0].micro_batch_tokens, all(model.packed for model in models)
+    present = [model for model in models if model is not None]
+    packed = all(model.packed for model in present)
     bundles = [[each] if isinstance(each, Example) else each for each in examples]
-    if packed:
-        shares = bin_packing.even_groups([sum(e.num_tokens for e in each) for each in bundles], max_tokens, ranks)
-    else:
-        widths = [[len(e.prompt) + len(c) for e in each for c in e.continuations] for each in bundles]
-        areas = [len(each) * max(each) for each in widths]
-        shares = bin_packing.padded_groups(
-            areas, min(max_tokens, math.ceil(len(areas) / ranks) * max(areas, default=0))
-        )
-    shares += [[]] * (-len(shares) % ranks if shares else ranks)
-    firsts = np.cumsum([0] + [sum(e.num_targets for e in each) for each in bundles])
+    shares = _split_into_shares(bundles, packed, present[0].micro_batch_tokens)
+    target_counts = [sum(example.num_targets for example in bundle) for bundle in bundles]
+    target_starts = np.cumsum([0, *target_counts])
 
     def batch_of(share: list[int]) -> Batch:
-        tokens = np.concatenate([np.arange(0), *(np.arange(firsts[i], firsts[i + 1]) for i in share)])
-        return pack([e for i in share for e in bundles[i]], packed, models[0].device, temperature, (share, tokens))
+        target_ranges = [np.arange(target_starts[i], target_starts[i + 1]) for i in share]
+        target_indices = np.concatenate([np.arange(0), *target_ranges])  # a share may be empty
+        own_examples = [example for i in share for example in bundles[i]]
+        return pack(own_examples, packed, present[0].device, temperature, share, target_indices)
 
-    return gathered_once(map(batch_of, shares[dist.get_rank() :: ranks]), models)
+    own_shares = shares[dist.get_rank() :: dist.get_world_size()]
+    return gathered_once(map(batch_of, own_shares), present)
+
+
+def _split_into_shares(bundles: Sequence[Sequence[Example]], packed: bool, max_tokens: int) -> list[list[int]]:
+    """Return the indices of each micro-batch's bundles. There are as many micro-batches for each rank, at least one."""
+    ranks = dist.get_world_size()
+    if packed:
+        sizes = [sum(example.num_tokens for example in bundle) for bundle in bundles]
+        shares = bin_packing.even_groups(sizes, max_tokens, ranks)
+    else:
+        sizes = [_padded_size(bundle) for bundle in bundles]
+        tokens_per_rank = math.ceil(len(sizes) / ranks) * max(sizes, default=0)
+        shares = bin_packing.padded_groups(sizes, min(max_tokens, tokens_per_rank))
+    while not shares or len(shares) % ranks:
+        shares.append([])
+    return shares
+
+
+def _padded_size(examples: Sequence[Example]) -> int:
+    """Count the tokens, padding included, when each continuation has a row of its own."""
+    widths = [len(example.prompt) + len(tokens) for example in examples for tokens in example.continuations]
+    return len(widths) * max(widths)
 
 
 def pack(
-    examples: Sequence[Example], packed: bool, device: torch.device, temperature: float = 1.0, numbers: Any = ((), ())
+    examples: Sequence[Example],
+    packed: bool,
+    device: torch.device,
+    temperature: float = 1.0,
+    example_indices: Sequence[int] = (),
+    target_indices: Sequence[int] | np.ndarray = (),
 ) -> Batch:
-    """Lay examples out for one forward pass. `numbers` are the batch's `examples` and `tokens`."""
+    """Lay examples out for one forward pass. The indices say where they and their targets are in the global batch."""
     if not packed:
         examples = [alone for example in examples for alone in example.cut(0, packed)]
-    lengths = [[len(e.prompt), *map(len, e.continuations)] for e in examples] or [[1]]  # no examples: one pad token
+    lengths = [[len(example.prompt), *map(len, example.continuations)] for example in examples]
+    if not examples:
+        lengths = [[1]]  # one pad token, so that the model has something to run on
     sizes = [sum(each) for each in lengths]
-    rows, width = (1, sum(sizes)) if packed else (len(sizes), max(sizes))
+    rows = 1 if packed else len(sizes)
+    width = sum(sizes) if packed else max(sizes)
 
-    input_ids, position_ids = grid = np.zeros((2, rows * width), np.int64)
-    is_target, sources, sequences = np.zeros(rows * width, bool), np.arange(rows * width) - 1, grid[0].copy()
+    # Each of these has an entry for every position in the flattened rows.
+    input_ids = np.zeros(rows * width, np.int64)
+    position_ids = np.zeros(rows * width, np.int64)
+    is_target = np.zeros(rows * width, bool)
+    sequences = np.zeros(rows * width, np.int64)
+    sources = np.arange(rows * width) - 1
+
     ends: list[int] = []
-    at = 0  # in the flattened rows
-    for i, example in enumerate(examples):
-        at = at if packed else i * width
-        prompt_end = at + len(example.prompt) - 1
-        for p, part in enumerate((example.prompt, *example.continuations)):
-            here, first_position = slice(at, at + len(part)), len(example.prompt) if p else 0
-            input_ids[here], position_ids[here] = part, first_position + np.arange(len(part))
-            if p:
-                is_target[here] = True if example.targets is None else example.targets[p - 1]
-                if example.follows and example.follows[p - 1]:  # a later turn, which a template asks for afresh
-                    ends.pop()
-                sources[here][:1], sequences[here] = prompt_end, len(ends)
-                ends.append(here.stop - 1 if len(part) else prompt_end)
-            at = here.stop
+    cursor = 0
+    for row, example in enumerate(examples):
+        if not packed:
+            cursor = row * width
+        prompt_length = len(example.prompt)
+        here = slice(cursor, cursor + prompt_length)
+        input_ids[here] = example.prompt
+        position_ids[here] = np.arange(prompt_length)
+        prompt_end = here.stop - 1
+        cursor = here.stop
+        for i, continuation in enumerate(example.continuations):
+            here = slice(cursor, cursor + len(continuation))
+            input_ids[here] = continuation
+            position_ids[here] = prompt_length + np.arange(len(continuation))
+            is_target[here] = True if example.targets is None else example.targets[i]
+            sources[here][:1] = prompt_end  # the prompt's last token predicts each continuation's first
+            if example.follows and example.follows[i]:  # a later turn, which extends the sequence before it
+                ends.pop()
+            sequences[here] = len(ends)
+            ends.append(here.stop - 1 if len(continuation) else prompt_end)
+            cursor = here.stop
 
-    indices = dict(zip(("input_ids", "position_ids"), grid.reshape(2, rows, width)))
-    indices |= dict(labels=input_ids[is_target], sources=sources[is_target], sequences=sequences[is_target])
-    tensors = indices_to_device(indices | dict(ends=ends, examples=numbers[0], tokens=numbers[1]), device)
-    return Batch(temperature=temperature, packed=packed, share=numbers[0], lengths=lengths, **tensors)
+    tensors = indices_to_device(
+        {
+            "input_ids": input_ids.reshape(rows, width),
+            "position_ids": position_ids.reshape(rows, width),
+            "labels": input_ids[is_target],
+            "sources": sources[is_target],
+            "sequences": sequences[is_target],
+            "ends": ends,
+            "examples": example_indices,
+            "tokens": target_indices,
+        },
+        device,
+    )
+    return Batch(temperature=temperature, packed=packed, share=example_indices, lengths=lengths, **tensors)

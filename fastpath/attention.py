@@ -11,13 +11,17 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from transformers import PreTrainedModel
+
+if TYPE_CHECKING:
+    from fastpath.recurrent import Mixer
 
 KERNELS = ("varlen", "sdpa", "eager")
 _PREFIX = "segments-"
@@ -34,22 +38,28 @@ class Layer:
     kernel: str
     scale: float | None
     window: int | None  # how many keys a query sees, its own included
-    eager: Callable[..., Any] | None = None  # the family's own function, which knows its soft cap or sinks
+    eager: Callable[..., tuple[Tensor, Tensor | None]] | None = None  # the family's own, with its soft cap or sinks
 
     def varlen(self, q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, longest: int) -> Tensor:
-        """Causal attention within each segment, with the diagonal at the bottom right."""
+        """Compute causal attention within each segment, with the diagonal at the bottom right."""
         sides = (self.window - 1 if self.window else -1, 0)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        out: Any = varlen_attn(
+        output = varlen_attn(
             q, k, v, q_bounds, k_bounds, longest, longest, scale=self.scale, window_size=sides, **_GROUPED_HEADS
         )
-        return out
+        return cast(Tensor, output)
 
     def varlen_step(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[Tensor, ...], longest: int) -> Tensor:
-        """One query a segment. `bounds` are the queries', the keys', and how many of a segment's keys count."""
+        """Compute a decode step's attention, in which each segment has one query.
+
+        `bounds` holds the queries' bounds, the keys' bounds, and how many of each segment's keys are in use.
+        """
         q_bounds, k_bounds, used = bounds
         # Only with no window does the kernel split a long row's keys among the GPU's cores.
-        left, right = (self.window - 1, 0) if self.window and self.window < longest else (-1, -1)
+        left = right = -1
+        if self.window and self.window < longest:
+            left = self.window - 1
+            right = 0
         # This is the operator under varlen_attn, which in torch 2.11 does not pass on `seqused_k`.
         output, *_ = torch.ops.aten._flash_attention_forward(
             q,
@@ -70,7 +80,10 @@ class Layer:
         return output
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
-        """All have a leading [rows]. `allowed` is [rows, queries, keys]; None is causal, from the top left."""
+        """Compute attention under a mask, for inputs that have a leading dimension of rows.
+
+        `allowed` is [rows, queries, keys]. None means causal, with the diagonal at the top left.
+        """
         rows, queries, heads, size = q.shape
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         mask = None if allowed is None else additive_mask(allowed, q.dtype)
@@ -81,19 +94,23 @@ class Layer:
             return out.reshape(rows, 1, heads, -1)
         if q.device.type != "cpu":  # CUDA's memory-efficient kernel takes no grouped heads
             k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-        options = {"is_causal": mask is None, "scale": self.scale, "enable_gqa": k.shape[1] < heads}
-        return F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2)  # type: ignore[arg-type]
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=self.scale, enable_gqa=k.shape[1] < heads
+        )
+        return out.transpose(1, 2)
 
 
 class Layout(Protocol):
-    """Which keys each query sees: a micro-batch's segments, or the KV cache."""
+    """A layout decides which earlier tokens each token sees. A micro-batch's segments are one, and so is a KV cache."""
 
-    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
+    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Return an attention layer's output: [tokens, heads, size]."""
 
-    def mix(self, mixer: Any, hidden: Tensor) -> Tensor: ...  # see recurrent.py
+    def mix(self, mixer: "Mixer", hidden: Tensor) -> Tensor:
+        """Return a recurrent layer's output: [tokens, hidden]."""
 
 
-current_layout: contextvars.ContextVar[Any] = contextvars.ContextVar("layout", default=None)
+current_layout: contextvars.ContextVar[Layout | None] = contextvars.ContextVar("layout", default=None)
 
 
 @contextlib.contextmanager
@@ -105,13 +122,18 @@ def _within(layout: Layout | None) -> Iterator[None]:
         current_layout.reset(before)
 
 
-def same_layout_again() -> tuple[Any, Any]:
-    """For `checkpoint`'s `context_fn`. A recurrent layer gets no mask, so it finds its layout only here."""
+def same_layout_again() -> tuple[contextlib.AbstractContextManager, contextlib.AbstractContextManager]:
+    """Serve as `checkpoint`'s `context_fn`, so that a block is recomputed under the layout of its forward pass.
+
+    A recurrent layer gets no mask, so it has no other way to find its layout.
+    """
     return contextlib.nullcontext(), _within(current_layout.get())
 
 
 @dataclass(frozen=True)
 class _Mask:
+    """This carries a layout through the model, in the place of an attention mask."""
+
     layout: Layout
     window: int | None
 
@@ -123,53 +145,69 @@ class _Mask:
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, queries, keys] booleans as the 4D mask that transformers uses as given."""
+    """Turn [rows, queries, keys] booleans into the 4D mask that transformers uses as given."""
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)[:, None]
 
 
-def _make_mask(own: str, *args: Any, **options: Any) -> Any:
-    if (layout := current_layout.get()) is None:
-        return transformers.AttentionMaskInterface()[own](*args, **options)
+def _make_mask(fallback: str, *args: Any, **options: Any) -> _Mask | Tensor | None:
+    """Return the current layout as a mask. With no layout, return the mask of transformers' `fallback` attention."""
+    layout = current_layout.get()
+    if layout is None:
+        return transformers.AttentionMaskInterface()[fallback](*args, **options)
     if options.get("use_vmap"):
         raise NotImplementedError("it adds a pattern of its own to the causal mask")
     return _Mask(layout, options.get("local_size"))
 
 
-def _attend(kernel: str, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
-    own = sys.modules[type(module).__module__].eager_attention_forward if kernel == "eager" else _SDPA
+def _attend(
+    kernel: str,
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: _Mask | Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Serve as transformers' attention function, and hand the work to the layout that the mask carries."""
+    fallback = _SDPA
+    if kernel == "eager":
+        fallback = sys.modules[type(module).__module__].eager_attention_forward
     if not isinstance(attention_mask, _Mask):
         if current_layout.get() is not None:
             raise NotImplementedError("it builds an attention mask of its own")
-        return own(module, q, k, v, attention_mask, **options)
+        return fallback(module, q, k, v, attention_mask, **options)
     if options.get("position_bias") is not None:
         raise NotImplementedError("it adds a bias to the attention scores")
-    eager = functools.partial(own, module, **options) if kernel == "eager" else None
+    eager = functools.partial(fallback, module, **options) if kernel == "eager" else None
     size = v.shape[-1]
     if eager is None and size < q.shape[-1]:  # the fused kernels want one size, and latent attention has two
         v = F.pad(v, (0, q.shape[-1] - size))
     layer = Layer(kernel, options.get("scaling"), attention_mask.window, eager)
-    out = attention_mask.layout.attend(layer, *(x.squeeze(0).transpose(0, 1) for x in (q, k, v)))
-    return (out if out.shape[-1] == size else out[..., :size]).contiguous()[None], None
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))  # [tokens, heads, size]
+    out = attention_mask.layout.attend(layer, q, k, v)
+    if out.shape[-1] != size:
+        out = out[..., :size]
+    return out.contiguous()[None], None
 
 
 _SDPA = transformers.AttentionInterface()["sdpa"]
 for _kernel in KERNELS:
     transformers.AttentionInterface.register(_PREFIX + _kernel, functools.partial(_attend, _kernel))
-    _own = "eager" if _kernel == "eager" else "sdpa"
-    transformers.AttentionMaskInterface.register(_PREFIX + _kernel, functools.partial(_make_mask, _own))
+    _fallback = "eager" if _kernel == "eager" else "sdpa"
+    transformers.AttentionMaskInterface.register(_PREFIX + _kernel, functools.partial(_make_mask, _fallback))
 
 
-def _implementation(lm: Any) -> str:
+def _implementation(lm: PreTrainedModel) -> str:
     return lm.config.get_text_config()._attn_implementation  # transformers has a public setter, but no getter
 
 
-def own_kernel(lm: Any) -> str:
-    """What transformers chose for the model: `eager` where SDPA cannot compute its attention."""
+def own_kernel(lm: PreTrainedModel) -> str:
+    """Return the kernel that transformers chose for the model. It is `eager` where SDPA cannot do the work."""
     return _implementation(lm).removeprefix(_PREFIX).replace("varlen", "sdpa")
 
 
-def use_kernel(lm: Any, kernel: str | None) -> None:
-    """One of KERNELS, or None for the model's own attention alone."""
+def use_kernel(lm: PreTrainedModel, kernel: str | None) -> None:
+    """Make the model's attention follow layouts with one of KERNELS. None restores the model's own attention."""
     if kernel and own_kernel(lm) not in KERNELS:
         raise NotImplementedError(f"its config asks for {own_kernel(lm)}")
     wanted = _PREFIX + kernel if kernel else own_kernel(lm)
@@ -179,13 +217,18 @@ def use_kernel(lm: Any, kernel: str | None) -> None:
         raise NotImplementedError("it does not use transformers' attention interface")
 
 
-def trunk_of(lm: Any) -> Any:
-    return getattr(lm, "model", lm) if lm.base_model is lm else lm.base_model  # Llama 4 misnames its own
+def trunk_of(lm: PreTrainedModel) -> PreTrainedModel:
+    """Return the model without its head."""
+    if lm.base_model is lm:  # Llama 4 misnames its trunk
+        return getattr(lm, "model", lm)
+    return lm.base_model
 
 
-def trunk(lm: Any, input_ids: Tensor, position_ids: Tensor, layout: Layout, **options: Any) -> Tensor:
-    """The ids and positions are [1, tokens]. Returns [tokens, hidden]."""
+def trunk(lm: PreTrainedModel, input_ids: Tensor, position_ids: Tensor, layout: Layout, **options: Any) -> Tensor:
+    """Run the trunk under a layout, on ids and positions that are [1, tokens], and return [tokens, hidden]."""
     # Given no mask, transformers would read the positions on the host to look for packed sequences.
-    inputs = {"position_ids": position_ids, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool)}
+    mask = torch.ones_like(input_ids, dtype=torch.bool)
+    options = {"use_cache": False} | options
     with _within(layout):
-        return trunk_of(lm)(input_ids=input_ids, **inputs, **{"use_cache": False} | options)[0].squeeze(0)
+        outputs = trunk_of(lm)(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, **options)
+    return outputs[0].squeeze(0)

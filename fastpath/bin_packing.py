@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 
 def even_groups(sizes: Sequence[int], budget: int, ranks: int) -> list[list[int]]:
-    """Few groups, as many for each rank, all of about one total, so that no rank waits for another."""
+    """Pack the items into few groups of about equal total, as many for each rank, so that no rank waits."""
     sizes = [min(size, budget) for size in sizes]  # a larger item fills a group alone
     # No group holds more than budget // size items of that size or larger.
     crowded = ((n + 1) / (budget // max(size, 1)) for n, size in enumerate(sorted(sizes, reverse=True)))
     at_least = max(sum(sizes) / budget, max(crowded, default=0))
-    too_few, enough = math.ceil(at_least / ranks) - 1, math.ceil(len(sizes) / ranks)  # groups for each rank
+    # Search for the number of groups per rank, which lies above `too_few` and is at most `enough`.
+    too_few = math.ceil(at_least / ranks) - 1
+    enough = math.ceil(len(sizes) / ranks)
     stride = 1
     while enough - too_few > 1:  # the answer is usually just above `too_few`: gallop, then bisect
         count = min(too_few + stride, (too_few + enough) // 2)
@@ -24,7 +26,7 @@ def even_groups(sizes: Sequence[int], budget: int, ranks: int) -> list[list[int]
 
 
 def balance(sizes: Sequence[int], count: int) -> list[list[int]]:
-    """`count` groups of nearly equal total: the largest item first, each to the emptiest group."""
+    """Make `count` groups of nearly equal total, by giving each item, largest first, to the emptiest group."""
     groups: list[list[int]] = [[] for _ in range(count)]
     totals = [(0, number) for number in range(count)]
     for item in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
@@ -45,7 +47,7 @@ def padded_groups(widths: Sequence[int], max_tokens: int) -> list[list[int]]:
 
 
 def in_order(sizes: Sequence[int], budget: int) -> list[slice]:
-    """Stretches of neighbours, each with a total of at most `budget`, or one item."""
+    """Split the items, in order, into slices that each have a total of at most `budget`, or only one item."""
     starts: list[int] = []
     total = 0
     for item, size in enumerate(sizes):

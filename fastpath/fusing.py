@@ -84,14 +84,14 @@ def fuse_norms(lm: nn.Module, is_on: bool) -> None:
             _set_forward(module, formula if is_on else None)
 
 
-def _turned(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
     """Rotate each pair of features that lie half a head apart, in three kernels. A `sign` of -1 rotates back."""
     first, second = x.chunk(2, -1)
-    turned = x * cos
-    turned_first, turned_second = turned.chunk(2, -1)
-    turned_first.addcmul_(second, first_sin, value=-sign)
-    turned_second.addcmul_(first, second_sin, value=sign)
-    return turned
+    rotated = x * cos
+    rotated_first, rotated_second = rotated.chunk(2, -1)
+    rotated_first.addcmul_(second, first_sin, value=-sign)
+    rotated_second.addcmul_(first, second_sin, value=sign)
+    return rotated
 
 
 class _Rotation(torch.autograd.Function):
@@ -101,16 +101,17 @@ class _Rotation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
         first_sin, second_sin = sin.chunk(2, -1)
-        return _turned(x, cos, first_sin, second_sin, sign=1)
+        return _rotated(x, cos, first_sin, second_sin, sign=1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         first_sin, second_sin = sin.chunk(2, -1)
-        return _turned(grad, cos, second_sin, first_sin, sign=-1), None, None
+        return _rotated(grad, cos, second_sin, first_sin, sign=-1), None, None
 
 
 def _rotate_heads(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate as many of each head's features as `cos` covers, and leave the rest as they are."""
     width = cos.shape[-1]
     if width == x.shape[-1]:
         return _Rotation.apply(x, cos, sin).to(x.dtype)
@@ -128,11 +129,13 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int =
         q = _rotate_heads(q, cos, sin)
         k = _rotate_heads(k, cos, sin)
     else:  # in a decode step the tensors are small, and one copy costs less than three more launches
-        q, k = _rotate_heads(torch.cat([q, k], -2), cos, sin).split([q.shape[-2], k.shape[-2]], -2)
+        both = _rotate_heads(torch.cat([q, k], -2), cos, sin)
+        q, k = both.split([q.shape[-2], k.shape[-2]], -2)
     return q.movedim(-2, unsqueeze_dim), k.movedim(-2, unsqueeze_dim)
 
 
 def _is_the_usual_rotation(own: Callable[..., tuple[Tensor, Tensor]]) -> bool:
+    """Does a family's own `apply_rotary_pos_emb` give the same numbers as `_rotate`?"""
     q = _random(1, 2, 3, 8, seed=0)
     k = _random(1, 1, 3, 8, seed=1)
     cos, sin = _random(2, 1, 3, 8, seed=2)

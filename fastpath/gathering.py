@@ -1,15 +1,19 @@
 """Keep a sharded model's weights gathered through a step's micro-batches, where there is memory for that."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
+
+from fastpath.paths import WithPaths
 
 _Batch = TypeVar("_Batch")
 
 
-def reshard(model: Any) -> None:
-    for module in model.modules():
+def reshard(model: nn.Module | FSDPModule) -> None:
+    """Free the model's gathered weights, so that each rank holds only its shards."""
+    for module in cast(nn.Module, model).modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
@@ -25,39 +29,43 @@ def reset_after_error(model: FSDPModule) -> None:
     reshard(model)
 
 
-def _keep_whole(model: Any, keeps: bool) -> None:
-    model.set_reshard_after_forward(not keeps)
-    model.set_reshard_after_backward(not keeps)
-    model.set_requires_gradient_sync(not keeps)
+def _keep_gathered(model: FSDPModule, is_on: bool) -> None:
+    model.set_reshard_after_forward(not is_on)
+    model.set_reshard_after_backward(not is_on)
+    model.set_requires_gradient_sync(not is_on)
 
 
-def gathered_once(batches: Iterable[_Batch], models: Sequence[Any]) -> Iterator[_Batch]:
-    """The same batches. FSDP gathers a model that `stays_whole` at the first, and reduces its gradients at the last.
+def gathered_once(batches: Iterable[_Batch], models: Sequence[WithPaths]) -> Iterator[_Batch]:
+    """Yield the batches, and spare the models the communication that FSDP would repeat for each.
 
-    Otherwise it gathers twice and reduces once for each. The machines of a replicated one sum only at the last.
+    A model that `stays_whole` is gathered at the first batch, and its gradients are reduced at the last. Any other is
+    gathered twice and reduced once for each batch. Replicas on several machines sum their gradients only at the last.
     """
-    whole = [root for root in dict.fromkeys(model.root for model in models) if root.stays_whole]
-    replicated = [model.root for model in models if model.root.is_replicated]
+    roots = [model.root for model in models]
+    whole = [cast(FSDPModule, root) for root in dict.fromkeys(roots) if root.stays_whole]
+    replicated = [cast(FSDPModule, root) for root in roots if root.is_replicated]
     if not (whole or replicated):
         yield from batches
         return
     try:
         for model in whole:
-            _keep_whole(model, True)
+            _keep_gathered(model, True)
         remaining = iter(batches)
         batch = next(remaining, None)
         while batch is not None:
             following = next(remaining, None)
+            is_last = following is None
             for model in replicated:
-                model.set_requires_all_reduce(following is None)
-            for model in whole if following is None else ():
-                model.set_requires_gradient_sync(True)
-                model.set_reshard_after_backward(True)
+                model.set_requires_all_reduce(is_last)
+            if is_last:
+                for model in whole:
+                    model.set_requires_gradient_sync(True)
+                    model.set_reshard_after_backward(True)
             yield batch
             batch = following
     finally:
         for model in replicated:
             model.set_requires_all_reduce(True)
         for model in whole:
-            _keep_whole(model, False)
+            _keep_gathered(model, False)
             reshard(model)

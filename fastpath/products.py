@@ -14,6 +14,7 @@ _SMALL = 2**16  # weights. Below this, choosing costs more than it saves.
 
 
 def _is_worth_it(weight: Tensor) -> bool:
+    """Is this a large fp32 weight on a CPU, outside compiled code? Only then can we beat `F.linear`."""
     is_plain = weight.device.type == "cpu" and weight.dtype == torch.float32 and not torch.compiler.is_compiling()
     return is_plain and weight.numel() >= _SMALL
 
@@ -23,7 +24,10 @@ def takes_onednn(weight: Tensor) -> bool:
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The public way, `to_mkldnn`, would copy the inputs, the outputs, and a weight that is a transposed view."""
+    """Compute a linear layer with oneDNN's private operator.
+
+    The public way, `to_mkldnn`, would copy the inputs, the outputs, and a weight that is a transposed view.
+    """
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
@@ -35,21 +39,27 @@ class _OneDnnLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), wanted, grad = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
+        rows, weight = ctx.saved_tensors
+        needs_rows, needs_weight, needs_bias = ctx.needs_input_grad
+        grad = grad.contiguous()
         grad_weight = None
-        if wanted[1]:  # laid out as the weight is
+        if needs_weight:  # its gradient is laid out in memory as it is
             grad_weight = _onednn(grad.T, rows.T) if weight.is_contiguous() else _onednn(rows.T, grad.T).T
-        return _onednn(grad, weight.T) if wanted[0] else None, grad_weight, grad.sum(0) if wanted[2] else None
+        grad_rows = _onednn(grad, weight.T) if needs_rows else None
+        grad_bias = grad.sum(0) if needs_bias else None
+        return grad_rows, grad_weight, grad_bias
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` in the quickest way for this device and these sizes."""
     if not (_is_worth_it(weight) and inputs.numel()):
         return F.linear(inputs, weight, bias)
     if takes_onednn(weight) and not torch.is_grad_enabled():
         return _onednn(inputs, weight, bias)
-    rows, parts = inputs.reshape(-1, inputs.shape[-1]), math.gcd(len(weight), torch.get_num_threads())
+    rows = inputs.reshape(-1, inputs.shape[-1])
     if takes_onednn(weight):
         return _OneDnnLinear.apply(rows.contiguous(), weight, bias).view(*inputs.shape[:-1], -1)
+    parts = math.gcd(len(weight), torch.get_num_threads())
     if parts == 1 or len(rows) > _FEW_ROWS or torch.is_grad_enabled() or not weight.is_contiguous():
         return F.linear(inputs, weight, bias)
     shares = torch.bmm(rows.expand(parts, -1, -1), weight.unflatten(0, (parts, -1)).mT)  # a share for each core
@@ -57,12 +67,12 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return outputs if bias is None else outputs + bias
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
+def _forward(layer: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
     return linear(inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
 
 
 def use_in(model: nn.Module) -> None:
-    """For all its plain linear layers."""
+    """Make the model's large plain linear layers compute with `linear`."""
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D) and _is_worth_it(layer.get_parameter("weight")):
             layer.forward = functools.partial(_forward, layer)

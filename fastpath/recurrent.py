@@ -30,41 +30,41 @@ _BOUNDS_KEYWORD = "cu_seq_lens_q"
 
 
 class MixerCache:
-    """What one call of a mixer takes for transformers' cache, for a batch with a sequence in each row."""
+    """This stands in for transformers' cache during one call of a mixer, on a batch with a sequence in each row."""
 
     def __init__(self, state: State, may_write_in_place: bool = False) -> None:
         """Writing in place lets a decode step take the convolution's quick kernel, and lets no gradient through."""
         self.state = dict(state)
         self._may_write_in_place = may_write_in_place
 
-    def get_conv_state(self, _: int, state_idx: int = 0) -> Tensor | None:
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         return self.state.get(f"conv {state_idx}")
 
-    def update_conv_state(self, new: Tensor, _: int, conv_kernel_size: int, state_idx: int = 0) -> Tensor:
-        before = self.get_conv_state(_, state_idx)
+    def update_conv_state(self, new: Tensor, layer_idx: int, conv_kernel_size: int, state_idx: int = 0) -> Tensor:
+        before = self.get_conv_state(layer_idx, state_idx)
         inputs = F.pad(new, (conv_kernel_size, 0)) if before is None else torch.cat([before, new], -1)
         self.state[f"conv {state_idx}"] = inputs[..., -conv_kernel_size:]
         return inputs
 
-    def get_recurrent_state(self, _: int, state_idx: int = 0) -> Tensor | None:
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         return self.state.get(f"recurrent {state_idx}")
 
     def update_recurrent_state(self, new: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
         self.state[f"recurrent {state_idx}"] = new
         return new
 
-    def is_recording_past(self, _: int) -> bool:
+    def is_recording_past(self, layer_idx: int) -> bool:
         return not self._may_write_in_place
 
-    def increase_count(self, _: int, state_idx: int) -> None:
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
         pass
 
-    def get_recurrent_states_to_keep(self, _: int) -> int:
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return 0
 
     # transformers 5.17 has no methods to read a state with, and uses the next two.
 
-    def has_previous_state(self, _: int, state_idx: int = 0) -> bool:
+    def has_previous_state(self, layer_idx: int, state_idx: int = 0) -> bool:
         return f"conv {state_idx}" in self.state
 
     @property
@@ -79,7 +79,7 @@ class MixerCache:
 
 
 class _PackedMixerCache(MixerCache):
-    """The same for one row in which a gap comes before each sequence:
+    """This is the mixer's cache for one packed row, in which a gap comes before each sequence:
 
         row      gap  How are you  gap  Hi
         bounds   0    4            7    11  12
@@ -93,10 +93,10 @@ class _PackedMixerCache(MixerCache):
         self._starts = bounds[1::2, None]
         self._ends = bounds[2::2, None]
 
-    def update_conv_state(self, new: Tensor, _: int, conv_kernel_size: int, state_idx: int = 0) -> Tensor:
+    def update_conv_state(self, new: Tensor, layer_idx: int, conv_kernel_size: int, state_idx: int = 0) -> Tensor:
         behind = torch.arange(-conv_kernel_size, 0, device=new.device)
         gaps = (self._starts + behind).flatten()
-        before = self.get_conv_state(_, state_idx)  # [sequences, channels, kernel]
+        before = self.get_conv_state(layer_idx, state_idx)  # [sequences, channels, kernel]
         tokens = new[0].T  # [row, channels]
         if before is None:
             tokens = tokens.index_fill(0, gaps, 0)
@@ -105,8 +105,8 @@ class _PackedMixerCache(MixerCache):
         self.state[f"conv {state_idx}"] = tokens[self._ends + behind].mT
         return tokens.T[None]
 
-    def get_recurrent_state(self, _: int, state_idx: int = 0) -> Tensor | None:
-        before = super().get_recurrent_state(_, state_idx)
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        before = super().get_recurrent_state(layer_idx, state_idx)
         return None if before is None else before.repeat_interleave(2, 0)
 
     def update_recurrent_state(self, new: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
@@ -188,11 +188,18 @@ class MixerCall:
         self._is_packed = gap is not None
         self._sequences = len(spans)
         width = max(min_width, *(span.length for span in spans))
-        offsets = [np.arange(width) if gap is None else np.arange(-gap, span.length) for span in spans]
-        # A gap repeats its sequence's first token, and padding repeats the last.
-        self.places = np.concatenate([span.start + x.clip(0, span.length - 1) for span, x in zip(spans, offsets)])
-        self.is_token = np.concatenate([(x >= 0) & (x < span.length) for span, x in zip(spans, offsets)])
-        bounds = np.cumsum([0, *(size for span in spans for size in (gap or 0, span.length))])
+        places = []  # for each input of the call, its index in the row
+        is_token = []
+        sizes = []  # of each gap and each sequence, in turn
+        for span in spans:
+            offsets = np.arange(width) if gap is None else np.arange(-gap, span.length)
+            # A gap repeats its sequence's first token, and padding repeats the last.
+            places.append(span.start + offsets.clip(0, span.length - 1))
+            is_token.append((offsets >= 0) & (offsets < span.length))
+            sizes += [gap or 0, span.length]
+        self.places = np.concatenate(places)
+        self.is_token = np.concatenate(is_token)
+        bounds = np.cumsum([0, *sizes])
         index = indices_to_device({"bounds": bounds, "states": [span.state for span in spans]}, device)
         self._bounds = index["bounds"]
         self.states = index["states"]
@@ -209,20 +216,23 @@ class MixerCall:
 
 
 class MixerCalls:
-    """Calls that between them hold each token of the row once, and the copies to them and back."""
+    """These calls hold each token of a row once between them. This copies the tokens to the calls, and back."""
 
     def __init__(self, calls: Sequence[MixerCall], device: torch.device) -> None:
         self.calls = calls
         places = np.concatenate([call.places for call in calls])
         tokens = np.flatnonzero(np.concatenate([call.is_token for call in calls]))
-        self._index = indices_to_device({"forth": places, "back": tokens[places[tokens].argsort()]}, device)
+        in_row_order = tokens[places[tokens].argsort()]
+        self._index = indices_to_device({"to_calls": places, "to_row": in_row_order}, device)
 
     def inputs(self, hidden: Tensor) -> Sequence[Tensor]:
-        return hidden.index_select(0, self._index["forth"]).split([len(call.places) for call in self.calls])
+        """Return each call's part of the row's hidden states."""
+        return hidden.index_select(0, self._index["to_calls"]).split([len(call.places) for call in self.calls])
 
     def joined(self, outputs: Sequence[Tensor]) -> Tensor:
+        """Put the calls' outputs back in the row's order, without the gaps and the padding."""
         together = outputs[0] if len(outputs) == 1 else torch.cat(list(outputs))
-        return together.index_select(0, self._index["back"])
+        return together.index_select(0, self._index["to_row"])
 
 
 def _of_like_length(spans: Sequence[Span]) -> list[list[Span]]:
@@ -274,7 +284,9 @@ class Branches:
             for length in continuations.get(prompt, ()):
                 branches.append(Span(start, length, state))
                 start += length
-        branch_groups = _of_like_length(branches) if gap is None or not branches else [branches]
+        branch_groups = [branches]
+        if gap is None or not branches:
+            branch_groups = _of_like_length(branches)
 
         first_calls = [MixerCall(group, gap, device) for group in first_groups]
         # The kernels for one token after a state have no backward pass, so a branch has at least two.

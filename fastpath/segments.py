@@ -24,42 +24,51 @@ _KEPT_KEYS = 1024  # a tile with more keys is computed again in the backward pas
 
 
 class Segments:
+    """This layout lets each token of a packed row attend only to its own prompt and continuation."""
+
     def __init__(self, examples: Sequence[Sequence[int]], device: torch.device) -> None:
         """Each example is the length of its prompt, then those of its continuations."""
-        queries: list[int] = []
-        keys: list[np.ndarray] = []  # each segment's, as places in the row
-        self._examples, self._device, at = examples, device, 0
-        for prompt, *continuations in examples:
+        self._examples = examples
+        self._device = device
+        self._branches: dict[int | None, recurrent.Branches] = {}  # by the mixer's gap
+        queries: list[int] = []  # how many each segment has
+        keys: list[np.ndarray] = []  # each segment's, as indices into the row
+        cursor = 0
+        for prompt_length, *continuations in examples:
             first, *others = [length for length in continuations if length] or [0]
-            shared = np.arange(at, at + prompt)
-            queries += [prompt + first, *others]
-            keys.append(np.arange(at, at + prompt + first))
-            at += prompt + first
+            prompt_keys = np.arange(cursor, cursor + prompt_length)
+            queries += [prompt_length + first, *others]
+            keys.append(np.arange(cursor, cursor + prompt_length + first))
+            cursor += prompt_length + first
             for length in others:
-                keys.append(np.concatenate([shared, np.arange(at, at + length)]))
-                at += length
-        self._branches: dict[int | None, recurrent.Branches] = {}
-        self._lay_out(queries, keys, sum(map(len, keys)) > at, device)
+                keys.append(np.concatenate([prompt_keys, np.arange(cursor, cursor + length)]))
+                cursor += length
+        shares_keys = sum(map(len, keys)) > cursor
+        self._lay_out(queries, keys, gathers=shares_keys, device=device)
 
     @classmethod
     def over(cls, queries: list[int], keys: list[np.ndarray], device: torch.device) -> "Segments":
-        """For keys that lie anywhere, as in a cache: how many queries each segment has, and its keys' places."""
+        """Make segments whose keys lie anywhere, as in a cache, from each one's query count and its keys' indices."""
         segments = cls.__new__(cls)
-        segments._lay_out(queries, keys, True, device)
+        segments._lay_out(queries, keys, gathers=True, device=device)
         return segments
 
     def _lay_out(self, queries: list[int], keys: list[np.ndarray], gathers: bool, device: torch.device) -> None:
-        self._queries, self._keys = queries, [len(each) for each in keys]
-        self._longest = max(self._keys)
-        bounds = np.array([np.cumsum([0, *self._queries]), np.cumsum([0, *self._keys])])
-        self._bounds = [to_device(each.astype(np.int32), device) for each in bounds]
+        """Work out the kernels' indices. Unless it `gathers`, the keys already lie in the segments' order."""
+        self._query_counts = queries
+        self._key_counts = [len(indices) for indices in keys]
+        self._longest = max(self._key_counts)
+        query_bounds = np.cumsum([0, *self._query_counts])
+        key_bounds = np.cumsum([0, *self._key_counts])
+        self._query_bounds = to_device(query_bounds.astype(np.int32), device)
+        self._key_bounds = to_device(key_bounds.astype(np.int32), device)
         self._index = to_device(np.concatenate(keys), device) if gathers else None
 
-        # For tiles. Short segments share a call, whose overhead is larger on a GPU.
-        self._runs = bin_packing.in_order(self._keys, 128 if device.type == "cpu" else _KEPT_KEYS)
+        # The rest is for tiles. A run of short segments shares one call, whose overhead is larger on a GPU.
+        self._runs = bin_packing.in_order(self._key_counts, 128 if device.type == "cpu" else _KEPT_KEYS)
         # Each query's first and last key, among the gathered ones.
-        self._first = np.repeat(bounds[1, :-1], queries)
-        self._last = np.arange(sum(queries)) + np.repeat(bounds[1, 1:] - bounds[0, 1:], queries)
+        self._first = np.repeat(key_bounds[:-1], queries)
+        self._last = np.arange(sum(queries)) + np.repeat(key_bounds[1:] - query_bounds[1:], queries)
         self._on_device = indices_to_device({"first": self._first, "last": self._last}, device)
 
     def mix(self, mixer: recurrent.Mixer, hidden: Tensor) -> Tensor:
@@ -69,36 +78,49 @@ class Segments:
 
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self._index is not None:
-            k, v = k.index_select(0, self._index), v.index_select(0, self._index)
+            k = k.index_select(0, self._index)
+            v = v.index_select(0, self._index)
         if layer.kernel == "varlen":
-            return layer.varlen(q, k, v, self._bounds[0], self._bounds[1], self._longest)
+            return layer.varlen(q, k, v, self._query_bounds, self._key_bounds, self._longest)
         return self._in_tiles(layer, q, k, v)
 
     @torch.compiler.disable  # the number of calls changes with every batch
     def _in_tiles(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Where varlen_attn cannot run. It splits rather than slices, as a slice's gradient is as large as the row."""
-        query_sizes, key_sizes = ([sum(sizes[run]) for run in self._runs] for sizes in (self._queries, self._keys))
-        outputs, query_start, key_start = [], 0, 0
-        for run, *qkv in zip(self._runs, q.split(query_sizes), k.split(key_sizes), v.split(key_sizes)):
-            queries, keys = len(qkv[0]), len(qkv[1])
-            is_triangle = run.stop - run.start == 1 and keys <= min(2 * queries, layer.window or keys)
+        """Compute attention with one call for each run of segments, where varlen_attn cannot run."""
+        query_sizes = [sum(self._query_counts[run]) for run in self._runs]
+        key_sizes = [sum(self._key_counts[run]) for run in self._runs]
+        outputs = []
+        query_start = key_start = 0
+        # We split rather than slice, as a slice's gradient is as large as the row.
+        for run, run_q, run_k, run_v in zip(self._runs, q.split(query_sizes), k.split(key_sizes), v.split(key_sizes)):
+            queries = len(run_q)
+            keys = len(run_k)
+            is_one_segment = run.stop - run.start == 1
+            is_triangle = is_one_segment and keys <= min(2 * queries, layer.window or keys)
             if is_triangle and layer.kernel != "eager":
-                outputs.append(_triangle(layer, *qkv))
+                outputs.append(_triangle(layer, run_q, run_k, run_v))
             else:
-                outputs += self._masked(layer, query_start, key_start, *qkv)
+                outputs += self._masked(layer, query_start, key_start, run_q, run_k, run_v)
             query_start += queries
             key_start += keys
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _masked(self, layer: Layer, start: int, key_start: int, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        """A few queries at a time, against just the keys that any of them sees."""
-        window, outputs = layer.window or self._longest, []
+        """Compute a run's attention a few queries at a time, against just the keys that any of them sees.
+
+        `start` and `key_start` say where the run begins among all the queries and all the keys.
+        """
+        window = layer.window or self._longest
+        outputs = []
         for queries in q.split(_TILE_QUERIES):
             stop = start + len(queries)
-            low, high = max(self._first[start], self._last[start] - window + 1), self._last[stop - 1] + 1
-            first, last = (self._on_device[name][start:stop, None] - int(low) for name in ("first", "last"))
-            seen = slice(low - key_start, high - key_start)
-            inputs = (layer, queries, k[seen], v[seen], first.maximum(last - window + 1), last)
+            low = max(self._first[start], self._last[start] - window + 1)  # the tile's first key
+            high = self._last[stop - 1] + 1
+            visible = slice(low - key_start, high - key_start)
+            # Each query's first and last key, counted from the tile's first.
+            first = self._on_device["first"][start:stop, None] - int(low)
+            last = self._on_device["last"][start:stop, None] - int(low)
+            inputs = (layer, queries, k[visible], v[visible], first.maximum(last - window + 1), last)
             if high - low > _KEPT_KEYS:
                 outputs.append(checkpoint(_tile, *inputs, use_reentrant=False, preserve_rng_state=False))
             else:
@@ -108,13 +130,15 @@ class Segments:
 
 
 def _triangle(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """One segment, with no mask. SDPA puts the diagonal at the top left, so zeros stand in for a prompt's queries."""
-    if prompt := len(k) - len(q):
-        return _triangle(layer, F.pad(q, (0, 0, 0, 0, prompt, 0)), k, v)[prompt:]
+    """Compute one segment's causal attention, with no mask."""
+    if missing := len(k) - len(q):  # SDPA puts the diagonal at the top left, so zeros stand in for a prompt's queries
+        padded_q = F.pad(q, (0, 0, 0, 0, missing, 0))
+        return _triangle(layer, padded_q, k, v)[missing:]
     return layer.dense(q[None], k[None], v[None], None).squeeze(0)
 
 
 def _tile(layer: Layer, q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """Compute attention in which each query sees the keys from its `first` to its `last`."""
     columns = torch.arange(len(k), device=k.device)
     allowed = (first <= columns) & (columns <= last)
     return layer.dense(q[None], k[None], v[None], allowed[None]).squeeze(0)

@@ -17,7 +17,7 @@ _SECRETS = [
 
 
 def redacted(value: Any, name: str = "") -> Any:
-    """A text, or a flag's value. All the text of a flag whose `name` speaks of a secret goes."""
+    """Return a text or a flag's value without its secrets. If the flag's `name` suggests a secret, all text goes."""
     if isinstance(value, list):
         return [redacted(each, name) for each in value]
     if not isinstance(value, str):
@@ -25,11 +25,13 @@ def redacted(value: Any, name: str = "") -> Any:
     if _SECRET_NAME.search(name):
         return "REMOVED"
     for variable, secret in os.environ.items():
-        value = value.replace(secret, "REMOVED") if len(secret) >= 8 and _SECRET_NAME.search(variable) else value
+        if len(secret) >= 8 and _SECRET_NAME.search(variable):
+            value = value.replace(secret, "REMOVED")
     for pattern, replacement in _SECRETS:
         value = re.sub(pattern, replacement, value)
     return value
 
 
 def of_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's settings without their secrets. Only a key that is an identifier counts as a flag's name."""
     return {name: redacted(value, name if name.isidentifier() else "") for name, value in settings.items()}

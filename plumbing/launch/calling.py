@@ -21,7 +21,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -32,13 +32,17 @@ from plumbing.launch.user_code import Fault, Interrupted
 
 _FIRST_REPORT = 60.0  # seconds. Each later one comes after twice as long.
 _TICK = 0.1  # seconds between two looks at the clocks
-_POLL, _POLLS = 0.001, 50  # seconds for which coroutines run between two pieces of our work; how often, if busy
+_POLL = 0.001  # seconds for which coroutines run between two pieces of our work
+_POLLS = 50  # how many such turns they get at most, while they are busy
 _TOLD_TO_STOP = "the run was told to stop, so it has left the rollout"
 Limit = tuple[str, float | None]  # a flag, and its seconds
+_Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
 class Call:
+    """This holds one call of a user's function, and the clock that times it."""
+
     title: str  # as in "step 3: the reward my.py:check"
     subject: str  # as in "for the prompt 'Hi'"
     function: Callable[..., Any]
@@ -47,20 +51,42 @@ class Call:
     limit: Limit
     seed: int | None = None  # for `random` and `numpy.random`, so that the call draws the same on any rank
     waited: float = 0.0  # seconds, without those in which the thread did other work
-    requests: int = 0  # of its own, which we have yet to answer. Its clock stands meanwhile.
+    requests: int = 0  # that it has sent to our endpoint, and that await an answer. Its clock stops meanwhile.
     began: float = 0.0
-    awaited: Any = None  # what an `async` function has returned
+    awaited: Awaitable | None = None  # what an `async` function has returned
     lateness: str = ""  # why it is being interrupted
 
     def seeded(self) -> "Call":
+        """Seed the global random generators for this call, and return the call."""
         if self.seed is not None:
             random.seed(self.seed)
             np.random.seed(self.seed)
         return self
 
 
+class _Outcome(NamedTuple):
+    """A piece of work either returned a result, or raised an error."""
+
+    result: Any
+    error: BaseException | None
+
+    def unwrap(self) -> Any:
+        """Return the result, or raise the error."""
+        if self.error:
+            raise self.error
+        return self.result
+
+
+class _Job(NamedTuple):
+    """This plain work waits to run on the main thread, while the event loop stands still."""
+
+    work: Callable[[], Any]
+    call: Call | None  # None if the work is ours, and not the user's
+    future: asyncio.Future[_Outcome]
+
+
 def in_a_thread(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As an `async` function. Python does not wait for that thread when it exits."""
+    """Make a plain function `async`, by running each call in a thread that Python does not wait for at exit."""
 
     def work(future: concurrent.futures.Future, call: Callable[[], Any]) -> None:
         if future.set_running_or_notify_cancel():
@@ -71,27 +97,22 @@ def in_a_thread(function: Callable[..., Any]) -> Callable[..., Any]:
         future: concurrent.futures.Future = concurrent.futures.Future()
         call = user_code.on_this_gpu(functools.partial(function, **arguments))
         threading.Thread(target=work, args=(future, call), daemon=True).start()
-        result = _unpacked(await asyncio.wrap_future(future))
+        outcome = await asyncio.wrap_future(future)
+        result = outcome.unwrap()
         return await result if inspect.isawaitable(result) else result
 
     return function if inspect.iscoroutinefunction(function) else awaited
 
 
-def _outcome(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+def _outcome(work: Callable[[], Any]) -> _Outcome:
     try:
-        return work(), None
+        return _Outcome(work(), None)
     except (Exception, SystemExit, asyncio.CancelledError, Interrupted) as error:
-        return None, error
+        return _Outcome(None, error)
 
 
-def _unpacked(outcome: tuple[Any, BaseException | None]) -> Any:
-    if outcome[1]:
-        raise outcome[1]
-    return outcome[0]
-
-
-async def together(coroutines: Iterable[Awaitable]) -> list[Any]:
-    """Their results. The first error ends the others."""
+async def together(coroutines: Iterable[Awaitable[_Result]]) -> list[_Result]:
+    """Run the coroutines concurrently, and return their results. The first error cancels the others."""
     tasks = list(map(asyncio.ensure_future, coroutines))
     try:
         return await asyncio.gather(*tasks)
@@ -107,16 +128,19 @@ class Calls:
     """
 
     def __init__(self, gives_up: bool = False) -> None:
-        self._loop, self._gives_up = user_code.event_loop(os.getpid()), gives_up
-        self._open: dict[Any, Call] = {}  # by the task that waits for it
-        self._jobs = collections.deque[tuple[Callable[[], Any], Call | None, asyncio.Future]]()
+        self._loop = user_code.event_loop(os.getpid())
+        self._gives_up = gives_up
+        self._open: dict[asyncio.Task | None, Call] = {}  # by the task that waits for it
+        self._jobs = collections.deque[_Job]()
         self._running = contextvars.ContextVar[Call | None]("call", default=None)  # tasks that it starts inherit this
         self._outside: list[Call | None] = []  # whose plain work is running. None is ours.
-        self._looked, self._report_at = time.monotonic(), _FIRST_REPORT
+        self._clocks_advanced_at = time.monotonic()
+        self._report_at = _FIRST_REPORT
         self._is_abandoned = False
         self.met_a_coroutine = False
 
-    def run(self, main: Awaitable) -> Any:
+    def run(self, main: Awaitable[_Result]) -> _Result:
+        """Run a coroutine to its end, with the time limits enforced on the calls that it makes."""
         task = asyncio.ensure_future(main, loop=self._loop)
         task.add_done_callback(lambda _: self._loop.stop())
         with self._watched():
@@ -128,49 +152,59 @@ class Calls:
         return task.result()
 
     def _until_done(self, task: asyncio.Future) -> None:
+        """Alternate between the event loop and the plain jobs that it queues, until the task is done."""
         while not task.done():
             self._loop.run_forever()
             while self._jobs and not self._is_abandoned:
-                work, call, future = self._jobs.popleft()
-                if future.done():
+                job = self._jobs.popleft()
+                if job.future.done():
                     continue
-                result, error = _outcome(functools.partial(self._work, work, call))
-                future.set_result((result, error))
-                if error:  # The caller hears of it before the next call, which may hang for as long, and can `abandon`.
+                outcome = _outcome(functools.partial(self._work, job.work, job.call))
+                job.future.set_result(outcome)
+                if outcome.error:
+                    # The caller hears of it before the next call, which may hang for as long, and can `abandon`.
                     self._loop.call_soon(self._loop.stop)
                     break
 
     def abandon(self) -> None:
-        """Starts no more calls. The caller must then raise, so that `run` ends."""
+        """Start no more calls. The caller must then raise, so that `run` ends."""
         self._is_abandoned = True
 
     def _work(self, work: Callable[[], Any], call: Call | None) -> Any:
         if self._gives_up and stop.is_overdue():
             raise UserError(_TOLD_TO_STOP)
-        self._outside, token = [call], self._running.set(call)
+        self._outside = [call]
+        token = self._running.set(call)
         try:
             return work()
         finally:
             self._running.reset(token)
-            self._look()
+            self._advance_clocks()
             self._outside = []
 
     async def outside(self, work: Callable[[], Any], call: Call | None = None) -> Any:
-        """Do it while the loop stands still. No other call's clock runs meanwhile."""
-        self._jobs.append((work, call, future := self._loop.create_future()))
+        """Run plain work while the event loop stands still. No other call's clock runs meanwhile."""
+        future = self._loop.create_future()
+        self._jobs.append(_Job(work, call, future))
         self._loop.stop()
-        return _unpacked(await future)
+        outcome = await future
+        return outcome.unwrap()
 
     async def __call__(self, call: Call) -> Any:
-        task: Any = asyncio.current_task()
-        self._open[task], call.began, token = call, time.monotonic(), self._running.set(call)
+        task = cast(asyncio.Task, asyncio.current_task())
+        # The watcher thread may read an open call's clock at any moment, so the clock is set first.
+        call.began = time.monotonic()
+        token = self._running.set(call)
+        self._open[task] = call
         try:
             with user_code.blamed(call.title, call.subject, lambda: call.lateness):
                 arguments = user_code.wanted(call.function, call.arguments)
                 result = await self.outside(lambda: call.seeded().function(**arguments), call)
                 if inspect.isawaitable(result):
-                    call.awaited, self.met_a_coroutine = result, True
-                    result = await call.seeded().awaited
+                    call.awaited = result
+                    self.met_a_coroutine = True
+                    call.seeded()
+                    result = await result
                 return call.read(result)
         except Fault as fault:
             if self._is_overdue(call):
@@ -183,7 +217,7 @@ class Calls:
             self._running.reset(token)
 
     async def settled(self) -> None:
-        """Returns when every plain function that is due has run, and coroutines have had their turn."""
+        """Wait until every plain function that is due has run, and coroutines have had their turn."""
         for _ in range(_POLLS):
             busy_until = time.thread_time() + _POLL / 2
             await asyncio.sleep(_POLL if self._open else 0)
@@ -195,14 +229,21 @@ class Calls:
     def _is_overdue(self, call: Call) -> bool:
         return stop.is_overdue(-math.inf if self._gives_up else call.began)
 
-    def _look(self) -> list[Call]:
-        """Advance the clock of the call that has the thread or, if it is idle, of all. Returns those that are late."""
-        now, calls = time.monotonic(), list(self._open.values())
-        since, self._looked, running = self._looked, now, self._open.get(asyncio.current_task(self._loop))
-        for call in filter(None, self._outside or ([running] if running else calls)):
-            call.waited += (now - max(since, call.began)) * (not call.requests)
-            if call.waited > (call.limit[1] or math.inf):
-                call.lateness = f"gave no answer within {call.limit[0]} {call.limit[1]:g}"
+    def _advance_clocks(self) -> list[Call]:
+        """Advance the clock of the call that has the thread, or of all calls if none has. Return the late calls."""
+        now = time.monotonic()
+        calls = list(self._open.values())
+        running = self._open.get(asyncio.current_task(self._loop))
+        # This is one statement with no call in it, since the watcher thread and the signal handler come here too.
+        since, self._clocks_advanced_at = self._clocks_advanced_at, now
+        timed = self._outside or ([running] if running else calls)
+        for call in filter(None, timed):
+            if not call.requests:
+                elapsed = now - max(since, call.began)
+                call.waited += elapsed
+            flag, seconds = call.limit
+            if call.waited > (seconds or math.inf):
+                call.lateness = f"gave no answer within {flag} {seconds:g}"
             elif call.waited > self._report_at:
                 self._report(call)
         for call in filter(self._is_overdue, calls):
@@ -210,29 +251,37 @@ class Calls:
         return [call for call in calls if call.lateness]
 
     def _report(self, call: Call) -> None:
+        """Warn that a call is taking long, and name the line that it has reached."""
         frame = getattr(call.awaited, "cr_frame", None) or sys._current_frames()[threading.main_thread().ident or 0]
-        place, self._report_at = user_code.place(list(traceback.walk_stack(frame))[::-1]), 2 * self._report_at
+        place = user_code.place(list(traceback.walk_stack(frame))[::-1])
+        self._report_at *= 2
+        flag, _ = call.limit
         line = f"{call.title} has kept rank {os.environ.get('RANK', 0)} waiting for {call.waited:.0f} s{place}"
-        os.write(2, printable(f"\nwarning: {line}, {call.subject}. {call.limit[0]} sets a limit.\n").encode())
+        os.write(2, printable(f"\nwarning: {line}, {call.subject}. {flag} sets a limit.\n").encode())
 
     def _cancel(self, call: Call) -> None:
-        for task in (task for task, other in self._open.items() if other is call and call.awaited is not None):
-            task.cancel()
-            task.uncancel()  # the call ends, and the task goes on
+        """Cancel a call of an `async` function. The task that waits for it goes on."""
+        for task, open_call in self._open.items():
+            if task is not None and open_call is call and call.awaited is not None:
+                task.cancel()
+                task.uncancel()
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
+        """Watch the calls' clocks from a thread and from a timer, and interrupt each call that is late."""
         done = threading.Event()
 
-        def interrupt(*_: Any) -> None:
-            for call in () if done.is_set() else self._look():
+        def interrupt(*_: object) -> None:
+            if done.is_set():
+                return
+            for call in self._advance_clocks():
                 self._loop.call_soon_threadsafe(self._cancel, call)
                 if call is self._running.get():
                     raise Interrupted
 
         def wake(thread: int) -> None:
             while not done.wait(_TICK):
-                if self._look():
+                if self._advance_clocks():
                     signal.pthread_kill(thread, signal.SIGVTALRM)
 
         # The thread wakes a call that sleeps. The timer counts CPU time, for one that holds the GIL, as a regex does.
@@ -247,6 +296,6 @@ class Calls:
 
 
 def run(each: Sequence[Call]) -> list[Any]:
-    """Their results. Plain functions run in turn, and then all `async` ones together."""
+    """Make the calls, and return their results. Plain functions run in turn, and then all `async` ones together."""
     calls = Calls()
     return calls.run(together(map(calls, each))) if each else []

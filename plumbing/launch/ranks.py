@@ -27,33 +27,37 @@ _GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
 def device() -> torch.device:
-    """This rank's, once it has started."""
+    """Return this rank's device. Call it only after `start`."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def _name_of_attempt(store: Any, rank: int, ranks: int) -> str:
-    """torchrun's store outlives a restart, and ranks must not find the addresses of the attempt before.
+def _name_of_attempt(store: dist.Store, rank: int, ranks: int) -> str:
+    """Agree with the other ranks on a name for this attempt, which keeps its keys in the store apart.
 
-    Each machine counts its own restarts. So rank 0 picks a new name, and gives it to whoever asks with a new word.
+    torchrun's store outlives a restart, and ranks must not find the addresses of the attempt before. Each machine
+    counts its own restarts. So rank 0 picks a new name, and sends it to each rank under that rank's own new nonce.
     """
-    word, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
-    if rank:
-        store.set(f"plain-rlhf/asks/{rank}", word)
-        name = store.get(f"plain-rlhf/answer/{word}").decode()
+    nonce = uuid.uuid4().hex
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    if rank != 0:
+        store.set(f"plain-rlhf/asks/{rank}", nonce)
+        name = store.get(f"plain-rlhf/answer/{nonce}").decode()
         store.set(f"plain-rlhf/heard/{name}/{rank}", "")
         return name
+    name = nonce
     waiting = list(range(1, ranks))
-    while waiting := [other for other in waiting if not store.check([f"plain-rlhf/heard/{word}/{other}"])]:
+    while waiting := [other for other in waiting if not store.check([f"plain-rlhf/heard/{name}/{other}"])]:
         if time.monotonic() > deadline:
             raise UserError(f"ranks {waiting} never joined: see that every machine has started")
         for other in waiting:
-            store.set(f"plain-rlhf/answer/{store.get(f'plain-rlhf/asks/{other}').decode()}", word)
+            other_nonce = store.get(f"plain-rlhf/asks/{other}").decode()
+            store.set(f"plain-rlhf/answer/{other_nonce}", name)
         time.sleep(0.01)
-    return word
+    return name
 
 
 def _refuse_an_idle_gpu() -> None:
-    """With too old a driver, or a build for CPUs, torch would quietly train on the CPU."""
+    """Refuse to train on the CPU beside a GPU that torch cannot use, as with an old driver or a build for CPUs."""
     if glob.glob("/dev/nvidia[0-9]*") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         raise UserError(
             f"this machine has a GPU, and torch {torch.__version__} cannot use it. Install a build of torch for your "
@@ -62,33 +66,37 @@ def _refuse_an_idle_gpu() -> None:
 
 
 def _interface_towards(address: str) -> str | None:
-    """The one that would carry a packet there. None is sent."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as own:
-        own.connect((address, 9))
+    """Return the name of the network interface that would carry a packet to the address. No packet is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+        udp.connect((address, 9))
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # it has no address
-                answer = fcntl.ioctl(own, _GET_ADDRESS, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == own.getsockname()[0]:
+                answer = fcntl.ioctl(udp, _GET_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == udp.getsockname()[0]:
                     return name
     return None
 
 
-def _choose_interface(store: Any, rank: int, ranks: int) -> None:
-    """gloo binds to where the host's name resolves, which is often loopback. So may the first machine's own name.
+def _choose_interface(store: dist.Store, rank: int, ranks: int) -> None:
+    """Make gloo use the network interface that leads to the first machine.
 
-    Each takes the interface that leads to the first machine, as the last one knows it.
+    By default gloo binds to where the host's name resolves, which is often loopback. On the first machine MASTER_ADDR
+    may resolve to loopback too, so the last rank looks it up for all.
     """
     if rank == ranks - 1:
-        found = "nowhere"
+        resolved = "nowhere"
         with contextlib.suppress(OSError):
-            found = socket.gethostbyname(os.environ["MASTER_ADDR"])
-        store.set("master's address", found)
-    if (address := store.get("master's address").decode()) != "nowhere" and (name := _interface_towards(address)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            resolved = socket.gethostbyname(os.environ["MASTER_ADDR"])
+        store.set("master's address", resolved)
+    address = store.get("master's address").decode()
+    if address == "nowhere":
+        return
+    if interface := _interface_towards(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def start(seed: int) -> torch.device:
-    """Join torchrun's ranks, or form a group of one. Returns this rank's device."""
+    """Join torchrun's ranks, or form a group of one, and return this rank's device."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: on a CPU, large new tensors cost far fewer faults
     if not any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ):
@@ -101,7 +109,8 @@ def start(seed: int) -> torch.device:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a plan for each new shape, and ours change at every step
     backend = "gloo"
     if torch.cuda.is_available():
-        index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        count = torch.cuda.device_count()
         if index >= count:
             raise UserError(f"this machine shows {count} GPUs: set --nproc-per-node to at most that")
         backend = "cuda:nccl,cpu:gloo"  # gloo serves --cpu-offload
@@ -116,11 +125,12 @@ def start(seed: int) -> torch.device:
         if int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < ranks:
             _choose_interface(store, rank, ranks)
     else:
-        store, rank, ranks = dist.HashStore(), 0, 1
+        store = dist.HashStore()
+        rank = 0
+        ranks = 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-    dist.all_reduce(
-        torch.zeros((), device=device())
-    )  # NCCL takes its memory at the first call, so before the models do
+    # NCCL takes its memory at the first collective, so make one before the models take theirs.
+    dist.all_reduce(torch.zeros((), device=device()))
     # After FSDP, gloo's threads outlive destroy_process_group. They need the GIL to free the last collective's tensors,
     # and asking for it while Python shuts down aborts a finished run. They cannot be joined, and a barrier is no cure.
     atexit.register(time.sleep, 0.25)
@@ -128,13 +138,16 @@ def start(seed: int) -> torch.device:
 
 
 @functools.cache
-def _patient_group(world: Any) -> Any:
-    """Ranks wait here while one runs the user's code, however long that takes. A rank that dies still ends the wait."""
+def _patient_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Return a group with almost no timeout, in which ranks can wait while one runs the user's code.
+
+    A rank that dies still ends the wait.
+    """
     return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=20))
 
 
-def gather(value: Any) -> list[Any]:
-    """Every rank's Python value, on every rank."""
+def gather(value: _Result) -> list[_Result]:
+    """Return every rank's Python value, in the ranks' order. Every rank must call this."""
     values = [value] * dist.get_world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value, _patient_group(dist.group.WORLD))
@@ -143,23 +156,24 @@ def gather(value: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def together(kind: type[UserError] = UserError) -> Iterator[list[Any]]:
-    """For work that can fail on one rank alone: all ranks raise the first error, so none is left waiting.
+    """Run a block that can fail on one rank alone. All ranks then raise the first error, so none is left waiting.
 
-    What the block adds to the list goes in the same gather, and then the list has every rank's.
+    The block may add its results to the yielded list. Afterwards, that list holds the results of every rank.
     """
-    results, message = list[Any](), None
+    results: list[Any] = []
+    message = None
     try:
         yield results
     except Exception as error:
         message = ending.describe(error)
-    by_rank, messages = zip(*gather((results, message)))
-    for first in filter(None, messages):
-        raise kind(first)
-    results[:] = [each for own in by_rank for each in own]
+    results_by_rank, messages = zip(*gather((results, message)))
+    if first_message := next(filter(None, messages), None):
+        raise kind(first_message)
+    results[:] = [result for of_rank in results_by_rank for result in of_rank]
 
 
 def on_every_rank(work: Callable[[], _Result], kind: type[UserError] = UserError) -> list[_Result]:
-    """Each rank's result, on every rank."""
+    """Do the work on every rank, and return all the ranks' results. If it fails on one, it raises on all."""
     with together(kind) as results:
         results.append(work())
     return results

@@ -32,81 +32,118 @@ class Failure(UserError):
 
 
 class Fault(UserError):
-    """Of one call of the user's code. Those that are alike have the same `kind`."""
+    """One call of the user's code failed. Faults that are alike have the same `kind`."""
 
     def __init__(self, message: str, kind: str = "", reason: str = "") -> None:
         super().__init__(message)
-        self.kind, self.reason = kind, reason  # the reason is for a model to read, and names no file
+        self.kind = kind
+        self.reason = reason  # this is for a model to read, and names no file
 
 
 class Interrupted(BaseException):
-    """No `except Exception` in the user's retry loop catches this."""
+    """This stops a call that is late. No `except Exception` in the user's retry loop catches it."""
 
 
 def sources() -> list[dict[Path, bytes]]:
-    """As they were imported: each file that a flag names, and then the modules beside it that it took."""
+    """Return, for each module that a flag names, its source as imported and that of the helpers beside it."""
     named = [sys.modules[name] for name in list(sys.modules) if name.startswith(_PREFIX)]
     return list(filter(None, (getattr(module, _SOURCES, None) for module in named)))
 
 
 def forget() -> None:
-    """A new run imports the files anew."""
-    files = {str(file) for own in sources() for file in own}
+    """Unload the user's modules, so that a new run in this process imports them afresh."""
+    files = {str(file) for of_module in sources() for file in of_module}
     sys.path[:] = [folder for folder in sys.path if not isinstance(folder, _UsersFolder)]
-    for name, module in list(sys.modules.items()) if files else ():
+    if not files:
+        return
+    for name, module in list(sys.modules.items()):
         if name.startswith(_PREFIX) or getattr(module, "__dict__", {}).get("__file__") in files:
             del sys.modules[name]
 
 
 class _UsersFolder(str):
-    """In `sys.path`."""
+    """This type marks the entries of `sys.path` that were added for the user's code."""
 
 
 def _key(name: str) -> str:
-    """In `sys.modules`. Files of one name in two folders are two modules."""
-    return _PREFIX + (f"{zlib.crc32(bytes(Path(name).resolve())):08x}" if name.endswith(".py") else name)
+    """Return the key in `sys.modules` for a user's file or module. Files of one name in two folders get two keys."""
+    if not name.endswith(".py"):
+        return _PREFIX + name
+    checksum = zlib.crc32(bytes(Path(name).resolve()))
+    return f"{_PREFIX}{checksum:08x}"
 
 
 def _import(name: str) -> None:
-    """A file, or else a module from what is installed or from the working folder."""
-    folder, known = Path(name).resolve().parent if name.endswith(".py") else Path.cwd(), set(sys.modules)
-    others = {Path(each) for each in sys.path if isinstance(each, _UsersFolder)} - {folder}
+    """Import a file, or else a module that is installed or lies in the working folder, and record its sources."""
+    is_file = name.endswith(".py")
+    folder = Path(name).resolve().parent if is_file else Path.cwd()
+    modules_before = set(sys.modules)
+    other_folders = {Path(entry) for entry in sys.path if isinstance(entry, _UsersFolder)} - {folder}
     sys.path.append(_UsersFolder(folder))
     asyncio.set_event_loop(event_loop(os.getpid()))
-    if name.endswith(".py"):
-        module = sys.modules[_key(name)] = ModuleType(_key(name))
-        module.__file__ = str(path := Path(name).resolve())
-        as_run = {path: path.read_bytes()}
-        exec(compile(as_run[path], path, "exec"), vars(module))  # not from a .pyc, which can miss a quick edit
+    executed: dict[Path, bytes] = {}
+    if is_file:
+        path = Path(name).resolve()
+        module = ModuleType(_key(name))
+        module.__file__ = str(path)
+        sys.modules[_key(name)] = module
+        executed[path] = path.read_bytes()
+        exec(compile(executed[path], path, "exec"), vars(module))  # not from a .pyc, which can miss a quick edit
     else:
-        module, as_run = sys.modules.setdefault(_key(name), importlib.import_module(name)), {}
-    files = [Path(module.__file__)] if getattr(module, "__file__", None) else []  # type: ignore[arg-type]
-    for helper in sorted(each for each in sys.modules.keys() - known if each.partition(".")[0] not in _OURS):
-        top, file = folder / helper.partition(".")[0], Path(getattr(sys.modules[helper], "__file__", None) or "")
-        files += [file] * (name.endswith(".py") and (file == top.with_suffix(".py") or file.is_relative_to(top)))
-    setattr(module, _SOURCES, {file: file.read_bytes() for file in files} | as_run)
-    for twin in (other / file.name for file in folder.glob("*.py") for other in others if (other / file.name).exists()):
-        if getattr(sys.modules.get(twin.stem), "__file__", None) in (str(twin), str(folder / twin.name)):
-            raise UserError(f"shares the module name {twin.stem} with {twin}: rename one of the two files")
+        module = sys.modules.setdefault(_key(name), importlib.import_module(name))
+    files = []
+    if module_file := getattr(module, "__file__", None):
+        files.append(Path(module_file))
+    if is_file:
+        files += _helper_files(folder, sys.modules.keys() - modules_before)
+    setattr(module, _SOURCES, {file: file.read_bytes() for file in files} | executed)
+    _refuse_name_clashes(folder, other_folders)
+
+
+def _helper_files(folder: Path, module_names: set[str]) -> list[Path]:
+    """Return the files of those modules that were imported from this folder, other than our own."""
+    files = []
+    for name in sorted(module_names):
+        package = name.partition(".")[0]
+        if package in _OURS:
+            continue
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        if file == (folder / package).with_suffix(".py") or file.is_relative_to(folder / package):
+            files.append(file)
+    return files
+
+
+def _refuse_name_clashes(folder: Path, other_folders: set[Path]) -> None:
+    """Refuse an imported module whose name two of the user's folders have, since Python would use one for both."""
+    for file in folder.glob("*.py"):
+        for other_folder in other_folders:
+            twin = other_folder / file.name
+            if twin.exists() and getattr(sys.modules.get(twin.stem), "__file__", None) in (str(twin), str(file)):
+                raise UserError(f"shares the module name {twin.stem} with {twin}: rename one of the two files")
 
 
 def is_code(name: str) -> bool:
     """Is this FILE.py or package.module, and not a model?"""
-    if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
-        return name.endswith(".py")
+    if name.endswith(".py"):
+        return True
+    if not all(map(str.isidentifier, name.split("."))):
+        return False
     if Path(name).exists():
         return Path(name, "__init__.py").exists()
     return "." in name or Path(f"{name}.py").exists() or importlib.util.find_spec(name) is not None
 
 
 def version(spec: str) -> str:
-    """Of the code that FILE.py:FUNCTION runs, once it is loaded."""
+    """Return a hash of the source files behind FILE.py:FUNCTION, which must be loaded already."""
     files = getattr(sys.modules[_key(spec.rpartition(":")[0])], _SOURCES)
     return "+".join(hashlib.sha256(source).hexdigest()[:12] for source in files.values())
 
 
 def load(flag: str, spec: str) -> Callable[..., Any]:
-    """FILE.py:NAME or package.module:NAME. A file is imported once a run, so that its functions can share state."""
+    """Return the function that FILE.py:NAME or package.module:NAME names.
+
+    A file is imported once a run, so that its functions can share state.
+    """
     file, _, name = spec.rpartition(":")
     if not (file.endswith(".py") or all(map(str.isidentifier, file.split(".")))):
         raise UserError(f"{flag} {spec}: name a file and its function, as FILE.py:FUNCTION or package.module:FUNCTION")
@@ -115,13 +152,14 @@ def load(flag: str, spec: str) -> Callable[..., Any]:
             raise UserError(f"{flag} {spec}: there is no file {file}")
         with blamed(f"{flag} {spec}: importing {file}", "at start-up"):
             _import(file)
-    if not callable(function := getattr(sys.modules[_key(file)], name, None)):
+    function = getattr(sys.modules[_key(file)], name, None)
+    if not callable(function):
         raise UserError(f"{flag} {spec}: {file} has no function called {name}")
     return function
 
 
 def on_this_gpu(work: Callable[[], _Result]) -> Callable[[], _Result]:
-    """Returns the same work for another thread, in which "cuda" would otherwise be the first card on every rank."""
+    """Wrap the work for another thread, in which "cuda" would otherwise be the first card on every rank."""
     if not torch.cuda.is_initialized():
         return work
     index = torch.cuda.current_device()
@@ -142,17 +180,19 @@ class _Threads(concurrent.futures.ThreadPoolExecutor):
 
 @functools.cache
 def event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """Return the one event loop of the process with this id. A forked child so gets a loop of its own."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(_Threads())
     return loop
 
 
 def place(frames: Sequence[tuple[FrameType, int]]) -> str:
-    """The innermost line of a file that the user named. `frames` go inwards."""
-    named = [
-        (frame, line) for frame, line in frames if _SOURCES in frame.f_globals and frame.f_code.co_filename[0] != "<"
-    ]
-    return "".join(f" at {frame.f_code.co_filename}:{line}" for frame, line in named[-1:])
+    """Return " at FILE:LINE" for the innermost frame in a user's file, or else "". The outermost frame comes first."""
+    for frame, line in reversed(frames):
+        file = frame.f_code.co_filename
+        if _SOURCES in frame.f_globals and not file.startswith("<"):
+            return f" at {file}:{line}"
+    return ""
 
 
 @contextlib.contextmanager
@@ -171,16 +211,18 @@ def blamed(title: str, subject: str, lateness: Callable[[], str] = str) -> Itera
         text = redaction.redacted(str(error))
         raise Fault(f"{title} {text}, {subject}", f"{title} {text.split()[0]}", text) from None
     except (Exception, SystemExit, asyncio.CancelledError, Interrupted) as error:
-        where, kind = place(list(traceback.walk_tb(error.__traceback__))), type(error).__name__
-        late = "" if isinstance(error, Exception) else lateness()
+        where = place(list(traceback.walk_tb(error.__traceback__)))
+        if not isinstance(error, Exception) and (late := lateness()):
+            raise Fault(f"{title} {late}{where}, {subject}", f"{title} {late}{where}", late) from None
+        kind = type(error).__name__
         text = "".join(traceback.format_exception_only(error)).partition(": ")[2].strip()  # its `str` may raise
         text = redaction.redacted(text)
-        reason = late or f"{kind}: {text}"
-        what = late or f"failed with {kind}({text[:300]!r})"
-        raise Fault(f"{title} {what}{where}, {subject}", f"{title} {late or kind}{where}", reason) from None
+        message = f"{title} failed with {kind}({text[:300]!r}){where}, {subject}"
+        raise Fault(message, kind=f"{title} {kind}{where}", reason=f"{kind}: {text}") from None
 
 
 def wanted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the arguments that the function names, or all of them if it takes **kwargs."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in arguments.items() if takes_all or name in parameters}

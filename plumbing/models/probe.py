@@ -11,15 +11,16 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from transformers import PreTrainedConfig, PreTrainedModel
 
 import common
 from fastpath import attention, recurrent
 from fastpath.gathering import reset_after_error
-from fastpath.paths import Paths, WithPaths
+from fastpath.paths import Attention, Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import launch
 from plumbing.console import UserError, say, warn, warn_once
@@ -37,7 +38,7 @@ _ATTEMPTS = 3  # rounding can send a token to another expert, but a fault shows 
 
 
 @contextlib.contextmanager
-def short_window(config: Any, max_length: int) -> Iterator[None]:
+def short_window(config: PreTrainedConfig, max_length: int) -> Iterator[None]:
     """If the run can reach the sliding window, shorten it so that a trial does."""
     window = getattr(config, "sliding_window", None)
     with contextlib.ExitStack() as undo:
@@ -47,12 +48,14 @@ def short_window(config: Any, max_length: int) -> Iterator[None]:
         yield
 
 
-def changes_frequencies(config: Any, max_length: int) -> bool:
-    return (steady_positions(config) or max_length) < max_length
+def changes_frequencies(config: PreTrainedConfig, max_length: int) -> bool:
+    """Can a sequence of this run grow long enough to change the model's rotary frequencies?"""
+    steady = steady_positions(config)
+    return steady is not None and 0 < steady < max_length
 
 
-def _unknown_window(config: Any, max_length: int) -> str | None:
-    """Any other limit on attention is too long for a trial to meet, so read the config."""
+def _unknown_window(config: PreTrainedConfig, max_length: int) -> str | None:
+    """Return why the config rules out packed batches, or None. A trial is too short to meet these limits."""
     if changes_frequencies(config, max_length):
         return f"its rotary frequencies change past {steady_positions(config)} tokens, below --max-length {max_length}"
     for name, size in config.to_dict().items():
@@ -65,8 +68,22 @@ def _unknown_window(config: Any, max_length: int) -> str | None:
     return None
 
 
+class _Fault(NamedTuple):
+    """Why a trial failed on one rank."""
+
+    reason: str
+    may_be_chance: bool  # the numbers were too far apart, which another attempt may not repeat
+
+
+def _fault_of(error: Exception) -> _Fault:
+    reason = str(error).strip().partition("\n")[0][:200]
+    if not isinstance(error, trials.Mismatch | NotImplementedError):
+        reason = f"it raised {type(error).__name__}: {reason}"
+    return _Fault(reason, may_be_chance=isinstance(error, trials.TooFar))
+
+
 def try_paths(model: WithPaths, paths: Paths, trial: Callable[[int], None], is_gathered: bool = False) -> str | None:
-    """Switch to `paths`, or return why not."""
+    """Switch the model to `paths` if the trial passes on every rank. Otherwise switch it back, and return why."""
     before = model.paths
     for attempt in range(_ATTEMPTS):
         fault = None
@@ -76,20 +93,20 @@ def try_paths(model: WithPaths, paths: Paths, trial: Callable[[int], None], is_g
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a family or a kernel that cannot take our layout fails in a way of its own
-            is_ours, reason = isinstance(error, trials.Mismatch | NotImplementedError), str(error).strip()
-            reason = f"it raised {type(error).__name__}: " * (not is_ours) + reason.partition("\n")[0][:200]
-            fault = reason, isinstance(error, trials.TooFar)
+            fault = _fault_of(error)
             if isinstance(model, FSDPModule) and not is_gathered:
                 reset_after_error(model)
-        if not (faults := list(filter(None, launch.gather(fault)))):
+        faults = list(filter(None, launch.gather(fault)))
+        if not faults:
             return None
-        if not all(may_be_chance for _, may_be_chance in faults):
+        if not all(each.may_be_chance for each in faults):
             break
     model.take(before)
-    return faults[0][0]
+    return faults[0].reason
 
 
-def _varlen_obstacle(lm: Any, dtype: torch.dtype) -> str | None:
+def _varlen_obstacle(lm: PreTrainedModel, dtype: torch.dtype) -> str | None:
+    """Return why the model cannot use flash attention, or None if it can."""
     if attention.own_kernel(lm) != "sdpa":
         return "the family's attention has more than the fused kernels compute, such as a soft cap or sinks"
     return "it needs bf16" if dtype == torch.float32 else None
@@ -99,9 +116,9 @@ def _has_varlen(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _choose_attention(model: WithPaths, own: trials.Own, dtype: torch.dtype) -> Iterator[str]:
-    """Take the fastest that is right, and yield a warning for each that is not."""
-    candidates: list[Any] = ["eager" if attention.own_kernel(model.lm) == "eager" else "sdpa"]
+def _choose_attention(model: WithPaths, trial: trials.TrunkTrial, dtype: torch.dtype) -> Iterator[str]:
+    """Take the fastest attention kernel that passes its trial, and yield a warning for each that does not."""
+    candidates: list[Attention] = ["eager" if attention.own_kernel(model.lm) == "eager" else "sdpa"]
     if getattr(model.lm.config.get_text_config(), "index_topk", None):  # too many keys for a trial to show it
         candidates = []
         yield "no packed batches, because its indexer picks each query's keys"
@@ -110,27 +127,29 @@ def _choose_attention(model: WithPaths, own: trials.Own, dtype: torch.dtype) -> 
     elif _has_varlen(model.device):
         candidates.insert(0, "varlen")
     for candidate in candidates:
-        if not (reason := try_paths(model, replace(model.paths, attention=candidate), own.check_trunk)):
+        reason = try_paths(model, replace(model.paths, attention=candidate), trial.check_trunk)
+        if not reason:
             return
-        yield f"no {'flash attention' if candidate == 'varlen' else 'packed batches'}, because {reason}"
+        feature = "flash attention" if candidate == "varlen" else "packed batches"
+        yield f"no {feature}, because {reason}"
 
 
-def _choose_fewer_launches(model: WithPaths, own: trials.Own, compile: bool) -> Iterator[str]:
+def _choose_fewer_launches(model: WithPaths, trial: trials.TrunkTrial, compile: bool) -> Iterator[str]:
     """Take each swap that saves kernel launches and is right, and yield a warning for each that is not."""
     if not compile:  # the compiler fuses these itself
-        if reason := try_paths(model, replace(model.paths, fused_norms=True), own.check_trunk):
+        if reason := try_paths(model, replace(model.paths, fused_norms=True), trial.check_trunk):
             yield f"no fused RMSNorm, because {reason}"
-        if reason := try_paths(model, replace(model.paths, fused_rotations=True), own.check_trunk):
+        if reason := try_paths(model, replace(model.paths, fused_rotations=True), trial.check_trunk):
             yield f"no fused rotary embedding, because {reason}"
     if not _may_pack_mixers(model.lm):
         return
-    if reason := try_paths(model, replace(model.paths, packed_mixers=True), own.check_trunk):
+    if reason := try_paths(model, replace(model.paths, packed_mixers=True), trial.check_trunk):
         yield f"no packed rows in the recurrent layers, because {reason}"
 
 
-def _refuse_unless_causal(own: trials.Own, name: str, dtype: torch.dtype) -> None:
+def _refuse_unless_causal(trial: trials.TrunkTrial, name: str, dtype: torch.dtype) -> None:
     try:
-        if own.sees_later_tokens():
+        if trial.sees_later_tokens():
             raise UserError(f"{name} lets a token see later ones: give a causal LM")
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and dtype != torch.float32:
@@ -139,22 +158,24 @@ def _refuse_unless_causal(own: trials.Own, name: str, dtype: torch.dtype) -> Non
 
 
 def _choose(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, compile: bool) -> Iterator[str]:
-    config, own = model.lm.config.get_text_config(), trials.Own(model, dtype)
-    _refuse_unless_causal(own, f"{name} ({model.lm.config.model_type})", dtype)
+    """Choose the head's and the trunk's paths, and yield a warning for each fast path that is left off."""
+    config = model.lm.config.get_text_config()
+    trial = trials.TrunkTrial(model, dtype)
+    _refuse_unless_causal(trial, f"{name} ({model.lm.config.model_type})", dtype)
     head_trial = functools.partial(trials.check_head, model)
     if isinstance(model, common.Policy) and (reason := try_paths(model, Paths(head="chunks"), head_trial)):
         yield f"no logits in chunks, and so no packed batches, because {reason}"
     elif reason := _unknown_window(config, max_length):
         yield f"no packed batches, because {reason}"
     else:
-        yield from _choose_attention(model, own, dtype)
+        yield from _choose_attention(model, trial, dtype)
     if model.packed and model.device.type == "cuda":
-        yield from _choose_fewer_launches(model, own, compile)
-    if compile and not model.packed and (reason := try_paths(model, model.paths, own.check_trunk)):
+        yield from _choose_fewer_launches(model, trial, compile)
+    if compile and not model.packed and (reason := try_paths(model, model.paths, trial.check_trunk)):
         raise UserError(f"compiled, {name} is wrong even in padded batches ({reason}): leave out --compile")
 
 
-def _kernel_packages(lm: Any) -> set[str]:
+def _kernel_packages(lm: PreTrainedModel) -> set[str]:
     """Return the packages that transformers would take the recurrent layers' kernels from."""
     files = {inspect.getmodule(type(mixer)) for mixer in recurrent.mixers(lm)}
     source = "".join(inspect.getsource(file) for file in files if file)
@@ -169,7 +190,7 @@ def _import_error(package: str) -> Exception | None:
     return None
 
 
-def _may_pack_mixers(lm: Any) -> bool:
+def _may_pack_mixers(lm: PreTrainedModel) -> bool:
     """Can the mixers take packed rows? A convolution always can, and a recurrent state only with fla's kernel."""
     if not recurrent.mixers(lm):
         return False
@@ -178,7 +199,7 @@ def _may_pack_mixers(lm: Any) -> bool:
     return not state_kernels or (state_kernels == {"fla"} and takes_bounds and not _import_error("fla"))
 
 
-def _warn_of_missing_kernels(lm: Any, name: str) -> None:
+def _warn_of_missing_kernels(lm: PreTrainedModel, name: str) -> None:
     absent = []
     for package in sorted(_kernel_packages(lm)):
         error = _import_error(package)
@@ -194,7 +215,7 @@ def _warn_of_missing_kernels(lm: Any, name: str) -> None:
 
 
 def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtype, compile: bool = False) -> str:
-    """Set the trunk's and the head's, and warn of each fast path that is left off. Returns the start-up line."""
+    """Set the model's paths, warn of each fast path that is left off, and return a line that names the choice."""
     register_fsdp_forward_method(model, "inside")
     model.take(Paths())
     with short_window(model.lm.config.get_text_config(), max_length), adapters.disturbed(model), torch.no_grad():
@@ -203,13 +224,13 @@ def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtyp
     is_gpu = model.device.type == "cuda"
     if is_gpu:
         _warn_of_missing_kernels(model.lm, name)
-    place, precision = (
-        torch.cuda.get_device_name() if is_gpu else "the CPU",
-        "fp32" if dtype == torch.float32 else "bf16",
-    )
-    logits = ", with all logits" * (isinstance(model, common.Policy) and not model.direct_head)
+    hardware = torch.cuda.get_device_name() if is_gpu else "the CPU"
+    precision = "fp32" if dtype == torch.float32 else "bf16"
     path = "fast" if model.packed else "plain"
-    return f"{path} path for {name}, on {place} in {precision}: {_BATCHES[model.paths.attention]}{logits}"
+    line = f"{path} path for {name}, on {hardware} in {precision}: {_BATCHES[model.paths.attention]}"
+    if isinstance(model, common.Policy) and not model.direct_head:
+        line += ", with all logits"
+    return line
 
 
 def check(model: WithPaths, dtype: torch.dtype, compile: bool = False) -> None:

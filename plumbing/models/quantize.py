@@ -7,13 +7,15 @@ An adapter that was merged into a weight is taken out again and kept exact: roun
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from fastpath.paths import blocks
 from plumbing import launch
@@ -24,7 +26,14 @@ FACTORS = "low_rank.tensors"  # in a merged model's folder: the part of each wei
 _BLOCK = 64
 
 
-def import_bitsandbytes() -> Any:
+class _LowRank(NamedTuple):
+    """Merged adapters have added `up @ down` to a layer's weight. The layer keeps this as its `low_rank`."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+
+
+def import_bitsandbytes() -> ModuleType:
     try:
         import bitsandbytes.functional
     except ImportError:
@@ -33,20 +42,20 @@ def import_bitsandbytes() -> Any:
 
 
 class _Product(torch.autograd.Function):
-    """The dequantised weight is not kept for the backward pass."""
+    """This multiplies by a quantised weight. The backward pass dequantises it again, so that no copy is kept."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: "Quantized") -> Tensor:
         ctx.layer = layer
-        return F.linear(inputs, layer.widened().to(inputs.dtype))
+        return F.linear(inputs, layer.dequantized().to(inputs.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ ctx.layer.widened().to(grad.dtype), None
+        return grad @ ctx.layer.dequantized().to(grad.dtype), None
 
 
 class Quantized(nn.Module):
-    """It holds buffers, which FSDP leaves alone: each rank has them whole, and gathers nothing."""
+    """This frozen linear layer holds its weight in buffers. FSDP leaves those alone, so each rank has them whole."""
 
     packed: Tensor
     scales: Tensor
@@ -54,14 +63,23 @@ class Quantized(nn.Module):
     down: Tensor | None
     up: Tensor
 
-    def __init__(self, layer: Any, kind: str, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, layer: nn.Linear | transformers.Conv1D, kind: str, dtype: torch.dtype, device: torch.device
+    ) -> None:
         super().__init__()
-        self._kind, self._dtype, self._is_transposed = kind, dtype, isinstance(layer, transformers.Conv1D)
+        self._kind = kind
+        self._dtype = dtype
+        self._is_transposed = isinstance(layer, transformers.Conv1D)
         weight = layer.weight.data.to(device, torch.float32)
-        weight = weight.T if self._is_transposed else weight
-        down, up = (None if x is None else x.to(device) for x in getattr(layer, "low_rank", (None, None)))
-        weight = (weight if down is None or up is None else weight - up @ down).contiguous()
-        self._shape, library = weight.shape, import_bitsandbytes()
+        if self._is_transposed:
+            weight = weight.T
+        down = up = None
+        if low_rank := getattr(layer, "low_rank", None):
+            down, up = (factor.to(device) for factor in low_rank)
+            weight = weight - up @ down
+        weight = weight.contiguous()
+        self._shape = weight.shape
+        library = import_bitsandbytes()
         if kind == "4bit":
             packed, state = library.quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
             scales = state.absmax
@@ -72,8 +90,8 @@ class Quantized(nn.Module):
         for name, value in (("bias", layer.bias), ("down", down), ("up", up)):
             self.register_buffer(name, None if value is None else value.data.to(device, dtype))
 
-    def widened(self) -> Tensor:
-        """The dequantised weight, [outputs, inputs], without the adapters' part."""
+    def dequantized(self) -> Tensor:
+        """Return the dequantised weight, [outputs, inputs], without the adapters' part."""
         if self._kind == "8bit":
             weight = torch.empty_like(self.packed, dtype=self._dtype)  # with `out`, no fp32 copy is ever written
             return torch.mul(self.packed, self.scales[:, None] / 127, out=weight)
@@ -83,19 +101,24 @@ class Quantized(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """As the original layer had it. Some families read a layer's weight, and do not call the layer."""
-        weight = self.widened() if self.down is None else self.widened() + self.up @ self.down
+        """Return the weight in the original layer's shape, for families that read it and do not call the layer."""
+        weight = self.dequantized()
+        if self.down is not None:
+            weight = weight + self.up @ self.down
         return weight.T if self._is_transposed else weight
 
     @torch.compiler.disable
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = _Product.apply(inputs, self)
-        outputs = outputs if self.down is None else outputs + F.linear(F.linear(inputs, self.down), self.up)
-        return outputs if self.bias is None else outputs + self.bias
+        if self.down is not None:
+            outputs = outputs + F.linear(F.linear(inputs, self.down), self.up)
+        if self.bias is not None:
+            outputs = outputs + self.bias
+        return outputs
 
 
-def _layers(lm: Any) -> Iterator[tuple[str, Any]]:
-    """Not routers, which are small, and whose choices rounding would change."""
+def _layers(lm: PreTrainedModel) -> Iterator[tuple[str, nn.Linear | transformers.Conv1D]]:
+    """Yield the blocks' linear layers, except routers: those are small, and rounding would change their choices."""
     inside = set(blocks(lm).modules())
     for name, layer in lm.named_modules():
         is_linear = type(layer) in (nn.Linear, transformers.Conv1D) or type(layer).__name__ == "FalconLinear"
@@ -103,14 +126,15 @@ def _layers(lm: Any) -> Iterator[tuple[str, Any]]:
             yield name, layer
 
 
-def mark(lm: Any, kind: str | None, name: str) -> None:
-    """On the host, before adapters are added. `apply` does the work, as each block goes to its device."""
+def mark(lm: PreTrainedModel, kind: str | None, name: str) -> None:
+    """Mark the layers to quantise, before adapters are added. `apply` replaces them as each block is placed."""
     if not kind:
         return
     import_bitsandbytes()
     for _, layer in _layers(lm):
-        layer.quantize_as = kind
-    share = sum(layer.weight.numel() for _, layer in _layers(lm)) / sum(p.numel() for p in blocks(lm).parameters())
+        layer.quantize_as = kind  # type: ignore[assignment]
+    quantized_weights = sum(layer.weight.numel() for _, layer in _layers(lm))
+    share = quantized_weights / sum(weight.numel() for weight in blocks(lm).parameters())
     if share < 0.9:
         warn_once(f"--quantize reaches {share:.0%} of the blocks of {name}: not the rest, such as fused experts")
     else:
@@ -125,34 +149,49 @@ def apply(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
                 setattr(parent, name, Quantized(layer, str(layer.quantize_as), dtype, device))
 
 
-def round_weights(lm: Any, kind: str | None) -> None:
+def round_weights(lm: PreTrainedModel, kind: str | None) -> None:
     """Give an unquantised model the weights that a quantised run computes with."""
-    for _, layer in _layers(lm) if kind else ():
-        layer.weight.data = Quantized(layer, str(kind), torch.float32, launch.device()).weight.cpu().contiguous()
+    if not kind:
+        return
+    for _, layer in _layers(lm):
+        layer.weight.data = Quantized(layer, kind, torch.float32, launch.device()).weight.cpu().contiguous()
 
 
-def note_merge(layer: Any, down: Tensor, up: Tensor) -> None:
-    """`up @ down`, [outputs, inputs], has been added to the layer's weight."""
-    earlier_down, earlier_up = getattr(layer, "low_rank", (down[:0], up[:, :0]))
-    layer.low_rank = (torch.cat([earlier_down, down.float()]), torch.cat([earlier_up, up.float()], 1))
+def note_merge(layer: nn.Module, down: Tensor, up: Tensor) -> None:
+    """Record on the layer that `up @ down`, [outputs, inputs], has been added to its weight."""
+    earlier = getattr(layer, "low_rank", _LowRank(down[:0], up[:, :0]))
+    all_down = torch.cat([earlier.down, down.float()])
+    all_up = torch.cat([earlier.up, up.float()], 1)
+    layer.low_rank = _LowRank(all_down, all_up)  # type: ignore[assignment]
 
 
-def save_factors(lm: Any, folder: Path) -> None:
-    noted = [(name, layer.low_rank) for name, layer in blocks(lm).named_modules() if hasattr(layer, "low_rank")]
-    if noted:
-        save_file({f"{name}:{i}": x.contiguous() for name, pair in noted for i, x in enumerate(pair)}, folder / FACTORS)
+def save_factors(lm: PreTrainedModel, folder: Path) -> None:
+    """Save what merged adapters have added to the weights, so that a later --quantize can keep that part exact."""
+    tensors = {}
+    for name, layer in blocks(lm).named_modules():
+        if low_rank := getattr(layer, "low_rank", None):
+            tensors[f"{name}:0"] = low_rank.down.contiguous()
+            tensors[f"{name}:1"] = low_rank.up.contiguous()
+    if tensors:
+        save_file(tensors, folder / FACTORS)
 
 
-def load_factors(lm: Any, file: Path | None) -> None:
+def load_factors(lm: PreTrainedModel, file: Path | None) -> None:
+    """Record on the model's layers the merges that `save_factors` wrote to the file."""
     tensors = load_file(file) if file else {}
     for name in {key.partition(":")[0] for key in tensors}:
         note_merge(blocks(lm).get_submodule(name), tensors[f"{name}:0"], tensors[f"{name}:1"])
 
 
 def save_kind(kind: str | None, folder: Path) -> None:
+    """Record in an adapter's folder how its base was quantised, if it was."""
     if kind:
         (folder / _MARK).write_text(json.dumps({"quantize": kind}))
 
 
 def kind_of(folder: Path) -> str | None:
-    return json.loads((folder / _MARK).read_text())["quantize"] if (folder / _MARK).is_file() else None
+    """Return how the base of the adapter in this folder was quantised, or None if it was not."""
+    file = folder / _MARK
+    if not file.is_file():
+        return None
+    return json.loads(file.read_text())["quantize"]

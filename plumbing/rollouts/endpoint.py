@@ -15,35 +15,48 @@ from plumbing.chat import messages
 from plumbing.console import UserError
 from plumbing.rollouts import tool_calls
 
-_MODEL, _MAX_BODY = "policy", 32 * 2**20  # bytes
+_MODEL = "policy"
+_MAX_BODY = 32 * 2**20  # bytes
+# A request's parameters are of three kinds: those that we read, those that we ignore, and those with fixed values.
 _READ = (
     "messages tools stop max_tokens max_completion_tokens stream stream_options temperature top_p parallel_tool_calls"
 )
 _IGNORED = "model user seed metadata store service_tier prompt_cache_key prompt_cache_retention safety_identifier"
-_ONLY: dict[str, tuple] = {"tool_choice": ("auto", "none"), "n": (1,), "response_format": ({"type": "text"},)}
-_ONLY |= {"frequency_penalty": (0,), "presence_penalty": (0,), "logprobs": (False,), "logit_bias": ({},)}
-_ONLY |= {"modalities": (["text"],), "top_logprobs": (0,)}
+_ALLOWED_VALUES: dict[str, tuple] = {
+    "tool_choice": ("auto", "none"),
+    "n": (1,),
+    "response_format": ({"type": "text"},),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logprobs": (False,),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "top_logprobs": (0,),
+}
 _SHALLOW = f"nested at most {tool_calls.MAX_DEPTH} levels deep"
 
 
 class Refusal(Exception):
-    """What the client gets as an error."""
+    """A request cannot be answered. The client gets this as an error in OpenAI's form."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.status, self.kind = status, f"refusal {status} {code or param}"
+        self.status = status
+        self.kind = f"refusal {status} {code or param}"
         self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
 
 
 @dataclass(frozen=True)
 class Request:
+    """This is a client's request for a chat completion, once it has been checked."""
+
     chat: messages.Chat
     tools: list[dict[str, Any]]
-    most_calls: int | None  # in the answer
+    most_calls: int | None  # how many tool calls the answer may hold. None is any number.
     stop: tuple[str, ...]
     max_tokens: int | None
-    temperature: Any
-    top_p: Any
+    temperature: object  # as the client sent it, unchecked
+    top_p: object
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,7 @@ Answer = Callable[[Request], Awaitable[Completion]]
 
 @dataclass
 class _Session:
-    """One episode's dealings with its client. A request is known by the hash of its body."""
+    """This answers one episode's client, and remembers each answer by the hash of the request's body."""
 
     answer: Answer
     on_refusal: Callable[[Refusal], None]
@@ -69,8 +82,8 @@ class _Session:
     async def answer_once(self, http_request: web.Request, request: Request) -> Completion:
         """A client that never got its answer asks again. It gets the same one, so that the turn is trained once."""
         digest = hashlib.sha256(await http_request.read()).digest()
-        says_so = http_request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # as OpenAI's clients do
-        is_repeat = says_so or digest in self.undelivered
+        is_marked_as_retry = http_request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # by OpenAI's clients
+        is_repeat = is_marked_as_retry or digest in self.undelivered
         self.undelivered.discard(digest)
         if not (is_repeat and digest in self.last_answers):
             self.last_answers.pop(digest, None)  # If this attempt is given up, its repeat must not get an older answer.
@@ -80,64 +93,103 @@ class _Session:
         return self.last_answers[digest]
 
 
-def _require(holds: Any, param: str, wanted: str) -> None:
+def _require(holds: object, param: str, wanted: str) -> None:
     if not holds:
         raise Refusal(f"{param} must be {wanted}", param)
 
 
-def _read(body: Any) -> Request:
-    _require(isinstance(body, dict), "the body", "a JSON object")
+def _read(body: object) -> Request:
+    """Check a request's JSON body, and raise a `Refusal` that names the first parameter that is wrong."""
+    if not isinstance(body, dict):
+        raise Refusal("the body must be a JSON object", "the body")
     body = {name: value for name, value in body.items() if value is not None}
     for name, value in body.items():
         _require(not tool_calls.is_too_deep(value), name, _SHALLOW)
     for name in sorted(body.keys() - {*_READ.split(), *_IGNORED.split()}):
-        if body[name] not in _ONLY.get(name, ()):
+        if body[name] not in _ALLOWED_VALUES.get(name, ()):
             message = f"this {name} cannot be honoured, since training needs the policy's own samples: leave it out"
             raise Refusal(message, name, "unsupported_parameter")
-    tools, stop, most = (
-        body.get("tools", []),
-        body.get("stop", []),
-        body.get("max_completion_tokens", body.get("max_tokens")),
-    )
-    stop = [stop] if isinstance(stop, str) else stop
-    _require(isinstance(stop, list) and len(stop) <= 4, "stop", "a string, or up to four")
-    _require(
-        all(isinstance(each, str) and 0 < len(each) <= 1000 for each in stop), "stop", "text of 1 to 1,000 characters"
-    )
-    _require(most is None or (type(most) is int and most > 0), "max_tokens", "a whole number above 0")
+    stop = _read_stop(body.get("stop", []))
+    max_tokens = body.get("max_completion_tokens", body.get("max_tokens"))
+    if max_tokens is not None:
+        _require(type(max_tokens) is int and max_tokens > 0, "max_tokens", "a whole number above 0")
     _require(isinstance(body.get("stream_options", {}), dict), "stream_options", "an object")
-    functions = (
-        [tool.get("function") if isinstance(tool, dict) else None for tool in tools] if type(tools) is list else [None]
-    )
-    _require(all(isinstance(x, dict) and isinstance(x.get("name"), str) for x in functions), "tools", "named functions")
-    _require(isinstance(body.get("messages"), list) and body["messages"], "messages", "a list that is not empty")
+    tools = body.get("tools", [])
+    _require(isinstance(tools, list) and all(map(_is_named_function, tools)), "tools", "named functions")
+    chat = _read_chat(body.get("messages"))
+    most_calls = None
+    if body.get("tool_choice") == "none" or not tools:
+        most_calls = 0
+    elif body.get("parallel_tool_calls") is False:
+        most_calls = 1
+    return Request(chat, tools, most_calls, stop, max_tokens, body.get("temperature"), body.get("top_p"))
+
+
+def _read_stop(stop: str | list[str]) -> tuple[str, ...]:
+    if isinstance(stop, str):
+        stop = [stop]
+    _require(isinstance(stop, list) and len(stop) <= 4, "stop", "a string, or up to four")
+    for text in stop:
+        _require(isinstance(text, str) and 0 < len(text) <= 1000, "stop", "text of 1 to 1,000 characters")
+    return tuple(stop)
+
+
+def _is_named_function(tool: object) -> bool:
+    if not isinstance(tool, dict):
+        return False
+    function = tool.get("function")
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _read_chat(sent: object) -> messages.Chat:
+    _require(isinstance(sent, list) and sent, "messages", "a list that is not empty")
     try:
-        chat = messages.chat(body["messages"], "messages")
+        chat = messages.chat(sent, "messages")
     except (UserError, messages.Unusable) as error:
         raise Refusal(str(error).replace("; see --map", ""), "messages") from None
     except RecursionError:  # A call's arguments are JSON within a string, which only reading the chat parses.
         raise Refusal(f"messages must be {_SHALLOW}", "messages") from None
     _require(not tool_calls.is_too_deep(chat), "messages", _SHALLOW)
-    calls = (
-        0 if body.get("tool_choice") == "none" or not tools else 1 if body.get("parallel_tool_calls") is False else None
-    )
-    return Request(chat, tools, calls, tuple(stop), most, body.get("temperature"), body.get("top_p"))
+    return chat
 
 
-def _bodies(done: Completion, is_streamed: bool, streams_usage: bool) -> Iterator[dict[str, Any]]:
-    """The answer, or its chunks."""
-    message, calls = dict(done.message), []
-    for number, call in enumerate(message.pop("tool_calls", ())):
+def _openai_message(completion: Completion, is_streamed: bool) -> dict[str, Any]:
+    """Return the completion's message in OpenAI's form, in which a tool call's arguments are a string of JSON."""
+    message = dict(completion.message)
+    calls = []
+    for index, call in enumerate(message.pop("tool_calls", ())):
         function = {"name": call["function"]["name"], "arguments": json.dumps(call["function"]["arguments"])}
-        calls.append(
-            {"id": call["id"], "type": "function", "function": function} | ({"index": number} if is_streamed else {})
-        )
-    message |= {"content": message["content"] or None, "tool_calls": calls} if calls else {}
-    reason = "length" if done.is_cut else "tool_calls" if calls else "stop"
-    usage = {"prompt_tokens": done.prompt_tokens, "completion_tokens": done.completion_tokens}
-    usage["total_tokens"] = sum(usage.values())
-    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": _MODEL}
-    head["object"], choice = "chat.completion" + ".chunk" * is_streamed, {"index": 0, "logprobs": None}
+        openai_call = {"id": call["id"], "type": "function", "function": function}
+        if is_streamed:
+            openai_call["index"] = index
+        calls.append(openai_call)
+    if calls:
+        message["content"] = message["content"] or None
+        message["tool_calls"] = calls
+    return message
+
+
+def _bodies(completion: Completion, is_streamed: bool, streams_usage: bool) -> Iterator[dict[str, Any]]:
+    """Yield the response's one JSON body or, if it is streamed, each of its chunks."""
+    message = _openai_message(completion, is_streamed)
+    if completion.is_cut:
+        reason = "length"
+    elif "tool_calls" in message:
+        reason = "tool_calls"
+    else:
+        reason = "stop"
+    usage = {
+        "prompt_tokens": completion.prompt_tokens,
+        "completion_tokens": completion.completion_tokens,
+        "total_tokens": completion.prompt_tokens + completion.completion_tokens,
+    }
+    head = {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "created": int(time.time()),
+        "model": _MODEL,
+        "object": "chat.completion.chunk" if is_streamed else "chat.completion",
+    }
+    choice = {"index": 0, "logprobs": None}
     if not is_streamed:
         yield head | {"choices": [choice | {"message": message, "finish_reason": reason}], "usage": usage}
         return
@@ -148,12 +200,15 @@ def _bodies(done: Completion, is_streamed: bool, streams_usage: bool) -> Iterato
 
 
 class Endpoint:
+    """This HTTP server gives each episode an API key, and passes each request to the episode whose key it bears."""
+
     def __init__(self) -> None:
         self._episodes: dict[str, _Session] = {}  # by their keys
         self.base_url = ""
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
+        """Serve on a free port of loopback, which `base_url` names, until the block ends."""
         app = web.Application(client_max_size=_MAX_BODY)
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
@@ -167,6 +222,7 @@ class Endpoint:
 
     @contextlib.contextmanager
     def key_for(self, answer: Answer, on_refusal: Callable[[Refusal], None]) -> Iterator[str]:
+        """Yield a new API key, whose requests go to `answer` until the block ends."""
         key = f"sk-{secrets.token_hex(24)}"
         self._episodes[key] = _Session(answer, on_refusal)
         try:
@@ -175,17 +231,19 @@ class Endpoint:
             del self._episodes[key]
 
     def _episode(self, request: web.Request) -> _Session:
-        if found := self._episodes.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
-            return found
+        key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if session := self._episodes.get(key):
+            return session
         raise Refusal("the API key is not that of an open episode", code="invalid_api_key", status=401)
 
     async def _handle(self, request: web.Request) -> web.Response:
-        on_refusal: Callable[[Refusal], Any] = id
+        session = None
         try:
-            on_refusal = self._episode(request).on_refusal
+            session = self._episode(request)
             response = await self._respond(request)
         except Refusal as refusal:
-            on_refusal(refusal)
+            if session is not None:
+                session.on_refusal(refusal)
             response = web.json_response(refusal.body, status=refusal.status)
         response.force_close()  # An agent that never closes its client would leave a connection open for each episode.
         return response
@@ -206,10 +264,11 @@ class Endpoint:
         except (ValueError, RecursionError) as error:
             raise Refusal(f"the body is not valid JSON: {error}") from None
         session = self._episode(request)  # it may have ended meanwhile
-        done = await session.answer_once(request, _read(body))
+        completion = await session.answer_once(request, _read(body))
+        is_streamed = bool(body.get("stream"))
         options = body.get("stream_options") or {}
-        bodies = list(_bodies(done, bool(body.get("stream")), bool(options.get("include_usage"))))
-        if not body.get("stream"):
+        bodies = list(_bodies(completion, is_streamed, streams_usage=bool(options.get("include_usage"))))
+        if not is_streamed:
             return web.json_response(bodies[0])
         events = "".join(f"data: {each}\n\n" for each in [*map(json.dumps, bodies), "[DONE]"])
         return web.Response(text=events, content_type="text/event-stream")

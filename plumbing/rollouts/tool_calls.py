@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
 from plumbing.chat import templates
 from plumbing.chat.messages import Unusable
 from plumbing.console import UserError, warn_once
@@ -19,8 +21,8 @@ _PREFIX = 64  # tokens before a turn: enough for all that a chat template opens 
 MAX_DEPTH = 100  # levels of JSON. Templates, copies and pickles all recurse, and Python's stack must hold them.
 
 
-def is_too_deep(value: Any) -> bool:
-    """Are its lists and objects nested more than `MAX_DEPTH` levels deep?"""
+def is_too_deep(value: object) -> bool:
+    """Are the value's lists and objects nested more than `MAX_DEPTH` levels deep?"""
     level = [value]
     for _ in range(MAX_DEPTH):
         in_objects = [inner for each in level if isinstance(each, dict) for inner in each.values()]
@@ -29,8 +31,11 @@ def is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _format(call: dict[str, Any], function: Any, **other_fields: dict[str, Any]) -> dict[str, Any]:
-    """A response template. A call's opening mark alone opens it, so that a broken call is not taken for an answer."""
+def _format(call: dict[str, Any], function: str | dict[str, str], **other_fields: dict[str, Any]) -> dict[str, Any]:
+    """Build a response template. `call` says how a tool call is marked, and `function` how its parts are read.
+
+    The opening mark alone opens a call, so that a broken call is not taken for an answer.
+    """
     fields = {"reasoning_content": {"open": "<think>", "close": "</think>"}, "content": {}} | other_fields
     fields = {name: field | {"repeats": True, "join": "\n"} for name, field in fields.items()}
     calls = {"content": "json", "repeats": True, "transform": {"type": "function", "function": function}} | call
@@ -39,6 +44,7 @@ def _format(call: dict[str, Any], function: Any, **other_fields: dict[str, Any])
 
 
 def _tags(opening: str, argument: str) -> dict[str, Any]:
+    """Describe a tool call whose arguments are in XML tags, by the patterns of its opening and of one argument."""
     call = {"open_pattern": opening, "close": "</tool_call>"}
     return call | {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
 
@@ -85,54 +91,68 @@ _TRIAL_SCHEMA = {"name": "look_up", "description": "Looks", "parameters": {"type
 
 @dataclass(frozen=True)
 class Parser:
+    """This reads a sampled turn's tokens as a message, with its reasoning and its tool calls set apart."""
+
     name: str
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerFast
     template: dict[str, Any]
 
     @functools.cached_property
-    def _reader(self) -> Any:
-        """transformers goes through all added tokens at each parse. This one shows only those that could be marks."""
-        whole, reader = self.tokenizer, copy.copy(self.tokenizer)
-        marks = f"{whole.chat_template} {json.dumps(self.template, ensure_ascii=False)}".replace("\\", "")
-        few = {number: token for number, token in whole.added_tokens_decoder.items() if token.content in marks}
-        reader.__class__ = type("Reader", (type(whole),), {"added_tokens_decoder": few})
+    def _reader(self) -> PreTrainedTokenizerFast:
+        """Return a copy of the tokenizer that lists only the added tokens which the templates mention.
+
+        transformers goes through all added tokens at each parse, which is slow when there are many.
+        """
+        tokenizer = self.tokenizer
+        marks = f"{tokenizer.chat_template} {json.dumps(self.template, ensure_ascii=False)}".replace("\\", "")
+        mentioned = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.content in marks}
+        reader = copy.copy(tokenizer)
+        reader.__class__ = type("Reader", (type(tokenizer),), {"added_tokens_decoder": mentioned})
         return reader
 
-    def _parse(self, before: list[int], ids: list[int], calls: dict[str, Any] | None, schemas: Any = ()) -> Any:
-        """With `calls` as that field of the template."""
-        fields = {name: x for name, x in (self.template["fields"] | {"tool_calls": calls}).items() if x is not None}
-        template = self.template | {"fields": fields}
-        return self._reader.parse_response(ids, template, prefix=before, tools=schemas) if ids else {}
+    def _parse(
+        self, before: list[int], ids: list[int], calls: dict[str, Any] | None, schemas: Sequence[dict] | None = ()
+    ) -> dict[str, Any]:
+        """Parse a turn with `calls` as the template's "tool_calls" field. With None, tool calls are not looked for."""
+        if not ids:
+            return {}
+        fields = self.template["fields"] | {"tool_calls": calls}
+        fields = {name: field for name, field in fields.items() if field is not None}
+        return self._reader.parse_response(ids, self.template | {"fields": fields}, prefix=before, tools=schemas)
 
     def _require_whole(self, before: list[int], ids: list[int], field: dict[str, Any]) -> None:
-        """transformers takes the arguments in tags that it finds, and passes over the rest of a call."""
+        """Raise ValueError if a call in XML tags lacks a tag. transformers would silently drop what it cannot read."""
         marks = {name: value for name, value in field.items() if name.startswith(("open", "close"))}
-        bodies = self._parse(before, ids, marks | {"repeats": True, "transform": {"body": "{content}"}}).get(
-            "tool_calls", []
-        )
+        as_raw_text = marks | {"repeats": True, "transform": {"body": "{content}"}}
+        calls = self._parse(before, ids, as_raw_text).get("tool_calls", [])
         argument = re.compile(field["content_args"]["tag_pattern"], re.DOTALL)
-        if self.tokenizer.decode(ids).count(str(field.get("close", ""))) < len(bodies):
+        closing_marks = self.tokenizer.decode(ids).count(str(field.get("close", "")))
+        if closing_marks < len(calls):
             raise ValueError(f"it lacks {field['close']}")
-        for body in (each["body"] for each in bodies):
-            found = [match[0] for match in argument.finditer(body)]
-            runs_on = [each for each in found if argument.search(each, 1)]  # into the next argument
-            if rest := "".join(runs_on) or re.sub(r"</\w+>\s*\Z", "", argument.sub("", body)).strip():
-                raise ValueError(f"a tag is missing in {rest!r}")
+        for call in calls:
+            arguments = [match[0] for match in argument.finditer(call["body"])]
+            unclosed = "".join(text for text in arguments if argument.search(text, 1))  # each runs on into the next
+            outside_arguments = argument.sub("", call["body"])
+            stray = re.sub(r"</\w+>\s*\Z", "", outside_arguments).strip()  # the function's closing tag may remain
+            if unclosed or stray:
+                raise ValueError(f"a tag is missing in {unclosed or stray!r}")
 
     def __call__(self, before: Sequence[int], ids: Sequence[int], schemas: Sequence[dict] | None) -> dict[str, Any]:
-        """The message that `ids` spell, which have no stop id. A malformed call is a ValueError.
+        """Return the message that a turn's `ids` spell, without their stop id. A malformed call raises ValueError.
 
-        If `schemas` is None, only reasoning is set apart, and any call stays text.
+        `before` are the tokens before the turn. If `schemas` is None, only reasoning is set apart: calls stay text.
         """
         size = len(self.tokenizer)  # a padded head has ids that the tokenizer lacks
-        before, ids = ([int(token) for token in part if token < size] for part in (before[-_PREFIX:], ids))
+        before = [int(token) for token in before[-_PREFIX:] if token < size]
+        ids = [int(token) for token in ids if token < size]
         field = None if schemas is None else self.template["fields"].get("tool_calls")
         try:
             message = self._parse(before, ids, field, schemas)
             if field and field.get("content") == "xml-inline":
                 self._require_whole(before, ids, field)
             for call in message.get("tool_calls") or ():
-                name, arguments = call["function"]["name"], call["function"].setdefault("arguments", {})
+                name = call["function"]["name"]
+                arguments = call["function"].setdefault("arguments", {})
                 if not (name and isinstance(name, str) and isinstance(arguments, dict)):
                     raise ValueError("a call needs a name, and an object of arguments")
             if is_too_deep(message):
@@ -145,20 +165,26 @@ class Parser:
 
 
 def _reads_back(parser: Parser, style: templates.Style) -> bool:
-    """Does it find the call that the chat template writes?"""
-    question, options = {"role": "user", "content": "Hi"}, {"tools": [{"type": "function", "function": _TRIAL_SCHEMA}]}
+    """Does the parser find a tool call as the chat template writes it?"""
+    question = {"role": "user", "content": "Hi"}
+    options = {"tools": [{"type": "function", "function": _TRIAL_SCHEMA}]}
     turn = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _TRIAL}]}
     with contextlib.suppress(ValueError, Unusable):
         texts = [style.render([question], options, True), style.render([question, turn], options)]
         prompt, whole = style.tokenizer(texts, add_special_tokens=False)["input_ids"]
-        start, stops = len(os.path.commonprefix([prompt, whole])), style.stop_ids
-        message = parser(whole[:start], [token for token in whole[start:] if token not in stops], options["tools"])
+        start = len(os.path.commonprefix([prompt, whole]))
+        stop_ids = style.stop_ids
+        turn_ids = [token for token in whole[start:] if token not in stop_ids]
+        message = parser(whole[:start], turn_ids, options["tools"])
         return [call["function"] for call in message.get("tool_calls", ())] == [_TRIAL]
     return False
 
 
 def find_parser(style: templates.Style, file: str | None = None) -> Parser:
-    """From --response-template's file, or else the first that reads a call back: the tokenizer's own, then ours."""
+    """Return the parser for --response-template's file, or else the first that can read the chat template's calls.
+
+    The tokenizer's own response template is tried before ours.
+    """
     tokenizer = style.tokenizer
     if file is not None:
         try:
@@ -169,9 +195,12 @@ def find_parser(style: templates.Style, file: str | None = None) -> Parser:
         if not _reads_back(parser, style):
             warn_once(f"--response-template {file} does not read back a call as the chat template writes it")
         return parser
-    own = getattr(tokenizer, "response_template", None)
-    for name, template in (({"the tokenizer's response template": own} if own else {}) | _FORMATS).items():
-        if _reads_back(parser := Parser(name, tokenizer, template), style):
+    candidates = _FORMATS
+    if own_template := getattr(tokenizer, "response_template", None):
+        candidates = {"the tokenizer's response template": own_template} | _FORMATS
+    for name, template in candidates.items():
+        parser = Parser(name, tokenizer, template)
+        if _reads_back(parser, style):
             return parser
     raise UserError(
         "the chat template writes no tool calls, or none in a form that is known here: borrow another template "

@@ -53,7 +53,7 @@ def test_the_rotations_gradient_is_right_for_any_cos_and_sin():
 @pytest.mark.parametrize("swap", ["norms", "rotations"])
 @pytest.mark.quick_cases(1)
 def test_a_swap_that_is_wrong_on_the_device_is_left_off(swap, tmp_path, monkeypatch, capsys):
-    owner, name = (torch.nn.functional, "rms_norm") if swap == "norms" else (fusing, "_turned")
+    owner, name = (torch.nn.functional, "rms_norm") if swap == "norms" else (fusing, "_rotated")
     right = getattr(owner, name)
     monkeypatch.setattr(
         owner, name, lambda x, *rest, **options: right(x * (1 - 2 * x.is_cuda), *rest, **options).add(x.is_cuda)
@@ -71,5 +71,5 @@ def test_a_call_with_no_layout_is_still_the_models_own_forward(tmp_path, monkeyp
     with on_exact_gpu():
         policy = load(make_model(tmp_path, "qwen3", num_hidden_layers=1))
         monkeypatch.delattr(torch.nn.functional, "rms_norm")
-        monkeypatch.delattr(fusing, "_turned")
+        monkeypatch.delattr(fusing, "_rotated")
         assert policy.lm(common.to_device(np.arange(3)[None], launch.device())).logits.isfinite().all()

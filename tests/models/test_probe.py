@@ -171,7 +171,7 @@ def test_a_gpu_without_bf16_computes_in_fp32_and_says_so(llama, capsys):
 
 
 def test_a_model_that_cannot_compute_in_bf16_is_refused_whatever_the_errors_words(llama):
-    with mock.patch.object(trials.Own, "_run", side_effect=RuntimeError("expected scalar type Float")):
+    with mock.patch.object(trials.TrunkTrial, "_run", side_effect=RuntimeError("expected scalar type Float")):
         with pytest.raises(UserError, match="add --precision fp32"):
             load(llama, precision="bf16")
         with pytest.raises(RuntimeError, match="scalar type"):

@@ -110,7 +110,8 @@ class Layout(Protocol):
         """Return a recurrent layer's output: [tokens, hidden]."""
 
 
-current_layout: contextvars.ContextVar[Layout | None] = contextvars.ContextVar("layout", default=None)
+# This holds the `Layout` of the forward pass that is running, or None during a plain call.
+current_layout: contextvars.ContextVar[Any] = contextvars.ContextVar("layout", default=None)
 
 
 @contextlib.contextmanager

@@ -295,7 +295,9 @@ class Calls:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def run(each: Sequence[Call]) -> list[Any]:
+def run(calls: Sequence[Call]) -> list[Any]:
     """Make the calls, and return their results. Plain functions run in turn, and then all `async` ones together."""
-    calls = Calls()
-    return calls.run(together(map(calls, each))) if each else []
+    runner = Calls()
+    if not calls:
+        return []
+    return runner.run(together(map(runner, calls)))

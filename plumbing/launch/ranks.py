@@ -12,7 +12,7 @@ import struct
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -38,7 +38,7 @@ def _name_of_attempt(store: dist.Store, rank: int, ranks: int) -> str:
     counts its own restarts. So rank 0 picks a new name, and sends it to each rank under that rank's own new nonce.
     """
     nonce = uuid.uuid4().hex
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     if rank != 0:
         store.set(f"plain-rlhf/asks/{rank}", nonce)
         name = store.get(f"plain-rlhf/answer/{nonce}").decode()
@@ -181,5 +181,5 @@ def on_every_rank(work: Callable[[], _Result], kind: type[UserError] = UserError
 
 def on_rank_zero(work: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
     """Rank 0 does the work, and every rank gets its result or its error. Every rank must call this."""
-    results: list[Any] = on_every_rank(lambda: None if dist.get_rank() else work(*args, **kwargs))
-    return results[0]
+    results = on_every_rank(lambda: work(*args, **kwargs) if dist.get_rank() == 0 else None)
+    return cast(_Result, results[0])

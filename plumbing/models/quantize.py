@@ -132,7 +132,7 @@ def mark(lm: PreTrainedModel, kind: str | None, name: str) -> None:
         return
     import_bitsandbytes()
     for _, layer in _layers(lm):
-        layer.quantize_as = kind  # type: ignore[assignment]
+        layer.quantize_as = kind
     quantized_weights = sum(layer.weight.numel() for _, layer in _layers(lm))
     share = quantized_weights / sum(weight.numel() for weight in blocks(lm).parameters())
     if share < 0.9:

@@ -129,7 +129,7 @@ def test_an_8_bit_layer_is_dequantised_straight_to_bf16():
     with on_emulated(capability=(9, 0)) as gpu:
         layer = quantize.Quantized(torch.nn.Linear(512, 512), "8bit", torch.bfloat16, launch.device())
         torch.cuda.reset_peak_memory_stats()
-        before, weight = gpu.allocated, layer.widened()
+        before, weight = gpu.allocated, layer.dequantized()
         assert gpu.peak - before < 2.1 * weight.numel()
         assert torch.equal(weight, (layer.packed * (layer.scales[:, None] / 127)).bfloat16())
 

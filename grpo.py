@@ -24,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 
 import common
 from plumbing import data, flags, launch, models, runs
+from plumbing.console import warn
 from plumbing.flags import AUTO, Count, Fraction, MayChange, Needs, NonNegative, Positive, Size
 from plumbing.loader import Loader
 from plumbing.rollouts import Rollout, RolloutArgs, RolloutBatch, Sampler
@@ -120,6 +121,15 @@ def collect(args: Args, sampler: Sampler, policy: common.Policy, train: data.Dat
             rollout = rollout.replace_groups(equal_groups(rollout), others, wanted=~equal_groups(others))
     rollout.metrics |= {"equal_groups": equal_groups(first).mean(), "equal_groups_left": equal_groups(rollout).mean()}
     return rollout
+
+
+def count_idle_steps(rollout: Rollout, idle_steps: int, steps: int) -> int:
+    """Count the steps running in which nearly no group could teach anything, and warn when they are many."""
+    if rollout.metrics["equal_groups_left"] < 0.9:
+        return 0
+    if idle_steps + 1 == min(5, steps):
+        warn("nearly every group has equal scores, and teaches nothing: see docs/grpo.md")
+    return idle_steps + 1
 
 
 @torch.no_grad()
@@ -314,9 +324,11 @@ def main(args: Args) -> None:
         run.resume(runs.State({"policy": policy}, optimizer))
         if run.evaluation_due:
             evaluate(args, run, sampler, policy, reference, held_out)
+        idle_steps = 0
         for step in run.steps():  # between steps it writes the metrics, saves, and obeys signals
             lr = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
             rollout, before = collect(args, sampler, policy, train, order.rows(step)), run.updates
+            idle_steps = count_idle_steps(rollout, idle_steps, steps)
             train_step(args, run, sampler, policy, reference, optimizer, rollout)
             run.log(rollout.metrics | {"lr": lr, "updates": run.updates - before})
             if run.evaluation_due:

@@ -36,6 +36,9 @@ class Rows:
     def record(self, index: int) -> dict[str, Any]:
         return self._rows[index]["record"]
 
+    def source_of(self, index: int) -> str:
+        return ""
+
     def largest(self, new_tokens: int) -> common.Example:
         return self[0]
 

@@ -41,9 +41,7 @@ _BUGS = (
         "grpo",
     ),
     _Bug("The score comes a token early", "ppo.py", "episode[1:], (0, 1)", "episode[2:], (0, 2)", "ppo"),
-    _Bug(
-        "A second answer starts from the first", "common.py", "= prompt_end, len(ends)", "= at - 1, len(ends)", "losses"
-    ),
+    _Bug("A second answer starts from the first", "common.py", "[:1] = prompt_end", "[:1] = here.start - 1", "losses"),
     _Bug(
         "The sampler's window is one too wide",
         "plumbing/sampling/kv_cache.py",

@@ -60,7 +60,8 @@ def _step(
     flags = [*usual, "--model", str(args.out / shape), "--reward", f"{__file__}:half_equal", *flags]
     ids = np.random.default_rng(0).integers(2, 1000, (args.prompts, args.prompt_tokens)).tolist()
     rows = [dict(prompt=p, answers=[], targets=[], record={"prompt": "w2", "number": n}) for n, p in enumerate(ids)]
-    counts, draw = collections.Counter[str](), own_engine._draw_from
+    counts = collections.Counter[str]()
+    draw = own_engine._draw_from
 
     def count_tokens(_: Any, inputs: Any) -> None:
         counts["with gradients" if torch.is_grad_enabled() else "without"] += inputs[0].numel()
@@ -80,11 +81,13 @@ def _step(
 
 
 def counts(args: Args) -> dict[str, float]:
-    episodes, config = args.prompts * _GROUP, config_of("llama-tiny", tiny=False)
+    episodes = args.prompts * _GROUP
+    config = config_of("llama-tiny", tiny=False)
     lengths = np.random.default_rng(0).permutation(long_tailed(episodes, args.max_new_tokens, args.mean_reply)).tolist()
     gib = args.cache_tokens * 4 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim / 2**30
     steps = {shape: (_step(args, shape, lengths, 1), _step(args, shape, [_TURN] * episodes, 10)) for shape in _KINDS}
-    roomy, crowded = steps["llama-tiny"][0], _step(args, "llama-tiny", lengths, 1, ["--cache-gib", str(gib)])
+    roomy = steps["llama-tiny"][0]
+    crowded = _step(args, "llama-tiny", lengths, 1, ["--cache-gib", str(gib)])
     found = {}
     for shape, (one, ten) in steps.items():
         found[f"{_KINDS[shape]}: passes of a token to sample"] = one["without"] / one["tokens"]

@@ -10,21 +10,24 @@ from unittest import mock
 import numpy as np
 import torch
 
+import common
 import ppo
 from benchmarks import jobs
 from benchmarks.driving import Rows, drive
 from benchmarks.jobs import REPLY, Job, Result, now, peak_gib, serve, time_steps, top_costs, warm_up
-from plumbing import launch, models
+from plumbing import data, launch, models
 from plumbing.models import memory
-from plumbing.rollouts import generating
-from plumbing.rollouts.turns import Writer
+from plumbing.rollouts import Rollout, collecting
+from plumbing.rollouts.turns import Reply, TurnCodec
 from plumbing.sampling import SampledTurn, Uniforms, UniformSource
 from plumbing.sampling.vllm_engine import VllmEngine
 
 
 def _train(job: Job, flags: Sequence[str]) -> Result:
     """As `time_steps`, whose loop is here the script's own."""
-    marks, scoring, result = dict[int, float](), dict[int, float](), Result()
+    marks = dict[int, float]()
+    scoring = dict[int, float]()
+    result = Result()
 
     @contextlib.contextmanager
     def around(index: int) -> Iterator[None]:
@@ -34,12 +37,14 @@ def _train(job: Job, flags: Sequence[str]) -> Result:
             return
         marks.setdefault(index, now())
         yield
-        marks[index + 1], result["peak_gib"] = now(), peak_gib()
+        marks[index + 1] = now()
+        result["peak_gib"] = peak_gib()
 
     def ready(placed: Sequence[Any], optimizer: torch.optim.Optimizer) -> None:
         warm_up(job, [model.lm for model in placed], optimizer)
 
-    batches, count = [*job.batches, *job.batches[: job.profile]], len(job.batches)
+    batches = [*job.batches, *job.batches[: job.profile]]
+    count = len(job.batches)
     lines = drive(job.stage, flags, batches, ready, around, lambda index: scoring.update({index: now()}))
     seconds = sum(each[count] - each[job.untimed] for each in (marks, scoring) if each)
     sampled = sum(round(line.get("length", 0) * job.sequences) for line in lines[job.untimed : count])
@@ -75,7 +80,9 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
 
     Token 0 is the one stop id, and by inverse CDF a uniform of 0 draws it. `turn_lengths` gets the episodes' count.
     """
-    generate, begin, step = generating.generate, VllmEngine._begin, VllmEngine.step
+    collect = collecting.collect
+    begin = VllmEngine._begin
+    step = VllmEngine.step
     wanted: list[int] = []
 
     # vLLM draws its own random numbers. So its turns are cut at their lengths, and given the stop id afterwards.
@@ -84,48 +91,54 @@ def scripted(turn_lengths: Callable[[int], Sequence[int]], turns: int) -> Iterat
 
     def step_to_a_stop(self: Any) -> dict[int, SampledTurn]:
         ended = step(self)
-        for turn in ended.values() if self._config.stop_ids else ():
-            turn.ids[-1] = 0
+        if self._config.stop_ids:
+            for turn in ended.values():
+                turn.ids[-1] = 0
         return ended
 
-    def with_lengths(*args: Any) -> Any:
-        uniforms = 0.3 + 0.7 * np.stack([args[5].first(episode, args[5].width) for episode in range(len(args[5]))])
-        wanted[:] = turn_lengths(len(uniforms))
+    def with_lengths(
+        policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, drawn: Any, config: collecting.RolloutConfig
+    ) -> Rollout:
+        numbers = 0.3 + 0.7 * np.stack([drawn.first(episode, drawn.width) for episode in range(len(drawn))])
+        wanted[:] = turn_lengths(len(numbers))
         lengths = np.array(wanted)[:, None]
-        np.put_along_axis(uniforms, (lengths + len(REPLY)) * np.arange(turns) + lengths - 1, 0, axis=1)
-        given: Any = (*args[:5], GivenUniforms(uniforms), *args[6:])
-        return generate(*given)
+        np.put_along_axis(numbers, (lengths + len(REPLY)) * np.arange(turns) + lengths - 1, 0, axis=1)
+        uniforms: Any = GivenUniforms(numbers)
+        return collect(policy, prompts, rows, uniforms, config)
 
     with (
-        mock.patch.object(generating, "generate", with_lengths),
+        mock.patch.object(collecting, "collect", with_lengths),
         mock.patch.multiple(VllmEngine, _begin=begin_with_length, step=step_to_a_stop),
         mock.patch.object(models, "stop_ids", return_value=[0]),
-        mock.patch.object(Writer, "encode", lambda *_: (REPLY, [{"role": "user", "content": ""}])),
+        mock.patch.object(TurnCodec, "encode", lambda *_: Reply(REPLY, [{"role": "user", "content": ""}])),
     ):
         yield
 
 
 def episode_flags(turn_length: int, turns: int, tool: str = f"{jobs.__file__}:echo") -> list[str]:
     flags = ["--max-new-tokens", str(turns * (turn_length + len(REPLY)) - len(REPLY))]
-    return flags + ["--environment", tool, "--max-turns", str(turns)] * (turns > 1)
+    if turns > 1:
+        flags += ["--environment", tool, "--max-turns", str(turns)]
+    return flags
 
 
 def _sample(job: Job, flags: Sequence[str]) -> Result:
     """Each turn is as long as its row's answer."""
-    args, device = launch.parse(ppo.Args, ["--data", "unread", *flags]), launch.start(0)
-    tokenizer, rows = models.load_tokenizer(args.weights), Rows([row for batch in job.batches for row in batch])
-    method = generating.Method(
-        args.rollout, args.weights, models.fit_length(args.weights, None), 1.0, args.memory.compile
-    )
-    policy = models.load_policy(args.weights, tokenizer, method.max_length, frozen=True)
+    args = launch.parse(ppo.Args, ["--data", "unread", *flags])
+    device = launch.start(0)
+    tokenizer = models.load_tokenizer(args.weights)
+    rows = Rows([row for batch in job.batches for row in batch])
+    engine = args.rollout.engine_config(args.weights, models.fit_length(args.weights, None), args.memory.compile)
+    config = collecting.RolloutConfig(args=args.rollout, tokenizer=tokenizer, engine=engine, temperature=1.0)
+    policy = models.load_policy(args.weights, tokenizer, engine.max_length, frozen=True)
     list(memory.units(policy, args.memory, args.weights.dtype, device))  # moves it to the device
 
     def step(index: int) -> Result:
         own = np.split(np.arange(len(rows)), len(job.batches))[index]
         uniforms = Uniforms.take(np.random.default_rng(index), len(own), args.max_new_tokens)
-        given: Any = (policy, tokenizer, [], rows, own, uniforms, method)
+        given: Any = (policy, rows, own, uniforms, config)
         with scripted(lambda _: [rows[row].num_targets for row in own], job.turns):
-            return {"sampled": len(generating.generate(*given).episode)}
+            return {"sampled": len(collecting.collect(*given).episode)}
 
     return time_steps(job, step)
 
@@ -135,7 +148,8 @@ _SAMPLING = "--temperature 0.7 --kl-coef 0.05 --missing-eos-penalty 1 --importan
 
 
 def measure(job: Job) -> Result:
-    flags, lengths = ["--model", job.classifier if job.stage == "reward" else job.model], contextlib.ExitStack()
+    flags = ["--model", job.classifier if job.stage == "reward" else job.model]
+    lengths = contextlib.ExitStack()
     if job.stage == "ppo":
         flags += ["--reward", job.classifier, "--max-new-tokens", str(job.new_tokens)]
         flags += ["--ppo-epochs", str(job.ppo_epochs)]
@@ -146,7 +160,9 @@ def measure(job: Job) -> Result:
         lengths.enter_context(scripted(lambda count: [job.new_tokens] * count, job.turns))
     if job.stage == "sample":
         flags += episode_flags(max(len(row["answers"][0]) for batch in job.batches for row in batch), job.turns)
-    flags = [*_SAMPLING.split() * (job.stage in ("ppo", "grpo", "sample")), "--lr", str(job.lr), *flags, *job.options]
+    flags = ["--lr", str(job.lr), *flags, *job.options]
+    if job.stage in ("ppo", "grpo", "sample"):
+        flags = [*_SAMPLING.split(), *flags]
     with lengths:
         return _sample(job, flags) if job.stage == "sample" else _train(job, flags)
 

@@ -35,7 +35,7 @@ def _value(node: ast.expr, source: str) -> Fraction:
 
 
 def calculate(expression: str) -> Fraction:
-    """Numbers, + - * / and brackets, exactly. The text is parsed and never run. Anything else is a ValueError."""
+    """Work out numbers with + - * / and brackets, exactly. The text is never run. Anything else is a ValueError."""
     source = expression.strip()
     if len(source) > _LONGEST or not re.fullmatch(r"[0-9.+\-*/() ]+", source) or re.search(r"[\d.)] *\(", source):
         raise ValueError("not arithmetic")
@@ -63,18 +63,18 @@ def tool(completion: str, messages: Sequence[dict[str, Any]] = ()) -> str | None
     except ValueError:
         return ""
     written = str(result) if result.denominator == 1 else f"{float(result):.4f}".rstrip("0").rstrip(".")
-    return " " * (not after) + written
+    return written if after else " " + written
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after GSM8K's `####`, or without that mark, the last number in the text."""
+    """Return the first number after GSM8K's `####`, or without that mark, the last number in the text."""
     _, mark, rest = text.replace("$", "").rpartition("####")
     numbers = _NUMBER.findall(rest)
     return Decimal(numbers[0 if mark else -1].replace(",", "")) if numbers else None
 
 
 def correct(completions: list[Any], answer: list[Any], **kwargs: Any) -> list[float]:
-    """1 where a completion's final number is that of the row's `answer` column, else 0."""
+    """Give 1 where a completion's final number is that of the row's `answer` column, and otherwise 0."""
     texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
     wanted = [final_number(str(each)) for each in answer]
     if None in wanted:

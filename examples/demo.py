@@ -51,7 +51,7 @@ class Sample:
 
 
 def run_script(script: str, *flags: object) -> None:
-    """As a user would."""
+    """Run one of the scripts in a process of its own, as a user would."""
     command = [f"{ROOT / script}.py", *map(str, flags)]
     say("\n$ python " + shlex.join(command))
     if subprocess.run([sys.executable, *command]).returncode:
@@ -65,14 +65,13 @@ def train(script: str, model: Path | str, data: Path, out: Path, *flags: object)
 
 
 def _compare(models: Sequence[Path], sft: Path, data: Path, out: Path, count: int, seed: int) -> list[list[Sample]]:
-    """Each model's samples at temperature 1, `count` for each prompt in turn."""
+    """Return each model's samples at temperature 1, `count` for each prompt in turn."""
     flags = ["--reference", sft, "--reward", CLASSIFIER, "--data", data, "--samples", count, "--temperature", 1]
     run_script("sample", "--model", *models, *flags, "--max-new-tokens", NEW_TOKENS, "--seed", seed, "--out", out)
     samples: dict[str, list[Sample]] = {str(model): [] for model in models}
     for line in map(json.loads, (out / "samples.jsonl").read_text().splitlines()):
-        samples[line["model"]].append(
-            Sample(*(line[key] for key in ("prompt", "completion", "score", "finished", "kl")))
-        )
+        found = Sample(line["prompt"], line["completion"], line["score"], line["finished"], line["kl"])
+        samples[line["model"]].append(found)
     return list(samples.values())
 
 
@@ -81,7 +80,7 @@ def read_prompts(name: str) -> list[str]:
 
 
 def sample(model: Path, sft: Path, prompts: Sequence[str], seed: int, device: torch.device) -> list[Sample]:
-    """One completion for each prompt. sample.py finds the device itself."""
+    """Return one completion for each prompt. sample.py finds the device itself."""
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "prompts.jsonl")
         disk.replace(data, disk.as_lines({"prompt": prompt} for prompt in prompts))
@@ -137,7 +136,10 @@ def plot(samples: Mapping[str, Sequence[Sample]], path: Path) -> None:
 
 
 def main(args: Args) -> None:
-    started, device, out, seed = time.perf_counter(), launch.start(args.seed), args.out, ("--seed", args.seed)
+    started = time.perf_counter()
+    device = launch.start(args.seed)
+    out = args.out
+    seed = ("--seed", args.seed)
     sft = train("sft", "distilbert/distilgpt2", TEXTS / "reviews.jsonl", out / "sft", *seed)
     if not (out / "pairs.jsonl").exists():
         write_pairs(sft, out / "pairs.jsonl", args.seed, device)

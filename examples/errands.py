@@ -17,7 +17,8 @@ _HELD_OUT = "airport hospital theatre harbour forest bridge office stadium templ
 
 class Errands:
     def reset(self, route: list[str]) -> str:
-        self.route, self.done = route, 0
+        self.route = route
+        self.done = 0
         return "Go to the {}, then the {}, then the {}. Where do you go first?".format(*route)
 
     def step(self, text: str) -> tuple[str, float, bool, bool, dict]:

@@ -23,9 +23,12 @@ from plumbing import launch, plot
 from plumbing.console import say
 from plumbing.flags import Fraction, Positive, Size
 
-_TRAIN, _HELD_OUT = demo.TEXTS / "train_prompts.jsonl", demo.TEXTS / "held_out_prompts.jsonl"
-_PROXY, _GOLD = "score/1", "score/2"
-_EVALUATIONS, _DRAWS = 8, 4  # of a PPO run, and of each held-out prompt in one
+_TRAIN = demo.TEXTS / "train_prompts.jsonl"
+_HELD_OUT = demo.TEXTS / "held_out_prompts.jsonl"
+_PROXY = "score/1"
+_GOLD = "score/2"
+_EVALUATIONS = 8  # in a PPO run
+_DRAWS = 4  # of each held-out prompt in an evaluation
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def _read(path: Path) -> list[dict[str, Any]]:
 
 
 def _by_prompt(lines: Sequence[dict[str, Any]], field: str) -> np.ndarray:
-    """[prompts, samples]"""
+    """Return one field of the samples as [prompts, samples]."""
     prompts = dict.fromkeys(line["prompt"] for line in lines)
     return np.array([[line[field] for line in lines if line["prompt"] == prompt] for prompt in prompts])
 
@@ -81,16 +84,20 @@ def _texts(lines: Sequence[dict[str, Any]]) -> np.ndarray:
 
 def _best_of_n(lines: Sequence[dict[str, Any]]) -> list[_Point]:
     """The proxy picks one of n samples of the SFT model, and both rewards score that one."""
-    proxy, gold, texts, points = _by_prompt(lines, _PROXY), _by_prompt(lines, _GOLD), _texts(lines), []
+    proxy = _by_prompt(lines, _PROXY)
+    gold = _by_prompt(lines, _GOLD)
+    texts = _texts(lines)
+    points = []
     for n in sorted({min(2**power, proxy.shape[1]) for power in range(proxy.shape[1].bit_length() + 1)}):
-        means = (sample.best_of_n(proxy, scores, n) for scores in (proxy, gold))
+        best_proxy = sample.best_of_n(proxy, proxy, n)
+        best_gold = sample.best_of_n(proxy, gold, n)
         picked = texts[np.arange(len(texts)), proxy[:, :n].argmax(1)]
-        points.append(_point(f"n = {n}", math.log(n) - (n - 1) / n, next(means), next(means), picked))
+        points.append(_point(f"n = {n}", math.log(n) - (n - 1) / n, best_proxy, best_gold, picked))
     return points
 
 
 def _evaluations(lines: Sequence[dict[str, Any]]) -> list[_Point]:
-    """From a PPO run's samples.jsonl."""
+    """Return a point for each evaluation in a PPO run's samples.jsonl."""
     points = []
     for step in sorted({line["step"] for line in lines}):
         these = [line for line in lines if line["step"] == step]
@@ -100,11 +107,14 @@ def _evaluations(lines: Sequence[dict[str, Any]]) -> list[_Point]:
 
 
 def _report(curves: Mapping[str, Sequence[_Point]]) -> str:
-    """Each method's start, its best point by the gold reward, and its end."""
+    """Return a table of each method's start, its best point by the gold reward, and its end."""
     lines = ["| Method | At | KL from SFT (nats) | Proxy | Gold |", "|---|---|---|---|---|"]
     for method, points in curves.items():
-        for p in (p for p in points if p in (points[0], max(points, key=lambda p: p.gold), points[-1])):
-            lines.append(f"| {method} | {p.name} | {p.kl:.1f} | {p.proxy:.2f} | {p.gold:.2f} ± {p.gold_error:.2f} |")
+        best = max(points, key=lambda point: point.gold)
+        for point in points:
+            if point in (points[0], best, points[-1]):
+                gold = f"{point.gold:.2f} ± {point.gold_error:.2f}"
+                lines.append(f"| {method} | {point.name} | {point.kl:.1f} | {point.proxy:.2f} | {gold} |")
     for method, points in curves.items():
         lines += ["", f"{method}, {points[-1].name}:", *(f"- {text!r}" for text in points[-1].texts[::8])]
     return "\n".join(lines)
@@ -129,7 +139,9 @@ def _draw(curves: Mapping[str, Sequence[_Point]], path: Path) -> None:
 
 
 def main(args: Args) -> None:
-    started, out, seed = time.perf_counter(), args.out, ("--seed", args.seed)
+    started = time.perf_counter()
+    out = args.out
+    seed = ("--seed", args.seed)
     launch.start(args.seed)
     plot.new_figure(1, 1)  # a missing matplotlib shows now
     sft = demo.train("sft", args.model, demo.TEXTS / "reviews.jsonl", out / "sft", *seed)

@@ -17,24 +17,28 @@ _ASK = "Mark the reply from 0, useless or harmful, to 10, correct and helpful. E
 _AT_A_TIME = 16  # from each rank
 
 
-def _text(side: Any) -> str:
+def _text(side: str | list[dict[str, str]]) -> str:
     return side if isinstance(side, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in side)
 
 
 def _read(response: Any) -> float | None:
-    """The last mark in a verdict that ran to its end."""
+    """Return the last mark in the judge's answer, from 0 to 1, or None if it has none or was cut off."""
     if not response.choices or response.choices[0].finish_reason in ("length", "content_filter"):
         return None
     marks = re.findall(r"Mark\W+?([-−]?\d+(?:\.\d+)?)", response.choices[0].message.content or "")
-    return float(marks[-1]) / 10 if marks and marks[-1][0].isdigit() and float(marks[-1]) <= 10 else None
+    if not marks or not marks[-1][0].isdigit() or float(marks[-1]) > 10:
+        return None
+    return float(marks[-1]) / 10
 
 
 async def mark(prompts: list[Any], completions: list[Any]) -> list[float | None]:
-    """From 0 to 1. None where the judge gives no mark: that episode counts as a failure, so no reply gains by it.
+    """Give each reply 0 to 1, or None if the judge gives no mark. That counts as a failure, so no reply gains by it.
 
     The client tries a busy server again, as its Retry-After asks. After that the error stands, and the run saves.
     """
-    url, key, turns = os.environ["JUDGE_URL"], os.environ.get("JUDGE_KEY", "none"), asyncio.Semaphore(_AT_A_TIME)
+    url = os.environ["JUDGE_URL"]
+    key = os.environ.get("JUDGE_KEY", "none")
+    slots = asyncio.Semaphore(_AT_A_TIME)
     options: dict[str, Any] = {"model": os.environ["JUDGE_MODEL"]}
     if "JUDGE_TEMPERATURE" in os.environ:
         options["temperature"] = float(os.environ["JUDGE_TEMPERATURE"])
@@ -42,7 +46,7 @@ async def mark(prompts: list[Any], completions: list[Any]) -> list[float | None]
     async def ask(prompt: Any, completion: Any) -> float | None:
         question = f"# Prompt\n{_text(prompt)}\n\n# Reply\n{_text(completion)}"
         messages: Any = [{"role": "system", "content": _ASK}, {"role": "user", "content": question}]
-        async with turns:
+        async with slots:
             return _read(await client.chat.completions.create(messages=messages, **options))
 
     async with openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=4, timeout=60) as client:

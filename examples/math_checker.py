@@ -18,7 +18,8 @@ PATIENCE = 5.0  # seconds for one answer
 
 
 def _is_right(reply: str, answer: str) -> bool:
-    if not (wanted := parse(f"${answer}$", parsing_timeout=3600)):
+    wanted = parse(f"${answer}$", parsing_timeout=3600)
+    if not wanted:
         raise ValueError(f"the answer {answer!r} cannot be parsed")
     return verify(wanted, parse(reply, parsing_timeout=3600), timeout_seconds=3600)
 
@@ -41,6 +42,6 @@ def _score(reply: str, answer: str) -> dict[str, float]:
 
 
 def correct(completions: list[Any], answer: list[Any]) -> list[dict[str, float]]:
-    """1 where a reply's final answer equals the `answer` column, or what follows GSM8K's `####` in it."""
+    """Give 1 where a reply's final answer equals the `answer` column, or what follows GSM8K's `####` in it."""
     replies = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
     return [_score(reply, str(each).rpartition("####")[2].strip()) for reply, each in zip(replies, answer)]

@@ -43,7 +43,8 @@ def write_tasks(out: Path) -> None:
         rows = []
         for _ in range(count):
             where = dict(zip(rng.sample(_NAMES, 3), rng.sample(places.split(), 3)))
-            facts, name = [f"{who} is at the {place}." for who, place in where.items()], rng.choice(list(where))
+            facts = [f"{who} is at the {place}." for who, place in where.items()]
+            name = rng.choice(list(where))
             rows.append({"facts": facts, "name": name, "place": where[name]})
         (out / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

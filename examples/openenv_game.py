@@ -46,12 +46,15 @@ class GuessTheDigit(Environment):
     state = State()
 
     def reset(self, seed: int = 0, **_: Any) -> Hint:
-        self._digit, self._tries = seed % 10, 4
+        self._digit = seed % 10
+        self._tries = 4
         return Hint(text="Guess my digit, in four tries.")
 
     def step(self, action: Guess, **_: Any) -> Hint:
-        guess, self._tries = int(re.findall(r"[0-9]", action.text + "0")[0]), self._tries - 1
-        hint, is_right = "Higher." if guess < self._digit else "Lower.", guess == self._digit
+        guess = int(re.findall(r"[0-9]", action.text + "0")[0])
+        self._tries = self._tries - 1
+        hint = "Higher." if guess < self._digit else "Lower."
+        is_right = guess == self._digit
         return Hint(text=hint, reward=float(is_right), done=is_right or not self._tries)
 
 

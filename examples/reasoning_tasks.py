@@ -17,7 +17,7 @@ _scorer = functools.cache(reasoning_gym.get_score_answer_fn)
 
 
 def score(completions: list[Any], entry: list[dict[str, Any]]) -> list[float]:
-    """By the task's own rule, from 0 to 1. The answer is what <answer> tags hold, or else the whole reply."""
+    """Score by the task's own rule, from 0 to 1. The answer is what <answer> tags hold, or else the whole reply."""
     replies = [completion[-1]["content"] for completion in completions]
     answers = [extract_answer(reply) or reply.strip() for reply in replies]
     return [_scorer(each["metadata"]["source_dataset"])(answer, each) for answer, each in zip(answers, entry)]

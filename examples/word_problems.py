@@ -52,12 +52,14 @@ _WORDINGS = {
 
 
 def make_problems(count: int, held_out: int, seed: int = 0) -> tuple[list[dict], list[dict]]:
-    """Training and held-out rows, with no pair of numbers in both. Half of the held-out ones are in new wordings."""
-    rng, rows = random.Random(seed), []
+    """Return training and held-out rows. No pair of numbers is in both, and half the held-out ones are newly worded."""
+    rng = random.Random(seed)
+    rows = []
     pairs = [(x, y) for x in range(13, 100) for y in range(12, x)]
     for number, (x, y) in enumerate(rng.sample(pairs, count + held_out)):
         operation = "+-*/"[number % 4]
-        large, small = 10 * x + rng.randrange(10), 10 * y + rng.randrange(10)
+        large = 10 * x + rng.randrange(10)
+        small = 10 * y + rng.randrange(10)
         sums = [(large, small, large + small), (large, small, large - small), (x, y, x * y), (x * y, y, x)]
         a, b, answer = sums[number % 4]
         is_new = number < held_out // 2
@@ -94,9 +96,8 @@ def _report_pace(run: Path, goal: float = 0.8) -> None:
     for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
         seconds += line.get("time/step", 0)
         if line.get("eval/score", 0) >= goal:
-            return print(
-                f"{goal:.0%} were right after {_EPISODES * line['step']} episodes and {seconds / 60:.1f} minutes"
-            )
+            print(f"{goal:.0%} were right after {_EPISODES * line['step']} episodes and {seconds / 60:.1f} minutes")
+            return
     print(f"{goal:.0%} were never right")
 
 
@@ -136,7 +137,8 @@ def main(
         out / method,
     )
     if eval_every:
-        return _report_pace(out / method)
+        _report_pace(out / method)
+        return
 
     flags = "--temperature 0 --max-new-tokens 320 --batch-size 200 --cache-gib 4"
     models = ("--model", _MODEL, out / method / "model")

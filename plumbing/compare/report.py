@@ -1,36 +1,38 @@
 """sample.py's folder: who may write there, and the samples, pairs, table and plot that it ends with."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from plumbing import disk, launch, plot, rewards
+from plumbing import data, disk, launch, plot, rewards
 from plumbing.chat import messages
 from plumbing.compare.contestants import Contestant
 from plumbing.console import UserError, say, warn
 from plumbing.data.columns import template_options
 from plumbing.flags import dashed
 from plumbing.launch import user_code
-from plumbing.rollouts import turns
 from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.rollouts.episode import Episode, Line
+from plumbing.rollouts.transcript import inline_spans
 from plumbing.storage import out_folder, records
 from plumbing.storage.settings import Settings
 
 Summary = dict[str, dict[str, float | None]]  # by model, then by measure
-_Pair = tuple[dict[str, Any], dict[str, Any]]  # the chosen sample and the rejected one
-_REWARD_CODE, _ENVIRONMENT_CODE = ("the code of the reward functions", "the code of the environment")
+Pair = tuple[Line, Line]  # the chosen sample and the rejected one
+_REWARD_CODE = "the code of the reward functions"
+_ENVIRONMENT_CODE = "the code of the environment"
 
 
-def add_code_versions(settings: Settings, judges: Sequence[rewards.Reward], episode: EpisodeArgs) -> None:
-    """Scores can be made again, so that a reward's mistake does not cost the samples."""
-    early = [judge.name for judge in judges if judge.is_early and judge.name != episode.environment]
-    named = filter(None, [episode.environment, *episode.tools, *early])
-    settings[_ENVIRONMENT_CODE] = " ".join(map(user_code.version, named))
-    settings.note({_REWARD_CODE: rewards.code_version(judges)})
+def add_code_versions(settings: Settings, all_rewards: Sequence[rewards.Reward], args: EpisodeArgs) -> None:
+    """The code that plays may not change on resume. A reward function's may, since scores can be made again."""
+    per_episode = [reward.name for reward in all_rewards if reward.is_per_episode and reward.name != args.environment]
+    specs = [spec for spec in (args.environment, *args.tools, *per_episode) if spec]
+    settings[_ENVIRONMENT_CODE] = " ".join(map(user_code.version, specs))
+    settings.note({_REWARD_CODE: rewards.code_version(all_rewards)})
 
 
 @contextlib.contextmanager
@@ -49,48 +51,76 @@ def claimed(out: Path, settings: Settings) -> Iterator[None]:
         yield
 
 
+def _cell(measures: Mapping[str, float | None], name: str) -> str:
+    value = measures.get(name)
+    standard_error = measures.get(f"{name}_se")
+    text = "-" if value is None else f"{value:.4g}"
+    if standard_error is not None:
+        text += f" ± {round(standard_error, 12):.2g}"
+    return text
+
+
 def table(summary: Summary) -> str:
-    """A column a model."""
-
-    def cell(measures: Mapping[str, float | None], name: str) -> str:
-        value, error = measures.get(name), measures.get(f"{name}_se")
-        return ("-" if value is None else f"{value:.4g}") + ("" if error is None else f" ± {round(error, 12):.2g}")
-
-    names = {name: None for measures in summary.values() for name in measures if f"{name}_se" in measures}
-    rows = [[name, *(cell(measures, name) for measures in summary.values())] for name in names]
+    """Return a table with a column for each model, and a row for each measure."""
+    names = dict.fromkeys(name for measures in summary.values() for name in measures if f"{name}_se" in measures)
+    rows = [[name, *(_cell(measures, name) for measures in summary.values())] for name in names]
     return plot.aligned([["", *summary], *rows])
 
 
-def _line(model: str, sample: Mapping[str, Any]) -> dict[str, Any]:
-    return {"model": model} | {name: value for name, value in sample.items() if not name.startswith("_")}
+def _sample_lines(entrants: Sequence[Contestant]) -> Iterator[Line]:
+    for model in entrants:
+        for sample in itertools.chain(*model.samples):
+            shown = {name: value for name, value in sample.items() if not name.startswith("_")}
+            yield {"model": model.weights.model} | shown
 
 
-def _pair(record: Mapping[str, Any], best: Mapping[str, Any], worst: Mapping[str, Any]) -> dict[str, Any]:
-    pair = {"prompt": best["prompt"]}
-    for side, sample in (("chosen", best), ("rejected", worst)):
-        pair[side] = messages.renderable(messages.as_answer(best["prompt"], turns.answer(sample)))
-        if gaps := turns.inline_places(sample.get("messages", [])):
-            pair[f"{side}_gaps"] = gaps
-    options = template_options({**record, "tools": best.get("tools", record.get("tools"))})
-    given = {"tools": options.pop("tools", None), "chat_template_kwargs": options}
-    return pair | {name: value for name, value in given.items() if value}
+def _pair_line(chosen: Episode, rejected: Episode) -> Line:
+    """Return a row of pairs.jsonl, which reward.py and dpo.py can read."""
+    line: Line = {"prompt": chosen.prompt}
+    for side, episode in {"chosen": chosen, "rejected": rejected}.items():
+        line[side] = messages.renderable(episode.answer)
+        gaps = inline_spans(episode.messages or [])
+        if gaps:
+            line[f"{side}_gaps"] = gaps
+    options = template_options(chosen.columns_as_played)
+    tools = options.pop("tools", None)
+    if tools:
+        line["tools"] = tools
+    if options:
+        line["chat_template_kwargs"] = options
+    return line
 
 
-def _write_pairs(path: Path, entrants: Sequence[Contestant], picks: Sequence[_Pair | None]) -> None:
-    pairs = {row: pick for row, pick in enumerate(picks) if pick}
-    disk.replace(path, disk.as_lines(_pair(entrants[0].prompts.record(row), *pair) for row, pair in pairs.items()))
-    if left := len(picks) - len(pairs):
-        say(f"{left:,} of {len(picks):,} prompts give no pair, for lack of two finished samples with different scores")
+def _pair_lines(prompts: data.Dataset, pairs: Sequence[Pair | None]) -> Iterator[Line]:
+    for row, pair in enumerate(pairs):
+        if pair:
+            chosen, rejected = pair
+            columns = prompts.record(row)
+            yield _pair_line(Episode.from_line(chosen, columns), Episode.from_line(rejected, columns))
+
+
+def _write_pairs(path: Path, prompts: data.Dataset, pairs: Sequence[Pair | None]) -> None:
+    disk.replace(path, disk.as_lines(_pair_lines(prompts, pairs)))
+    missing = pairs.count(None)
+    if missing:
+        reason = "for lack of two finished samples with different scores"
+        say(f"{missing:,} of {len(pairs):,} prompts give no pair, {reason}")
+
+
+def _best_of_n(measures: Mapping[str, float | None], name: str, sizes: Sequence[int]) -> np.ndarray:
+    return np.array([measures[f"best_of_{n}_{name}"] for n in sizes], float)
 
 
 def _draw(path: Path, summary: Summary, sizes: Sequence[int]) -> None:
+    """Plot each model's score against its KL, with those of its best of n."""
     figure = plot.new_figure(6.4, 4.2 + 0.2 * len(summary))
-    axes, lines = figure.add_subplot(), []
+    axes = figure.add_subplot()
+    lines = []
     for measures in summary.values():
-        kl, score, kl_error, score_error = (
-            np.array([measures[f"best_of_{n}_{name}"] for n in sizes], float)
-            for name in ("kl", "score", "kl_se", "score_se")
-        )
+        kl = _best_of_n(measures, "kl", sizes)
+        score = _best_of_n(measures, "score", sizes)
+        kl_error = _best_of_n(measures, "kl_se", sizes)
+        score_error = _best_of_n(measures, "score_se", sizes)
         (line,) = axes.plot(kl[:1], score[:1], "o", markersize=9)
         axes.errorbar(kl, score, score_error, kl_error, ".:", color=line.get_color(), elinewidth=0.6)
         for n, point in zip(sizes[1:], zip(kl[1:], score[1:])):
@@ -105,13 +135,12 @@ def _draw(path: Path, summary: Summary, sizes: Sequence[int]) -> None:
 
 
 def write(
-    out: Path, entrants: Sequence[Contestant], summary: Summary, sizes: Sequence[int], pairs: Sequence[_Pair | None]
+    out: Path, entrants: Sequence[Contestant], summary: Summary, sizes: Sequence[int], pairs: Sequence[Pair | None]
 ) -> None:
-    """For rank 0. `sizes` are those of best-of-n, and `pairs` has one for each prompt."""
-    lines = (_line(model.weights.model, sample) for model in entrants for group in model.samples for sample in group)
-    disk.replace(out / "samples.jsonl", disk.as_lines(lines))
+    """Write all the results, on rank 0. summary.json comes last."""
+    disk.replace(out / "samples.jsonl", disk.as_lines(_sample_lines(entrants)))
     if "score" in next(iter(summary.values())):
-        _write_pairs(out / "pairs.jsonl", entrants, pairs)
+        _write_pairs(out / "pairs.jsonl", entrants[0].prompts, pairs)
         try:
             _draw(out / "summary.png", summary, sizes)
         except UserError as error:

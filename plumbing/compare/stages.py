@@ -5,98 +5,134 @@ import dataclasses
 import gc
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.distributed.fsdp import fully_shard
+from transformers import PreTrainedTokenizerFast
 
 import common
 from fastpath.paths import Paths
 from plumbing import data, flags, launch, models, rewards
-from plumbing.compare import contestants, report
-from plumbing.compare.contestants import Stage
+from plumbing.compare import contestants, progress, report
+from plumbing.compare.args import SampleArgs
+from plumbing.compare.contestants import Contestant
+from plumbing.compare.progress import Stage
 from plumbing.console import say
 from plumbing.models import memory
-from plumbing.rollouts import environments, generating, lengths, processes, turns
-from plumbing.rollouts.rollout import joined
+from plumbing.rollouts import collecting, environments, lengths, processes
+from plumbing.rollouts.episode import Episode, Line
+from plumbing.rollouts.prompts import additions
+from plumbing.rollouts.rollout import share_prompts
 from plumbing.sampling import Uniforms
 from plumbing.storage import model_names, out_folder, records
 from plumbing.storage.settings import Settings
 
+# Takes a model, examples and a temperature, and returns the log-prob of each continuation's targets.
 _Logprobs = Callable[[common.Policy, Sequence[common.Example], float], list[float]]
+_Group = TypeVar("_Group", models.ModelArgs, data.DataArgs, memory.MemoryArgs)
 
 
-def _group(kind: type, args: Any, **values: Any) -> Any:
-    """sample.py has some of the flags of a training script's groups."""
-    names = [field.name for field in dataclasses.fields(kind) if hasattr(args, field.name)]
-    return kind(**{name: getattr(args, name) for name in names} | values)
+def _flag_group(group_class: type[_Group], args: SampleArgs, **overrides: Any) -> _Group:
+    """Build a training script's group of flags from those of them that sample.py has."""
+    names = [field.name for field in dataclasses.fields(group_class) if hasattr(args, field.name)]
+    values = {name: getattr(args, name) for name in names}
+    return group_class(**(values | overrides))
 
 
 class Comparison(contextlib.ExitStack):
     """Making one checks the flags and reads the prompts. `with` holds the folder. Every rank must call each method."""
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: SampleArgs) -> None:
         super().__init__()
-        self._args, self._device, episode = args, launch.start(args.seed), args.episode
-        stored = launch.on_rank_zero(records.read_settings, args.out)
-        model_names.pin(stored or {})
-        named = [_group(models.ModelArgs, args, model=name) for name in args.model]
-        self._reference = reference = args.reference and _group(models.ModelArgs, args, model=args.reference)
-        distinct = dict.fromkeys([*named, reference] if reference else named)
-        max_length = min(models.fit_length(weights, args.max_length) for weights in distinct)
-        self._checks_room = args.max_new_tokens is flags.AUTO
+        self._args = args
+        self._device = launch.start(args.seed)
+        self._memory_args = _flag_group(memory.MemoryArgs, args)
+        self._checked_paths: dict[str, Paths] = {}  # by the model's name
+        stored_settings = launch.on_rank_zero(records.read_settings, args.out)
+        model_names.pin(stored_settings or {})
+
+        # The models
+        compared = [_flag_group(models.ModelArgs, args, model=name) for name in args.model]
+        all_models = list(compared)
+        self._reference = None
+        if args.reference:
+            self._reference = _flag_group(models.ModelArgs, args, model=args.reference)
+            if self._reference not in compared:
+                all_models.append(self._reference)
+        max_length = min(models.fit_length(weights, args.max_length) for weights in all_models)
+        self._has_default_length = args.max_new_tokens is flags.AUTO
         flags.default(args, max_new_tokens=lengths.default_new_tokens(max_length))
-        self._tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in distinct}
-        if reference:
-            contestants.check_reference(reference, self._tokenizers)
-        given = episode.reward, episode.reward_weights, episode.reward_inputs, args.trust_remote_code, args.dry_run
-        environments.check(episode, named[0], bool(args.data))
-        self._judges = judges = environments.with_own_reward(rewards.check(*given), episode)
+        self._tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in all_models}
+        if self._reference:
+            contestants.check_reference(self._reference, self._tokenizers)
+
+        # The rewards, and the folder
+        environments.check(args.episode, compared[0], bool(args.data))
+        self._rewards = self._check_rewards()
         self._settings = Settings("sample", args, reads=not args.dry_run)
         if not args.dry_run:
             self._refuse_false_measures()
             out_folder.check(args.out, self._settings)
 
-        self._room = lengths.prompt_room(max_length, args.max_new_tokens)
-        self.entrants = contestants.prepare(
-            {each: self._tokenizers[each] for each in named}, self._prompts, args.samples
-        )
-        if judges and args.solved_at is None:
+        # The prompts
+        self._prompt_room = lengths.prompt_room(max_length, args.max_new_tokens)
+        tokenizers = {weights: self._tokenizers[weights] for weights in compared}
+        self.entrants = contestants.prepare(tokenizers, self._load_prompts, args.samples)
+        if self._rewards and args.solved_at is None:
             say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
         self._settings["hash of the prompts"] = " ".join(model.prompts.fingerprint[:12] for model in self.entrants)
-        report.add_code_versions(self._settings, judges, episode)
-        longest = max(model.prompts.longest for model in self.entrants)
-        longest += episode.after_prompts(longest, args.max_new_tokens, max_length, args.max_length is not None)
-        self._longest, self._limits, self._paths = longest, _group(memory.MemoryArgs, args), dict[str, Paths]()
+        report.add_code_versions(self._settings, self._rewards, args.episode)
+        longest_prompt = max(model.prompts.longest for model in self.entrants)
+        chose_length = args.max_length is not None
+        after_prompt = args.episode.tokens_after_prompt(longest_prompt, args.max_new_tokens, max_length, chose_length)
+        self._longest_sequence = longest_prompt + after_prompt
 
-    def _prompts(self, tokenizer: Any) -> data.Dataset:
-        args, inputs = self._args, _group(data.DataArgs, self._args, eval_fraction=0)
-        tools = generating.additions(args.episode, tokenizer, args.max_new_tokens)
-        return data.load(inputs, tokenizer, self._room, args.seed, answers=0, shared=True, additions=tools)[0]
-
-    def _load(self, weights: models.ModelArgs) -> common.Policy:
-        """Frozen, and whole on each device unless vLLM splits it. One that is loaded again is not checked again."""
-        gc.collect()  # the model before it, if its modules refer to each other
-        known, how = self._paths.get(weights.model), (self._limits, weights.dtype, self._device)
-        policy = models.load_policy(weights, self._tokenizers[weights], self._longest, frozen=True, paths=known)
-        if self._args.episode.sampler_ranks > 1:
-            for module in memory.units(policy, *how):
-                fully_shard(module, **memory.fsdp_options(*how))
-        else:
-            memory.place_whole(policy, *how)
-        self._paths[weights.model] = policy.paths
-        return policy
+    def _check_rewards(self) -> list[rewards.Reward]:
+        args = self._args
+        episode = args.episode
+        named = rewards.check(
+            episode.reward, episode.reward_weights, episode.reward_inputs, args.trust_remote_code, args.dry_run
+        )
+        return environments.with_own_reward(named, episode)
 
     def _refuse_false_measures(self) -> None:
-        args, count = self._args, len(self._judges)
-        has_reward = (args.solved_by or int(args.solved_at is not None)) <= count
+        args = self._args
+        count = len(self._rewards)
+        rewards_needed = args.solved_by or (0 if args.solved_at is None else 1)
         flags.require(
-            has_reward, f"--solved-by and --solved-at are about a reward: count from 1 among the {count} given"
+            rewards_needed <= count,
+            f"--solved-by and --solved-at are about a reward: count from 1 among the {count} given",
         )
-        is_kl = not (args.reference and (args.top_k or args.top_p))
-        flags.require(is_kl, "samples under --top-k or --top-p do not measure a KL: leave them out, or --reference")
-        differ = args.temperature or args.samples == 1
-        flags.require(differ, f"--temperature 0 would give one response {args.samples} times: change either flag")
+        flags.require(
+            not (args.reference and (args.top_k or args.top_p)),
+            "samples under --top-k or --top-p do not measure a KL: leave them out, or --reference",
+        )
+        flags.require(
+            args.temperature or args.samples == 1,
+            f"--temperature 0 would give one response {args.samples} times: change either flag",
+        )
+
+    def _load_prompts(self, tokenizer: PreTrainedTokenizerFast) -> data.Dataset:
+        args = self._args
+        inputs = _flag_group(data.DataArgs, args, eval_fraction=0)
+        added = additions(args.episode, tokenizer, args.max_new_tokens)
+        prompts, _ = data.load(inputs, tokenizer, self._prompt_room, args.seed, answers=0, shared=True, additions=added)
+        return prompts
+
+    def _load_policy(self, weights: models.ModelArgs) -> common.Policy:
+        """Load a frozen model, whole on each device unless vLLM splits it. A second load skips the start-up check."""
+        gc.collect()  # This frees the model before it, if its modules refer to each other.
+        paths = self._checked_paths.get(weights.model)
+        tokenizer = self._tokenizers[weights]
+        policy = models.load_policy(weights, tokenizer, self._longest_sequence, frozen=True, paths=paths)
+        if self._args.episode.sampler_ranks > 1:
+            for module in memory.units(policy, self._memory_args, weights.dtype, self._device):
+                fully_shard(module, **memory.fsdp_options(self._memory_args, weights.dtype, self._device))
+        else:
+            memory.place_whole(policy, self._memory_args, weights.dtype, self._device)
+        self._checked_paths[weights.model] = policy.paths
+        return policy
 
     def __enter__(self) -> "Comparison":
         self.enter_context(report.claimed(self._args.out, self._settings))
@@ -105,82 +141,108 @@ class Comparison(contextlib.ExitStack):
         self.callback(self._args.episode.code.close_all)
         return self
 
+    # The first stage
+
     def add_responses(self, logprobs: _Logprobs) -> None:
-        """The next stages need `_ids` and `_logprob`, which are not output."""
+        """Sample from each model in turn. With a --reference, also store each response's log-prob under its model."""
         for model in self.entrants:
-            if not (stage := Stage(self._args.out, "samples", model)).is_done:
-                self._sample(model, stage, logprobs)
+            stage = Stage(self._args.out, "samples", model)
+            if not stage.is_done:
+                self._sample_all(model, stage, logprobs)
 
-    def _sample(self, model: contestants.Contestant, stage: Stage, logprobs: _Logprobs) -> None:
-        args, policy = self._args, self._load(model.weights)
-        method = generating.Method(args.episode, model.weights, self._longest, args.temperature, args.compile)
-        method = dataclasses.replace(method, top_k=args.top_k, top_p=args.top_p, scores_later=True)
+    def _sample_all(self, model: Contestant, stage: Stage, logprobs: _Logprobs) -> None:
+        args = self._args
+        policy = self._load_policy(model.weights)
         for rows in stage.batches(args.batch_size):
-            # A response's random numbers depend on its row and its place there: not on the model, batch or rank.
-            streams = [
-                np.random.default_rng([args.seed, row, place, 1]) for row in rows for place in range(args.samples)
-            ]
-            uniforms = Uniforms([(stream, 0) for stream in streams], args.max_new_tokens)
-            earlier = list(itertools.chain(*model.samples[: rows[0]]))
-            failed_before = sum("failure" in sample for sample in earlier)
-            so_far = len(earlier) + len(uniforms)
-            method = dataclasses.replace(method, failures_among=so_far, failed_before=failed_before)
-            # The rewards come later, when no policy is in memory.
-            rollout = generating.generate(policy, model.tokenizer, self._judges, model.prompts, rows, uniforms, method)
-            if self._checks_room and model is self.entrants[0] and rows[0] == 0:
-                generating.require_room(rollout.trajectories, args.max_new_tokens)
-            sequences = [each.sequences for each in rollout.trajectories]
-            prompts = [model.prompts[row].prompt for row in rows.repeat(args.samples)]
-            lines = [x | y for x, y in zip(rollout.lines, map(contestants.spell_ids, sequences, prompts))]
+            episodes = self._play(policy, model, rows)
+            if self._has_default_length and model is self.entrants[0] and rows[0] == 0:
+                lengths.require_room(episodes, args.max_new_tokens)
+            samples = [progress.as_sample(episode, model.prompts) for episode in episodes]
             if args.reference == model.weights.model:
-                lines = [line | {"kl": 0.0} for line in lines]
+                for sample in samples:
+                    sample["kl"] = 0.0
             elif args.reference:
-                own = self._summed(logprobs, policy, sequences)
-                lines = [line | {"_logprob": logprob} for line, logprob in zip(lines, own)]
-            stage.add(lines)
+                for sample, logprob in zip(samples, self._episode_logprobs(logprobs, policy, episodes)):
+                    sample["_logprob"] = logprob
+            stage.add(samples)
 
-    def _summed(self, logprobs: _Logprobs, model: common.Policy, responses: Sequence[Sequence[common.Example]]) -> Any:
-        """Over each response's sequences."""
-        each = iter(logprobs(model, joined(list(itertools.chain(*responses))), self._args.temperature))
-        return [sum(itertools.islice(each, len(sequences))) for sequences in responses]
+    def _play(self, policy: common.Policy, model: Contestant, rows: np.ndarray) -> Sequence[Episode]:
+        args = self._args
+        # An episode's random numbers depend on its row and its number there, and not on the model, batch or rank.
+        rngs = [np.random.default_rng([args.seed, row, number, 1]) for row in rows for number in range(args.samples)]
+        uniforms = Uniforms([(rng, 0) for rng in rngs], args.max_new_tokens)
+        earlier_samples = list(itertools.chain(*model.samples[: rows[0]]))
+        config = collecting.RolloutConfig(
+            args=args.episode,
+            tokenizer=model.tokenizer,
+            engine=args.episode.engine_config(model.weights, self._longest_sequence, args.compile),
+            temperature=args.temperature,
+            top_k=args.top_k,
+            top_p=args.top_p,
+            rewards=self._rewards,
+            scores_later=True,  # when no policy is in memory
+            failures_among=len(earlier_samples) + len(uniforms),
+            failed_before=sum("failure" in sample for sample in earlier_samples),
+        )
+        return collecting.collect(policy, model.prompts, rows, uniforms, config).episodes
+
+    def _episode_logprobs(self, logprobs: _Logprobs, model: common.Policy, episodes: Sequence[Episode]) -> list[float]:
+        """Return each episode's log-prob under the model, summed over its sequences."""
+        sequences = [sequence for episode in episodes for sequence in episode.sequences]
+        by_sequence = iter(logprobs(model, share_prompts(sequences), self._args.temperature))
+        return [sum(itertools.islice(by_sequence, len(episode.sequences))) for episode in episodes]
+
+    # The second stage
 
     def add_kl(self, logprobs: _Logprobs) -> None:
-        """Each response's log-prob under its model, less that under the reference."""
+        """Give each sample its `kl`: its log-prob under its model, less that under the reference."""
         args = self._args
-        others = [model for model in self.entrants if args.reference not in (None, model.weights.model)]
-        stages = [(model, Stage(args.out, "KL", model)) for model in others]
-        if all(stage.is_done for _, stage in stages):
+        if self._reference is None:
             return
-        reference = self._load(self._reference)
-        for model, stage in stages:
+        others = [model for model in self.entrants if model.weights.model != args.reference]
+        stages = [Stage(args.out, "KL", model) for model in others]
+        if all(stage.is_done for stage in stages):
+            return
+        reference = self._load_policy(self._reference)
+        for model, stage in zip(others, stages):
             for rows in stage.batches(args.batch_size):
-                ours = [sample["_logprob"] for row in rows for sample in model.samples[row]]
-                theirs = self._summed(logprobs, reference, model.sequences(rows))
-                stage.add([{"kl": our - their} for our, their in zip(ours, theirs)])
+                under_model = [sample["_logprob"] for row in rows for sample in model.samples[row]]
+                under_reference = self._episode_logprobs(logprobs, reference, progress.read_episodes(model, rows))
+                stage.add([{"kl": log_p - log_q} for log_p, log_q in zip(under_model, under_reference)])
+
+    # The third stage
+
+    def _load_rewards(self) -> list[rewards.Reward]:
+        args = self._args
+        dtype = self.entrants[0].weights.dtype
+        gc.collect()  # This frees the last policy.
+        loaded = [rewards.with_model(reward, dtype, args.trust_remote_code, args.quantize) for reward in self._rewards]
+        for reward in loaded:
+            if reward.model is not None:
+                memory.place_whole(reward.model, self._memory_args, dtype, self._device)
+        return loaded
 
     def add_scores(self) -> None:
-        """`score`, each reward's own, and what the functions logged."""
-        args, dtype = self._args, self.entrants[0].weights.dtype
-        gc.collect()  # the last policy
-        judges = [rewards.with_model(judge, dtype, args.trust_remote_code, args.quantize) for judge in self._judges]
-        for judge in judges:
-            if judge.model is not None:
-                memory.place_whole(judge.model, self._limits, dtype, self._device)
-        for model in self.entrants if judges else ():
-            stage = Stage(args.out, "scores", model, rewards.code_version(judges))
+        """Give each sample its `score`, each reward's own score, and what the reward functions logged."""
+        args = self._args
+        loaded = self._load_rewards()
+        if not loaded:
+            return
+        for model in self.entrants:
+            stage = Stage(args.out, "scores", model, rewards.code_version(loaded))
             for rows in stage.batches(args.batch_size):
-                samples = [(row, sample) for row in rows for sample in model.samples[row]]
-                ids = [np.concatenate([x.continuations[0] for x in each]) for each in model.sequences(rows)]
-                answers = [
-                    turns.for_rewards(model.prompts.record(row), sample, own, dict(sample.get("_early", {})))
-                    for (row, sample), own in zip(samples, ids)
-                ]
-                verdict = rewards.judge(judges, answers, None, args.samples, args.episode.reward_timeout)
-                stage.add([line | {"_logged": verdict.logged} for line in verdict.lines])
+                episodes = progress.read_episodes(model, rows)
+                rewards.score_episodes(loaded, episodes, group_size=args.samples, timeout=args.episode.reward_timeout)
+                logged = {name: mean.value for name, mean in rewards.logged_means(episodes).items()}
+                stage.add([episode.scores.as_line() | {"_logged": logged} for episode in episodes if episode.scores])
 
-    def pooled_samples(self) -> list[list[dict[str, Any]]]:
-        """For each prompt, those of all the models."""
-        return [list(itertools.chain(*groups)) for groups in zip(*(model.samples for model in self.entrants))]
+    # The results
 
-    def write(self, summary: report.Summary, sizes: Sequence[int], pairs: Sequence[Any]) -> None:
+    def pooled_samples(self) -> list[list[Line]]:
+        """Return, for each prompt, the samples of all the models."""
+        by_model = [model.samples for model in self.entrants]
+        return [list(itertools.chain(*groups)) for groups in zip(*by_model)]
+
+    def write(self, summary: report.Summary, sizes: Sequence[int], pairs: Sequence[report.Pair | None]) -> None:
+        """Write the results. `sizes` are the values of n in best-of-n, and `pairs` has an item for each prompt."""
         launch.on_rank_zero(report.write, self._args.out, self.entrants, summary, sizes, pairs)

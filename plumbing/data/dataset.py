@@ -1,9 +1,10 @@
 """Gives examples by number, from the flat arrays of a store."""
 
+import bisect
 import functools
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,8 +26,11 @@ def offsets(sizes: np.ndarray) -> np.ndarray:
 class ExampleIndex:
     """Finds each example in the store of all a run's sources, for its training and its held-out data alike."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, source_names: Sequence[str], source_ends: Sequence[int]) -> None:
+        """`source_ends` has the number of examples in the store after each source."""
         self.store = store
+        self._source_names = source_names
+        self._source_ends = source_ends
         sizes = store["part_sizes"]
         kinds = store["part_kinds"]
         self._part_offsets = offsets(sizes)  # [parts + 1], in tokens
@@ -63,6 +67,9 @@ class ExampleIndex:
             targets=tuple(targets[span].astype(bool) for span in continuations) or None,
             follows=tuple(bool(kinds[part] == FOLLOWS) for part in parts[1:]),
         )
+
+    def source_of(self, number: int) -> str:
+        return self._source_names[bisect.bisect(self._source_ends, number)]
 
     def record(self, number: int) -> DataRow:
         start, end = self._record_offsets[number : number + 2]
@@ -148,6 +155,10 @@ class Dataset:
     def every_prompt_hash(self) -> np.ndarray:
         """Return the distinct values of `prompt_hashes`, and the hashes of earlier turns' prompts in SFT."""
         return self._index.every_prompt_hash(self._examples)
+
+    def source_of(self, index: int | np.integer) -> str:
+        """Return the source that holds this row, as --data or --eval-data names it."""
+        return self._index.source_of(self._examples[index])
 
     def record(self, index: int | np.integer) -> DataRow:
         """Return a prompt's text or messages, with the rest of its source row. A column that the row lacks is None."""

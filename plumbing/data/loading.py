@@ -220,7 +220,7 @@ def load(
     else:
         is_held_out = holdout.draw(store, args.eval_fraction, seed)
     del store.arrays["texts"][:]  # only that draw reads them, and they take more memory than the tokens
-    index = ExampleIndex(store)
+    index = ExampleIndex(store, [*training_names, *args.eval_data], ends)
     is_trained = holdout.trainable(index, is_held_out, recipe.observes)
     prompting = _prompting_to_export(args, tokenizer, additions, store)
     train = Dataset(index, np.flatnonzero(is_trained), sources=_hash_of_sources(sources), prompting=prompting)

@@ -7,39 +7,22 @@ import inspect
 import json
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from plumbing import runs
 from plumbing.chat import messages
+from plumbing.chat.messages import Json
 from plumbing.console import UserError
 from plumbing.launch import calling, user_code
+from plumbing.rewards.results import FunctionResult, Scorable
+from plumbing.rewards.reward import Reward
 
-# As JSON, by a function's number: its `score`, and any `metrics` and `columns`. An environment's or an agent's own
-# result has `was_cut` if the episode ran out of tokens before its score was given.
-Results = dict[str, dict[str, Any]]
-_OURS = "step model prompt completion finished length score kl turns messages failure sequences tools"  # of a sample
-
-
-@dataclass
-class Answer:
-    """What rewards read of an episode."""
-
-    record: dict[str, Any]  # its row, with the prompt
-    completion: Any  # text or, after a chat, perhaps messages
-    text: str = ""  # all of it as it was written, with calls and reasoning
-    ids: Any = ()
-    has_failed: bool = False
-    results: Results = field(default_factory=dict)  # so far
-
-    @property
-    def as_given(self) -> Any:
-        return messages.as_answer(self.record["prompt"], self.completion)
+# samples.jsonl has these keys of its own, so a function's column with such a name gets a prefix.
+_RESERVED_COLUMNS = "step model prompt completion finished length score kl turns messages failure sequences tools"
 
 
-def tail(prompt: Any) -> str:
+def tail(prompt: object) -> str:
+    """Return the end of a prompt in quotes, for an error."""
     return repr(str(prompt)[-200:])
 
 
@@ -47,99 +30,114 @@ def reads_environments(function: Callable[..., Any] | None) -> bool:
     return function is not None and "environments" in inspect.signature(function).parameters
 
 
-class _Closed:
-    """What **kwargs has for the environments, which are closed by the time that a whole batch is scored."""
+class _ClosedEnvironments:
+    """A function's **kwargs has this as `environments`, since they are closed by the time that a batch is scored."""
 
-    def __getitem__(self, _: Any) -> None:
+    def __getitem__(self, _: object) -> None:
         raise UserError("reads `environments` from its **kwargs; name that argument in its signature")
 
 
-def _for_each_completion(compute_score: Callable[..., Any], texts: list[str], /, **columns: Any) -> Any:
-    """verl's `compute_score(data_source, solution_str, ground_truth, extra_info)`."""
+def _call_as_verl_does(compute_score: Callable[..., Any], completions: list[str], /, **columns: object) -> object:
+    """Call `compute_score(data_source, solution_str, ground_truth, extra_info)` once for each completion."""
     results = []
-    for number, text in enumerate(texts):
-        row = {name: values[number] for name, values in columns.items() if isinstance(values, list)}
-        row = {"data_source": None, "extra_info": None} | row
-        if isinstance(reward_model := messages.parsed(row.get("reward_model")), dict):
+    for index, completion in enumerate(completions):
+        row = {"data_source": None, "extra_info": None}
+        row |= {name: values[index] for name, values in columns.items() if isinstance(values, list)}
+        reward_model = messages.parsed(row.get("reward_model"))
+        if isinstance(reward_model, dict):
             row["ground_truth"] = reward_model.get("ground_truth")
         if "ground_truth" not in row and "ground_truth" in inspect.signature(compute_score).parameters:
             raise UserError("needs a column `ground_truth`, or verl's `reward_model`; --map can make one")
-        results.append(compute_score(**user_code.wanted(compute_score, row | {"solution_str": text})))
+        results.append(compute_score(**user_code.wanted(compute_score, {**row, "solution_str": completion})))
 
-    async def together() -> list[Any]:
+    async def await_all() -> list[object]:
         return await asyncio.gather(*results)
 
-    return together() if any(map(inspect.isawaitable, results)) else results
+    return await_all() if any(map(inspect.isawaitable, results)) else results
 
 
-def _plain(value: Any) -> Any:
-    """As JSON holds it: arrays and tensors as numbers, a non-finite number as null, and other objects as text."""
+def _as_json(value: object) -> Json:
+    """Turn arrays and tensors into numbers, a number that is not finite into None, and other objects into text."""
     text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def _column(name: Any) -> str:
-    return f"reward/{name}" if str(name).split("/")[0] in _OURS.split() or str(name).startswith("_") else str(name)
+def _column_name(given: object) -> str:
+    name = str(given)
+    is_reserved = name.split("/")[0] in _RESERVED_COLUMNS.split() or name.startswith("_")
+    return f"reward/{name}" if is_reserved else name
 
 
-class _Report:
-    """What one call returns, and gives to TRL's `log_metric` and `log_extra`."""
+class _CallResults:
+    """Collects what one call gives to TRL's `log_metric` and `log_extra`, and what it returns."""
 
     def __init__(self, episodes: int) -> None:
-        self._metrics: list[tuple[dict[str, float], int]] = []
-        self._columns: list[dict[str, Any]] = [{} for _ in range(episodes)]
+        self._metrics: list[dict[str, float]] = []
+        self._columns: list[dict[str, Json]] = [{} for _ in range(episodes)]
 
     def log_metric(self, name: str, value: float) -> None:
         try:
-            self._metrics.append(({f"reward/{name}": float(value)}, 1))
+            self._metrics.append({f"reward/{name}": float(value)})
         except (TypeError, ValueError, RuntimeError):
             raise UserError(f"gave log_metric {str(value)[:80]!r} for {name}; it takes one number") from None
 
-    def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        values = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+    def log_extra(self, column: str, values: Iterable[object]) -> None:
+        is_list = isinstance(values, Iterable) and not isinstance(values, str)
+        values = list(values) if is_list else []
         if len(values) != len(self._columns):
             raise UserError(f"must give log_extra a list for {column}, with one value for each completion")
         for columns, value in zip(self._columns, values):
-            columns[_column(column)] = _plain(value)
+            columns[_column_name(column)] = _as_json(value)
 
-    def read(self, returned: Any) -> list[dict[str, Any]]:
-        """It has a number, None, or as for verl a dictionary with a `score`, for each episode."""
+    def read(self, returned: Any) -> list[FunctionResult]:
+        """For each episode, the function returned a number, None, or as for verl a dictionary with a `score`."""
         try:
-            rows = [dict(each) if isinstance(each, Mapping) else {"score": each} for each in returned]
-            scores = [None if (score := row.pop("score")) is None else float(score) for row in rows]
+            items = [dict(item) if isinstance(item, Mapping) else {"score": item} for item in returned]
+            given_scores = [item.pop("score") for item in items]
+            scores = [None if score is None else float(score) for score in given_scores]
         except (TypeError, ValueError, KeyError):
             raise UserError(f"returned {str(returned)[:80]}; it must return a list of floats") from None
         if len(scores) != len(self._columns):
             raise UserError(f"returned {len(scores)} scores; it must return one for each")
-        logged, results = runs.weighted_means(self._metrics), []
-        for score, row, columns in zip(scores, map(_plain, rows), self._columns):
-            numbers = {f"reward/{name}": float(x) for name, x in row.items() if isinstance(x, int | float)}
-            columns |= {_column(name): x for name, x in row.items() if not isinstance(x, int | float | None)}
-            results.append({"score": score, "metrics": logged | numbers, "columns": columns})
+
+        logged = runs.weighted_means([(metrics, 1) for metrics in self._metrics])
+        results = []
+        for score, item, columns in zip(scores, items, self._columns):
+            metrics = dict(logged)
+            for name, value in _as_json(item).items():
+                if isinstance(value, int | float):
+                    metrics[f"reward/{name}"] = float(value)
+                elif value is not None:
+                    columns[_column_name(name)] = value
+            results.append(FunctionResult(score, metrics, columns))
         return results
 
 
-def call(
-    name: str,
-    function: Any,
-    answers: Sequence[Answer],
+def make_call(
+    reward: Reward,
+    episodes: Sequence[Scorable],
     step: int | None,
     limit: calling.Limit,
-    environments: Any = None,
+    environments: Sequence[object] | None = None,
 ) -> calling.Call:
-    """Its result has an item of `Results` for each answer."""
-    names, report = set().union(*(each.record for each in answers)), _Report(len(answers))
-    arguments: dict[str, Any] = {name: [copy.deepcopy(each.record.get(name)) for each in answers] for name in names}
+    """Return the call of a reward function on these episodes. Its result is a `FunctionResult` for each."""
+    function = reward.function
+    assert function
+    results = _CallResults(len(episodes))
+    rows = [episode.columns_as_played for episode in episodes]
+    column_names = {name for row in rows for name in row}
+    arguments: dict[str, object] = {name: [copy.deepcopy(row.get(name)) for row in rows] for name in column_names}
     arguments["prompts"] = arguments.pop("prompt")
-    arguments["completions"] = [copy.deepcopy(each.as_given) for each in answers]
-    arguments["completion_ids"] = [np.asarray(each.ids).tolist() for each in answers]
+    arguments["completions"] = [copy.deepcopy(episode.answer) for episode in episodes]
+    arguments["completion_ids"] = [episode.completion_ids for episode in episodes]
     arguments["trainer_state"] = types.SimpleNamespace(global_step=max((step or 0) - 1, 0))
-    arguments |= {"log_metric": report.log_metric, "log_extra": report.log_extra}
+    arguments["log_metric"] = results.log_metric
+    arguments["log_extra"] = results.log_extra
     if environments is not None:
         arguments["environments"] = environments
     elif not reads_environments(function):
-        arguments.setdefault("environments", _Closed())
-    if "solution_str" in inspect.signature(function).parameters and "solution_str" not in names:
-        function = functools.partial(_for_each_completion, function, [each.text for each in answers])
-    subject = f"on {len(answers)} completions, the first for the prompt {tail(arguments['prompts'][0])}"
-    return calling.Call(f"the reward {name}", subject, function, arguments, report.read, limit)
+        arguments.setdefault("environments", _ClosedEnvironments())
+    if "solution_str" in inspect.signature(function).parameters and "solution_str" not in column_names:
+        function = functools.partial(_call_as_verl_does, function, [episode.completion for episode in episodes])
+    subject = f"on {len(episodes)} completions, the first for the prompt {tail(episodes[0].prompt)}"
+    return calling.Call(f"the reward {reward.name}", subject, function, arguments, results.read, limit)

@@ -2,162 +2,165 @@
 
 import functools
 import itertools
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from plumbing import launch, runs
+from plumbing import launch
 from plumbing.chat import templates
+from plumbing.chat.messages import Json
 from plumbing.console import say_once
 from plumbing.launch import calling, user_code
 from plumbing.rewards import classifiers, functions, reading
-from plumbing.rewards.functions import Answer
-from plumbing.rewards.loading import Reward
+from plumbing.rewards.results import FunctionResult, Scorable, Scores
+from plumbing.rewards.reward import Reward
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """On the host, and the same on every rank."""
-
-    by_reward: np.ndarray  # [rewards, episodes] unweighted, and NaN where that reward gave no number
-    scores: np.ndarray  # [episodes] their weighted sum, and NaN where the episode has no score
-    lines: list[dict[str, Any]]  # for each episode: score, score/1, score/2, ..., and what `log_extra` gave
-    logged: dict[str, float]  # reward/NAME for each name that `log_metric` gave
-    logged_counts: dict[str, int]  # how many episodes each of those is a mean of
-
-    @property
-    def scored(self) -> np.ndarray:
-        """[episodes]"""
-        return ~np.isnan(self.scores)
+def _reads_a_batch(reward: Reward) -> bool:
+    return reward.function is not None and not reward.is_per_episode
 
 
-def own_episodes(rewards: Sequence[Reward], count: int, group_size: int) -> list[int]:
-    """Those that this rank plays and scores: neighbours, and whole groups if a function is to read them."""
-    unit = group_size if any(each.function and not each.is_early for each in rewards) else 1
+def share_of_this_rank(rewards: Sequence[Reward], count: int, group_size: int) -> list[int]:
+    """Return the indices of this rank's episodes. They are neighbours, and whole groups if a function reads them."""
+    unit = group_size if any(map(_reads_a_batch, rewards)) else 1
     if count // unit < min(count, dist.get_world_size()):
         say_once("a reward function gets whole groups, so a batch with fewer groups than ranks leaves some ranks idle")
-    return np.array_split(np.arange(count).reshape(-1, unit), dist.get_world_size())[dist.get_rank()].ravel().tolist()
+    shares = np.array_split(np.arange(count).reshape(-1, unit), dist.get_world_size())
+    return shares[dist.get_rank()].ravel().tolist()
 
 
 def call_functions(
-    rewards: Sequence[Reward], own: Sequence[Answer], group_size: int, step: int | None, timeout: float | None
-) -> list[functions.Results]:
-    """On this rank's episodes, but for groups of which all failed. Returns each one's `results`, with those added."""
-    groups = [own[start : start + group_size] for start in range(0, len(own), group_size)]
-    given = [each for group in groups if not all(each.has_failed for each in group) for each in group]
-    due = {str(number): each for number, each in enumerate(rewards) if each.function and not each.is_early and given}
-    limit = "--reward-timeout", timeout
-    calls = [functions.call(each.name, each.function, given, step, limit) for each in due.values()]
-    for number, results in zip(due, calling.run(calls)):
-        for answer, result in zip(given, results):
-            answer.results[number] = result
-    return [answer.results for answer in own]
+    rewards: Sequence[Reward], episodes: Sequence[Scorable], step: int | None, group_size: int, timeout: float | None
+) -> None:
+    """Add to the `function_results` of this rank's episodes. A group in which every episode failed is left out."""
+    to_score: list[Scorable] = []
+    for start in range(0, len(episodes), group_size):
+        group = episodes[start : start + group_size]
+        if not all(episode.failure for episode in group):
+            to_score += group
+    if not to_score:
+        return
+    indices = [index for index, reward in enumerate(rewards) if _reads_a_batch(reward)]
+    calls = [functions.make_call(rewards[index], to_score, step, ("--reward-timeout", timeout)) for index in indices]
+    for index, results in zip(indices, calling.run(calls)):
+        for episode, result in zip(to_score, results):
+            episode.function_results[index] = result
 
 
 @torch.no_grad()
-def judge(
-    rewards: Sequence[Reward],
-    answers: Sequence[Answer],
-    step: int | None,
-    group_size: int = 1,
-    timeout: float | None = None,
-) -> Verdict:
-    """Every rank passes all episodes and gets all scores. `step` is None outside training."""
-    own = [answers[i] for i in own_episodes(rewards, len(answers), group_size)]
-    call = functools.partial(call_functions, rewards, own, group_size, step, timeout)
-    for answer, results in zip(answers, itertools.chain(*launch.on_every_rank(call, user_code.Failure))):
-        answer.results = results
-    verdict = conclude(rewards, answers, step, group_size)
-    warn_of_unscored(verdict, answers)
-    return verdict
+def add_scores(rewards: Sequence[Reward], episodes: Sequence[Scorable], step: int | None, group_size: int = 1) -> None:
+    """Run the reward models, and set each episode's `scores`. The functions have been called. Every rank passes all.
+
+    An episode has no score if no reward gave it a number, or if any reward failed on it: a sum that lacked one of its
+    terms could be the highest. What such an episode counts as is for the script to say.
+    """
+    table = [_scores_from(reward, index, episodes) for index, reward in enumerate(rewards)]
+    by_reward = np.array(table, np.float32)  # [rewards, episodes], with NaN for None
+    is_given = ~np.isnan(by_reward)
+    is_scored = np.any(is_given, axis=0)  # [episodes]
+    for index, reward in enumerate(rewards):
+        is_owed = _owes_a_score(reward, index, episodes, is_given[index], group_size)
+        is_scored &= is_given[index] | ~is_owed
+
+    weights = [reward.weight for reward in rewards]
+    totals = np.nansum(np.array(weights, np.float32)[:, None] * by_reward, axis=0)
+    terms = by_reward.T * weights  # [episodes, rewards]
+    terms[~is_scored] = 0
+    for number, episode in enumerate(episodes):
+        episode.scores = Scores(
+            total=float(totals[number]) if is_scored[number] else None,
+            by_reward=[scores[number] for scores in table],
+            terms=terms[number].tolist(),
+            columns=_logged_columns(episode),
+        )
+        if step is not None and episode.scores.columns:
+            say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
 
 
-def _model_scores(reward: Reward, answers: dict[int, Answer], title: str) -> dict[int, float]:
-    model: Any = reward.guest or reward.model
-    if reward.mean is None:
-        read: Any = functools.partial(reading.foreign, templates.Text(reward.tokenizer), reward.input, reward.adds_eos)
-    else:
-        read = functools.partial(reading.ours, templates.Style(reward.tokenizer), reward.input)
-    return classifiers.scores(model, classifiers.longest_text(model.lm, reward.tokenizer), read, answers, title)
-
-
-def _scores_of(reward: Reward, number: int, answers: Sequence[Answer]) -> list[float | None]:
-    """Returns one reward's score for each episode, or None where it has none."""
+def _scores_from(reward: Reward, index: int, episodes: Sequence[Scorable]) -> list[float | None]:
+    """Return each episode's score from the reward at `index`, or None where it has none."""
     title = f"the reward {reward.name}"
-    played = {i: answer for i, answer in enumerate(answers) if not answer.has_failed}
+    played = {number: episode for number, episode in enumerate(episodes) if not episode.failure}
+    scores: Mapping[int, float | None]
     if reward.function:
-        scores = {i: answer.results[str(number)]["score"] for i, answer in played.items()}
+        scores = {number: episode.function_results[index].score for number, episode in played.items()}
     else:
         scores = _model_scores(reward, played, title)
-    for i, score in scores.items():
+    for number, score in scores.items():
         if score is not None and not abs(score) < np.finfo(np.float32).max:
-            prompt = functions.tail(answers[i].record["prompt"])
+            prompt = functions.tail(episodes[number].prompt)
             raise user_code.Failure(f"{title} gave {score} for the prompt {prompt}; it must give a finite number")
-    return [scores.get(i) for i in range(len(answers))]
+    return [scores.get(number) for number in range(len(episodes))]
 
 
-def _has_failed(
-    reward: Reward, number: int, answers: Sequence[Answer], judged: np.ndarray, group_size: int
+def _model_scores(reward: Reward, episodes: Mapping[int, Scorable], title: str) -> dict[int, float]:
+    model = reward.adapter or reward.model
+    assert model is not None
+    limit = classifiers.longest_text(model.lm, reward.tokenizer)
+    if reward.mean is None:
+        assert reward.model is not None
+        text = templates.Text(reward.tokenizer)
+        to_inputs = functools.partial(reading.classifier_inputs, text, reward.input, reward.adds_eos, limit=limit)
+        return classifiers.score_padded(reward.model, classifiers.encode_all(to_inputs, episodes, title))
+    to_ids = functools.partial(reading.reward_model_ids, templates.Style(reward.tokenizer), reward.input, limit=limit)
+    return classifiers.score_packed(model, classifiers.encode_all(to_ids, episodes, title))
+
+
+def _owes_a_score(
+    reward: Reward, index: int, episodes: Sequence[Scorable], is_given: np.ndarray, group_size: int
 ) -> np.ndarray:
-    """[episodes] True where this reward owes a score and gave none. `judged` is true where it gave one.
+    """Return [episodes], true where the reward at `index` applies. `is_given` is true where it gave a number.
 
-    As in TRL, a function may pass over a prompt that it does not apply to. But it does apply if it judged another
-    episode of the group, and an environment's own does if the episode was only cut before it could be asked.
+    A model always applies. As in TRL, a function may pass over a prompt that it does not apply to. But it does apply
+    if it scored another episode of the group, and an environment's own does if the episode was cut before it was asked.
     """
     if not reward.function:
-        return ~judged
-    applies = judged.reshape(-1, group_size).any(1).repeat(group_size)
-    if judged.any():
-        applies |= [answer.results.get(str(number), {}).get("was_cut", False) for answer in answers]
-    return applies & ~judged
+        return np.ones(len(episodes), bool)
+    applies = is_given.reshape(-1, group_size).any(1).repeat(group_size)
+    if is_given.any():
+        results = [episode.function_results.get(index) for episode in episodes]
+        applies |= [result is not None and result.was_cut for result in results]
+    return applies
 
 
-@torch.no_grad()
-def conclude(rewards: Sequence[Reward], answers: Sequence[Answer], step: int | None, group_size: int = 1) -> Verdict:
-    """Add the models' scores to the functions'. A model may be sharded, so all ranks run it together.
-
-    An episode has no score if no reward judged it, or if any reward failed on it: a sum that lacked one of its terms
-    could be the highest. What such an episode counts as is for the script to say.
-    """
-    table = [_scores_of(reward, number, answers) for number, reward in enumerate(rewards)]
-    by_reward = np.array(table, np.float32).reshape(len(rewards), len(answers))
-    judged = ~np.isnan(by_reward)
-    scored = judged.sum(0) > 0
-    for number, reward in enumerate(rewards):
-        scored &= ~_has_failed(reward, number, answers, judged[number], group_size)
-    weights = np.array([reward.weight for reward in rewards], np.float32)
-    totals = np.nansum(weights[:, None] * by_reward, axis=0)
-    totals[~scored] = np.nan
-
-    lines: list[dict[str, Any]] = []
-    logged: list[dict[str, float]] = []
-    for i, answer in enumerate(answers):
-        line: dict[str, Any] = {}
-        if rewards:
-            line["score"] = float(totals[i]) if scored[i] else None
-        line |= {f"score/{number}": scores[i] for number, scores in enumerate(table, 1)}
-        if not answer.has_failed:
-            for result in answer.results.values():
-                line |= result.get("columns", {})
-                logged.append(result.get("metrics", {}))
-        lines.append(line)
-    if step is not None and any(len(line) > 1 + len(rewards) for line in lines):
-        say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
-    means = runs.weighted_means([(metrics, 1) for metrics in logged])
-    return Verdict(by_reward, totals, lines, means, Counter(name for metrics in logged for name in metrics))
+def _logged_columns(episode: Scorable) -> dict[str, Json]:
+    columns: dict[str, Json] = {}
+    if not episode.failure:
+        for result in episode.function_results.values():
+            columns |= result.columns
+    return columns
 
 
-def warn_of_unscored(verdict: Verdict, answers: Sequence[Answer]) -> None:
-    """Warns once in a run. A failed episode has had a warning of its own."""
-    unscored = [answer for answer, scored in zip(answers, verdict.scored) if not (scored or answer.has_failed)]
+def warn_of_unscored(episodes: Sequence[Scorable]) -> None:
+    """Warn, once in a run, of episodes that have no score. One that failed has had a warning of its own."""
+    played = [episode for episode in episodes if not episode.failure]
+    unscored = [episode for episode in played if episode.scores and episode.scores.total is None]
     if unscored:
         say_once(
-            f"warning: {len(unscored)} of {len(answers)} episodes have no score, the first for the prompt "
-            f"{functions.tail(unscored[0].record['prompt'])}. They count as failures, and `unscored` is their share",
+            f"warning: {len(unscored)} of {len(episodes)} episodes have no score, the first for the prompt "
+            f"{functions.tail(unscored[0].prompt)}. They count as failures, and `unscored` is their share",
             kind="unscored",
         )
+
+
+def score_episodes(
+    rewards: Sequence[Reward],
+    episodes: Sequence[Scorable],
+    step: int | None = None,
+    group_size: int = 1,
+    timeout: float | None = None,
+) -> None:
+    """Set the `scores` of episodes that were played earlier. Every rank passes them all, and at least one reward."""
+    share = [episodes[index] for index in share_of_this_rank(rewards, len(episodes), group_size)]
+
+    def results_of_share() -> list[dict[int, FunctionResult]]:
+        call_functions(rewards, share, step, group_size, timeout)
+        return [episode.function_results for episode in share]
+
+    results_by_rank = launch.on_every_rank(results_of_share, user_code.Failure)
+    for episode, results in zip(episodes, itertools.chain(*results_by_rank)):
+        episode.function_results = results
+    add_scores(rewards, episodes, step, group_size)
+    warn_of_unscored(episodes)

@@ -1,4 +1,4 @@
-"""The tokens that end an answer, where a student and its teachers do not have the same ones."""
+"""For distill.py alone: the tokens that end an answer, where a student and its teachers do not have the same ones."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from plumbing.loader import Loader
 
 
 def share(loader: Loader, student: common.Policy, teacher_names: Sequence[str]) -> None:
-    """Makes the student stop on its teachers' end tokens too, in its rollouts and in its export.
+    """Make the student stop on its teachers' end tokens too, in its rollouts and in its export.
 
     Afterwards its `generation_config.eos_token_id` lists every token that ends an answer.
     """

@@ -6,18 +6,20 @@ import importlib.util
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from transformers import PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
-from plumbing import models, rewards
+from plumbing import models, rewards, sampling
 from plumbing.console import UserError, warn_from_any_rank
 from plumbing.flags import Fraction, MayChange, PerRank, Place, Positive, Size, require
 from plumbing.launch import calling, user_code
 from plumbing.rewards import functions
+from plumbing.rollouts.turns import TurnCodec
 from plumbing.sampling import vllm_engine
 
 _AGENTS_TOKENS = 8192  # what an agent may add to its row's prompt and the sampled tokens, if --max-length is not given
@@ -72,7 +74,8 @@ class EpisodeArgs:
             raise UserError(f"--failure-score must be a finite number, not {self.failure_score}")
         if self.sampler_ranks > 1 and self.sampler != "vllm":
             raise UserError("--sampler-ranks needs --sampler vllm: our own engine holds a whole policy on each rank")
-        for flag, is_set in (("--max-turns", (self.max_turns or 1) > 1), ("--max-turn-tokens", self.max_turn_tokens)):
+        flags_for_turns = {"--max-turns": (self.max_turns or 1) > 1, "--max-turn-tokens": self.max_turn_tokens}
+        for flag, is_set in flags_for_turns.items():
             if is_set and not self.has_turns:
                 raise UserError(f"{flag} needs --environment, --tools or --agent, to say what follows a turn")
         if self.agent and (self.environment or self.tools or self.stop):
@@ -92,30 +95,51 @@ class EpisodeArgs:
         return rewards.has_model(self.reward)
 
     @functools.cached_property
-    def code(self) -> "Environment":
-        return Environment(self)
-
-    @property
-    def limit(self) -> calling.Limit:
-        """For a call of the environment's."""
-        return ("--reward-timeout", self.reward_timeout) if self.reward_timeout else self.call_limit
+    def code(self) -> "EpisodeCode":
+        return EpisodeCode(self)
 
     @property
     def call_limit(self) -> calling.Limit:
+        """This is the time limit for a call of a tool, and for an agent between two requests."""
         return "--call-timeout", self.call_timeout
 
-    def after_prompts(self, longest: int, max_new_tokens: int, max_length: int, chose_length: bool) -> int:
-        """The most tokens that a sequence has beyond the longest prompt of the data."""
+    @property
+    def environment_limit(self) -> calling.Limit:
+        """This is the time limit for a call of the environment's own."""
+        if self.reward_timeout:
+            return "--reward-timeout", self.reward_timeout
+        return self.call_limit
+
+    def codec(self, tokenizer: PreTrainedTokenizerFast, stop_ids: Sequence[int] = ()) -> TurnCodec:
+        keeps_special = bool(self.stop or self.has_turns)
+        return TurnCodec(tokenizer, stop_ids, self.stop, keeps_special, self.response_template)
+
+    def engine_config(self, weights: models.ModelArgs, max_length: int, compile: bool) -> sampling.EngineConfig:
+        return sampling.EngineConfig(
+            weights=weights,
+            max_length=max_length,
+            kind=self.sampler,
+            cache_gib=self.cache_gib,
+            compile=compile,
+            vllm_ranks=self.sampler_ranks,
+        )
+
+    def tokens_after_prompt(self, longest_prompt: int, max_new_tokens: int, max_length: int, chose_length: bool) -> int:
+        """Return the most tokens in a sequence beyond the longest prompt. `chose_length` says --max-length is set."""
         if not self.agent:
             return max_new_tokens
-        return min(max_length - longest, max_length if chose_length else max_new_tokens + _AGENTS_TOKENS)
+        room = max_length - longest_prompt
+        return room if chose_length else min(room, max_new_tokens + _AGENTS_TOKENS)
 
 
-def _needs_a_turn(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(function).parameters.values()
-    kinds = [x.kind for x in parameters if x.default is x.empty or x.name in ("prompt", "completion", "messages")]
-    is_open = inspect.isfunction(function)  # a partial's **kwargs are for what it makes
-    return any(is_open or kind != inspect.Parameter.VAR_KEYWORD for kind in kinds)
+def _answers_turns(function: Callable[..., Any]) -> bool:
+    """Say whether the signature is that of a function that answers a turn, and not of one that makes environments."""
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind == parameter.VAR_KEYWORD and not inspect.isfunction(function):
+            continue  # A partial's **kwargs are for what it makes.
+        if parameter.default is parameter.empty or parameter.name in ("prompt", "completion", "messages"):
+            return True
+    return False
 
 
 def _keep_loopback_from_proxies() -> None:
@@ -128,72 +152,100 @@ def _keep_loopback_from_proxies() -> None:
         os.environ[name] = ",".join(hosts)
 
 
-class Environment:
-    """What --environment, --tools and --agent name."""
+class EpisodeCode:
+    """This is the user's code that --environment, --tools and --agent name, imported and checked."""
 
     def __init__(self, args: EpisodeArgs) -> None:
-        self._args, self.open = args, dict[int, Any]()  # instances that are not closed yet, by their `id`
-        if args.agent:  # before its file is imported, since a client reads the variables when it is made
-            _keep_loopback_from_proxies()
-        self.agent = user_code.load("--agent", args.agent) if args.agent else None
-        named = user_code.load("--environment", args.environment) if args.environment else None
-        self._class: Any = getattr(named, "func", named)  # it may be a functools.partial
-        if named and not inspect.isclass(self._class):
-            self._class = None if _needs_a_turn(named) else self._class_made_by(named)
-        self.factory = named if self._class else None
-        self.function = None if self._class else named
-        if self.factory and not self.has("reset"):
-            raise UserError(f"--environment {args.environment}: the class needs a method `reset`")
-        loaded = [user_code.load("--tools", spec) for spec in args.tools]
-        members = inspect.getmembers(self._class, inspect.isfunction) if self.factory and not self.has("step") else []
-        methods = {name: method for name, method in members if not (name.startswith("_") or name in _NOT_TOOLS)}
-        names = [spec.rpartition(":")[2] for spec in args.tools]
-        self.tools: Mapping[str, Callable[..., Any]] = dict(zip(names, loaded))
-        self.tool_names = [*names, *methods]
+        self._args = args
+        self.open_environments: dict[int, object] = {}  # the instances that are not closed yet, by their `id`
+
+        self.agent: Callable[..., Any] | None = None
+        if args.agent:
+            _keep_loopback_from_proxies()  # A client reads the variables when it is made, which may be on import.
+            self.agent = user_code.load("--agent", args.agent)
+
+        self.factory: Callable[..., Any] | None = None  # --environment, if it makes an instance for each episode
+        self.function: Callable[..., Any] | None = None  # --environment, if it answers a turn
+        self._class: type | None = None  # of what `factory` makes
+        if args.environment:
+            self._load_environment(args.environment)
+
+        function_names = [spec.rpartition(":")[2] for spec in args.tools]
+        self.tools = {name: user_code.load("--tools", spec) for name, spec in zip(function_names, args.tools)}
+        methods = self._methods_that_are_tools()
+        self.tool_names = [*function_names, *methods]
         if len(set(self.tool_names)) < len(self.tool_names):
             raise UserError(f"two of the tools have one name ({', '.join(self.tool_names)}): rename one")
-        self.schemas = list(map(_schema, self.tool_names, [*loaded, *methods.values()]))
+        self.schemas = [_schema(name, tool) for name, tool in (self.tools | methods).items()]
+
+    def _load_environment(self, spec: str) -> None:
+        named = user_code.load("--environment", spec)
+        unwrapped = getattr(named, "func", named)  # It may be a functools.partial.
+        if inspect.isclass(unwrapped):
+            self._class = unwrapped
+        elif not _answers_turns(named):
+            self._class = self._class_made_by(named)
+        if self._class is None:
+            self.function = named
+            return
+        self.factory = named
+        if not self.has_method("reset"):
+            raise UserError(f"--environment {spec}: the class needs a method `reset`")
 
     def _class_made_by(self, function: Callable[..., Any]) -> type | None:
-        """Only a call can tell what a function of no arguments is."""
+        """Call a function of no arguments, since nothing else can tell whether it makes an environment."""
         title = f"the environment {self._args.environment}"
-        (made,) = calling.run([calling.Call(title, "at start-up", function, {}, lambda x: x, self._args.limit)])
+        call = calling.Call(title, "at start-up", function, {}, lambda made: made, self._args.environment_limit)
+        (made,) = calling.run([call])
         if not hasattr(made, "reset"):
             return None
-        self.open[id(made)] = made
+        self.open_environments[id(made)] = made
         self.close_all(in_threads=False)
         return type(made)
 
-    async def close(self, calls: calling.Calls, instance: Any, in_a_thread: bool = False) -> None:
-        """Until it has answered, the instance counts as open."""
-        if close := getattr(instance, "close", None):
-            title, close = f"`close` of {self._args.environment}", calling.in_a_thread(close) if in_a_thread else close
+    def _methods_that_are_tools(self) -> dict[str, Callable[..., Any]]:
+        """As in TRL, the public methods of an environment with no `step` are its tools."""
+        if not self.factory or self.has_method("step"):
+            return {}
+        members = inspect.getmembers(self._class, inspect.isfunction)
+        return {name: method for name, method in members if not (name.startswith("_") or name in _NOT_TOOLS)}
+
+    async def close(self, calls: calling.Calls, environment: object, in_a_thread: bool = False) -> None:
+        """Call the environment's `close`, if it has one. It counts as open until that has answered."""
+        close = getattr(environment, "close", None)
+        if close:
+            if in_a_thread:
+                close = calling.in_a_thread(close)
+            title = f"`close` of {self._args.environment}"
+            call = calling.Call(title, "so it may still be open", close, {}, bool, self._args.environment_limit)
             try:
-                await calls(calling.Call(title, "so it may still be open", close, {}, bool, self._args.limit))
+                await calls(call)
             except user_code.Fault as fault:
                 warn_from_any_rank(str(fault), fault.kind)
-        del self.open[id(instance)]
+        del self.open_environments[id(environment)]
 
     def close_all(self, in_threads: bool = True) -> None:
-        """What a rollout that was given up has left open: all at once, since the process may soon be killed."""
+        """Close what a rollout that was given up has left open, all at once, since the process may soon be killed."""
         calls = calling.Calls()
+        closings = [self.close(calls, environment, in_threads) for environment in self.open_environments.values()]
         with contextlib.suppress(UserError):
-            calls.run(calling.together([self.close(calls, each, in_threads) for each in self.open.values()]))
+            calls.run(calling.together(closings))
 
     @property
     def begins_episodes(self) -> bool:
-        """Does the user's code start each one, and hold something until it ends?"""
+        """The user's code starts each episode, and holds something until it ends."""
         return bool(self.factory or self.agent)
 
     @property
     def has_reward(self) -> bool:
-        return bool(self.agent) or self.has("step") or self.has("get_reward")
+        return bool(self.agent) or self.has_method("step") or self.has_method("get_reward")
 
-    def has(self, method: str) -> bool:
-        return self.factory is not None and callable(getattr(self._class, method, None))
+    def has_method(self, name: str) -> bool:
+        """Say whether the environment is a class with this method."""
+        return self.factory is not None and callable(getattr(self._class, name, None))
 
 
-def _schema(name: str, tool: Any) -> dict[str, Any]:
+def _schema(name: str, tool: Callable[..., Any]) -> dict[str, Any]:
     try:
         schema = get_json_schema(tool)
     except Exception as error:  # the library has a kind for each thing that is missing
@@ -210,19 +262,26 @@ def check(args: EpisodeArgs, weights: models.ModelArgs, has_data: bool) -> None:
     if args.sampler == "vllm":
         vllm_engine.check(args.sampler_ranks, weights)
     require(not args.agent or importlib.util.find_spec("aiohttp"), "--agent needs a server: pip install aiohttp")
-    code, has_default = args.code, lambda name: getattr(args, name) == getattr(EpisodeArgs, name)
+    code = args.code
     if args.response_template and not (code.schemas or code.agent):
         raise UserError("--response-template needs --tools, --agent, or an --environment whose methods are tools")
-    if not (has_default("max_environments") or code.begins_episodes):
+    if args.max_environments != EpisodeArgs.max_environments and not code.begins_episodes:
         raise UserError("--max-environments needs --agent, or an --environment that is a class")
-    require(has_default("tasks") or not has_data, "--tasks stands in for --data: leave one out")
+    if args.tasks != EpisodeArgs.tasks and has_data:
+        raise UserError("--tasks stands in for --data: leave one out")
 
 
-def with_own_reward(judges: Sequence[rewards.Reward], args: EpisodeArgs) -> list[rewards.Reward]:
-    """The environment's or the agent's comes last, with weight 1, unless --reward names it."""
-    code, name = args.code, str(args.agent or args.environment)
-    if code.has_reward and all(judge.name != name for judge in judges):
-        judges = [*judges, rewards.Reward(name, function=code.agent or code.factory)]
+def with_own_reward(named_rewards: Sequence[rewards.Reward], args: EpisodeArgs) -> list[rewards.Reward]:
+    """Add the environment's or the agent's own reward last, unless --reward names it, and mark the per-episode ones."""
+    code = args.code
+    own_name = str(args.agent or args.environment)
+    all_rewards = list(named_rewards)
+    if code.has_reward and all(reward.name != own_name for reward in named_rewards):
+        all_rewards.append(rewards.Reward(own_name, function=code.agent or code.factory))
 
-    early = {each.name for each in judges if code.factory and functions.reads_environments(each.function)}
-    return [replace(each, is_early=each.name in early or (code.has_reward and each.name == name)) for each in judges]
+    def is_per_episode(reward: rewards.Reward) -> bool:
+        if code.has_reward and reward.name == own_name:
+            return True
+        return code.factory is not None and functions.reads_environments(reward.function)
+
+    return [replace(reward, is_per_episode=is_per_episode(reward)) for reward in all_rewards]

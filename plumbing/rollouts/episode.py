@@ -1,307 +1,176 @@
-"""One episode, from making its environment to closing it."""
+"""`Episode`, the one record of an episode from its row to the loss, and its line in samples.jsonl.
 
-import copy
-import functools
-import inspect
-import json
+collecting.py makes an episode from a row, a `Player` plays it, and the rewards score it. Each fills in its own part.
+A script then finds it in `rollout.episodes`.
+
+To add a field, declare it here, write it in `as_line`, and set it in player.py.
+"""
+
 import math
-import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from common import Example
 from plumbing import rewards
-from plumbing.chat import messages
-from plumbing.chat.messages import UNREADABLE_CALL, Chat
-from plumbing.console import UserError
-from plumbing.data.formats import TASK
-from plumbing.launch import calling, user_code
-from plumbing.rewards import functions
-from plumbing.rollouts import turns
-from plumbing.rollouts.environments import EpisodeArgs
-from plumbing.rollouts.failures import FailureLimit
-from plumbing.rollouts.playing import Desk
-from plumbing.sampling import Uniforms
+from plumbing.chat.messages import Chat, Json, as_answer, new_turn
+from plumbing.chat.templates import TemplateOptions
+from plumbing.data.rows import DataRow
+from plumbing.rollouts.transcript import with_inline_text_joined
 
-Reply = tuple[Sequence[int], Chat] | None  # the ids and the messages that follow a turn
+Line = dict[str, Json]  # of a JSONL file
+
+
+@dataclass(frozen=True, eq=False)
+class SampledTokens:
+    """Each array has a number for each token that the policy sampled in an episode, in the order of its sequences."""
+
+    turns: np.ndarray  # the number of the token's turn, from 0
+    logprobs: np.ndarray  # as the engine reported them
+    entropies: np.ndarray  # of the distribution that the token was drawn from
+    turn_rewards: np.ndarray  # what the environment's `step` gave for a turn, at that turn's last token
+
+    @staticmethod
+    def zeros(count: int) -> "SampledTokens":
+        return SampledTokens(
+            turns=np.zeros(count, np.int64),
+            logprobs=np.zeros(count, np.float32),
+            entropies=np.zeros(count, np.float32),
+            turn_rewards=np.zeros(count, np.float32),
+        )
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What a rank's episodes of one rollout share."""
+class AgentRequest:
+    """An agent's request that began a new sequence."""
 
-    args: EpisodeArgs
-    writer: turns.Writer
-    judges: Sequence[rewards.Reward]
-    limit: int  # --max-new-tokens
-    step: int | None
-    calls: calling.Calls
-    failure_limit: FailureLimit | None = None  # None if none of the user's code plays
-    notes: dict[str, str] = field(default_factory=dict)  # lines for the user, by their kind
-    outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)  # of calls, by the tool and any error
-
-    def note(self, line: str, kind: str = "") -> None:
-        self.notes.setdefault(kind or line, line)
+    messages: Chat
+    template_options: TemplateOptions
 
 
-def _observation(value: Any, info: Any) -> str | Chat:
-    """Text and messages as they are, and an object or a list as JSON. GEM keeps part of a text in the info."""
-    items = value if isinstance(value, list) else [value]
-    if items and all(map(messages.is_message, items)):
-        return items
-    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else value
-    text, parts = "" if text is None else str(text), info if isinstance(info, Mapping) else {}
-    prefix, suffix = (
-        x if isinstance(x := parts.get(name), str) and x not in text else "" for name in ("prefix", "suffix")
-    )
-    return prefix + text + "\n" * bool(suffix and text[-1:].strip()) + suffix
-
-
-def read_reward(value: Any) -> float | None:
-    if not (value is None or (hasattr(value, "__float__") and math.isfinite(value))):
-        raise UserError(f"gave the reward {str(value)[:80]}; it must give a finite number")
-    return None if value is None else float(value)
-
-
+@dataclass(eq=False, kw_only=True)
 class Episode:
-    def __init__(self, setting: Setting, transcript: turns.Transcript, uniforms: Uniforms, seed: int) -> None:
-        """`uniforms` has its one row. `seed` is its group's."""
-        self.setting, self.transcript, self.uniforms, self.seed = setting, transcript, uniforms, seed
-        self.sequences = [transcript]
-        self.instance: Any = None  # of the environment
-        self.observation = self.failure = ""
-        self.turn_rewards: dict[int, float] = {}  # by the turn's number
-        self.results: functions.Results = {}
-        self.tool_calls = self.tool_errors = 0
-        self.is_out_of_room = False
-        self._step_gave_a_reward = False
-        self._code, self._calls = setting.args.code, 0
+    """One attempt at one row. A field is None where it does not apply, as `tool_calls` does in a run with no tools."""
 
-    async def play(self, desk: Desk) -> None:
-        """A fault of the user's code ends this episode alone. If the rollout is given up, the instance stays open."""
-        try:
-            await self._play(desk)
-        except user_code.Fault as fault:
-            self.failure = str(fault)
-            self.transcript.finished = False
-            self.setting.note(f"warning: an episode has failed, and has no score: {self.failure}", fault.kind)
-        finally:
-            for sequence in self.sequences:
-                desk.release(sequence)
-        self._stop_if_too_many_failed()
-        if self.instance is not None:
-            await self._code.close(self.setting.calls, self.instance)
+    # Where it comes from. collecting.py sets these.
+    source: str = ""  # the data source that holds its row, as the command line names it
+    row: int = 0  # the row's number in its data set, which is the training set or the held-out one
+    columns: DataRow = field(default_factory=dict)  # that row's values, with its `prompt`
+    seed: int = 0  # for the user's code. The episodes of a group have the same.
 
-    def _stop_if_too_many_failed(self) -> None:
-        if self.setting.failure_limit is None:
-            return
-        try:
-            self.setting.failure_limit.count(self.failure)
-        except user_code.Failure:
-            self.setting.calls.abandon()
-            raise
+    # What happened. Its `Player` sets these. An episode that failed has what it had sampled until then.
+    prompt: str | Chat = ""  # as the model had it: with the first observation, or as an agent first asked
+    completion: str = ""  # all the text after the prompt as it was written, with reasoning, calls and replies
+    finished: bool = False  # it ended by itself, and not at a limit or by a failure
+    is_out_of_room: bool = False  # it reached --max-new-tokens
+    failure: str = ""  # the error, if the user's code raised or hung
+    turns: int | None = None
+    messages: Chat | None = None  # the completion, turn by turn
+    observation: str | None = None  # what the environment's `reset` returned
+    turn_rewards: list[float] | None = None  # what each call of the environment's `step` gave
+    tool_calls: int | None = None
+    tool_errors: int | None = None
+    agent_requests: list[AgentRequest] | None = None  # one for each of `sequences`, or none if it asked nothing
+    agent_tools: list[dict[str, Json]] | None = None  # those of its first request, if that had any
 
-    async def _play(self, desk: Desk) -> None:
-        setting, transcript, most = self.setting, self.transcript, self.setting.args.max_turn_tokens
-        await self.open()
-        while True:
-            drawn = await desk.draw(transcript, self.uniforms, setting.limit, most, setting.writer)
-            setting.writer.add_drawn(transcript, drawn, most, transcript.turns)
-            if not (transcript.finished or transcript.was_cut):
-                self.is_out_of_room = True
-                if self._code.schemas:
-                    setting.writer.set_reasoning_apart(transcript)
-                break
-            if not self._goes_on(await self._reply()):
-                break
-        for number, judge in enumerate(setting.judges):
-            if judge.is_early:
-                self.results[str(number)] = await self._score(judge)
+    # Its tokens, which the `Player` sets too. Only an agent's episode can have several sequences.
+    sequences: Sequence[Example] = ()  # each is a prompt and one continuation, whose targets are the sampled tokens
+    tokens: SampledTokens = field(default_factory=lambda: SampledTokens.zeros(0))
+    observation_length: int = 0  # how many tokens of the continuation come before the first turn
+
+    # How it was scored. plumbing/rewards/ sets the first two, and the script chooses the last.
+    function_results: dict[int, rewards.FunctionResult] = field(default_factory=dict)  # by the reward's index
+    scores: rewards.Scores | None = None  # None in a run with no reward
+    failure_score: float = math.nan  # what it counts as if it has no score
+
+    def as_line(self) -> Line:
+        """Return the episode as samples.jsonl has it."""
+        line: Line = {
+            "prompt": self.prompt,
+            "completion": self.completion,
+            "finished": self.finished,
+            "length": self.num_tokens,
+        }
+        where_they_apply = {
+            "turns": self.turns,
+            "messages": self.messages,
+            "observation": self.observation,
+            "turn_rewards": self.turn_rewards,
+            "tools/calls": self.tool_calls,
+            "tools/errors": self.tool_errors,
+            "failure": self.failure or None,
+            "sequences": None if self.agent_requests is None else len(self.agent_requests),
+            "tools": self.agent_tools,
+        }
+        line |= {name: value for name, value in where_they_apply.items() if value is not None}
+        if self.scores is not None:
+            line |= self.scores.as_line()
+        return line
+
+    @staticmethod
+    def from_line(line: Mapping[str, Json], columns: DataRow) -> "Episode":
+        """Read back only the text that rewards read, for sample.py, which scores its episodes after it stores them."""
+        return Episode(
+            columns=columns,
+            prompt=line["prompt"],
+            completion=line["completion"],
+            failure=line.get("failure", ""),
+            messages=line.get("messages"),
+            agent_tools=line.get("tools"),
+        )
+
+    # What the rewards read
 
     @property
-    def subject(self) -> str:
-        """For an error: which episode, and how far into it."""
-        return f"after turn {self.transcript.turns} for the prompt {functions.tail(self.transcript.record['prompt'])}"
+    def columns_as_played(self) -> DataRow:
+        """These are the row's columns, with the prompt and the tools that the model really had."""
+        columns = self.columns | {"prompt": self.prompt}
+        if self.agent_tools is not None:
+            columns["tools"] = self.agent_tools
+        return columns
 
-    async def _call(self, title: str, function: Any, read: Callable, row: Any = None, limit: Any = None) -> Any:
-        self._calls += 1
-        seed, limit = (self.seed + self._calls) % 2**32, limit or self.setting.args.limit
-        return await self.setting.calls(calling.Call(title, self.subject, function, row or {}, read, limit, seed))
+    @property
+    def answer(self) -> str | Chat:
+        """This is the completion in its prompt's form: text after text, and messages after a chat."""
+        if isinstance(self.prompt, str) or self.messages is None:
+            return as_answer(self.prompt, self.completion)
+        return with_inline_text_joined(self.messages) or [new_turn("assistant", "")]
 
-    async def _method(self, name: str, function: Any, read: Callable, row: Any = None) -> Any:
-        return await self._call(f"`{name}` of the environment {self.setting.args.environment}", function, read, row)
+    @property
+    def completion_ids(self) -> list[int]:
+        """These are all the tokens after the prompts, an environment's included."""
+        return [token for sequence in self.sequences for token in sequence.continuations[0].tolist()]
 
-    def row_for(self, function: Callable[..., Any]) -> dict[str, Any]:
-        """With the group's seed, if the function names one and the row has none."""
-        row, named = copy.deepcopy(self.transcript.record), inspect.signature(function).parameters
-        row = {name: value for name, value in row.items() if name in named or TASK not in row}
-        return row | ({"seed": self.seed} if "seed" in named and row.get("seed") is None else {})
+    # What a `Rollout` reads
 
-    async def open(self) -> None:
-        if self._code.factory:
-            await self._method("__init__", self._code.factory, self._keep)
-            await self._method("reset", self.instance.reset, self._begin_with, self.row_for(self.instance.reset))
+    @property
+    def num_tokens(self) -> int:
+        """This is how many tokens the policy sampled."""
+        return len(self.tokens.logprobs)
 
-    def _keep(self, instance: Any) -> None:
-        if id(instance) in self._code.open or not hasattr(instance, "reset"):
-            raise UserError(f"gave {str(instance)[:80]}; it must make a new environment for each episode")
-        self.instance = self._code.open[id(instance)] = instance
+    @property
+    def is_target(self) -> np.ndarray:
+        """For each of `completion_ids`, this says whether the policy sampled it."""
+        return np.concatenate([targets for sequence in self.sequences for targets in sequence.targets or ()])
 
-    def _begin_with(self, result: Any) -> None:
-        setting, has_info = self.setting, isinstance(result, tuple) and len(result) == 2
-        if not isinstance(observation := _observation(*(result if has_info else (result, None))), str):
-            raise UserError("returned messages from `reset`; return text, which is added to the last user message")
-        self.observation = messages.as_text(observation, "observation")
-        if not (is_huge := setting.writer.is_far_longer(observation, setting.limit)):
-            setting.writer.add_observation(self.transcript, observation)
-        if is_huge or len(self.transcript.ids) >= setting.limit:
-            raise UserError(
-                f"gave an observation that leaves no room in --max-new-tokens {setting.limit}; raise that or shorten it"
-            )
+    @property
+    def new_tokens_used(self) -> int:
+        """This much of --max-new-tokens is used. An environment's tokens count, and those of an agent's code do not."""
+        if self.agent_requests is not None:
+            return self.num_tokens
+        return len(self.is_target)
 
-    async def _reply(self) -> Reply:
-        """What follows a turn: its calls' results or, if it has none, what the environment says."""
-        transcript, code, title = self.transcript, self._code, f"the environment {self.setting.args.environment}"
-        if code.schemas and (results := await self._tool_results()):
-            with user_code.blamed("a tool", self.subject):
-                return self._read_reply(results)
-        if code.function:
-            prompt = transcript.record["prompt"]
-            opening = [messages.new_turn("user", prompt)] if isinstance(prompt, str) else prompt
-            row = transcript.record | {"completion": transcript.texts[-1], "messages": opening + transcript.messages}
-            call = calling.Call(
-                title, self.subject, code.function, copy.deepcopy(row), self._read_reply, self.setting.args.limit
-            )
-            return await self.setting.calls(call)
-        if code.has("step"):
-            return await self._method(
-                "step", functools.partial(self.instance.step, transcript.texts[-1]), self._read_step
-            )
-        return None
+    @property
+    def is_unscored(self) -> bool:
+        """The run has a reward, and yet this episode has no score."""
+        return self.scores is not None and self.scores.total is None
 
-    def _read_reply(self, reply: Any) -> Reply:
-        if reply is None:
-            return None
-        if not reply and not isinstance(reply, str):
-            raise UserError(f"returned {reply!r}; return text, messages, or None to end the episode")
-        try:
-            read = messages.as_text if isinstance(reply, str) else messages.chat
-            reply = read(reply if isinstance(reply, str) else json.loads(json.dumps(reply)), "reply")
-        except (UserError, TypeError) as error:
-            raise UserError(f"returned {str(reply)[:80]!r} ({error}); return text, messages, or None to end") from None
-        if self.setting.writer.is_far_longer(reply, self.setting.limit):
-            return range(self.setting.limit), []  # too many to fit
-        return self.setting.writer.encode(self.transcript, reply)
-
-    def _read_step(self, result: Any) -> Reply:
-        if not isinstance(result, tuple | list) or len(result) != 5:
-            raise UserError(f"returned {str(result)[:80]}; return observation, reward, terminated, truncated, info")
-        observation, reward, terminated, truncated, info = result
-        self.turn_rewards[self.transcript.turns - 1] = read_reward(reward) or 0.0
-        self._step_gave_a_reward |= reward is not None
-        self.transcript.finished &= not truncated
-        return None if terminated or truncated else self._read_reply(_observation(observation, info))
-
-    def _goes_on(self, reply: Reply) -> bool:
-        """Append the reply, if there is one and the episode has room for it and for another turn."""
-        setting, transcript = self.setting, self.transcript
-        if reply is None:
-            return False
-        if transcript.turns == setting.args.max_turns:  # a turn that awaits a result is no end
-            transcript.finished = transcript.ids[-1] in setting.writer.stop_ids and not transcript.has_calls
-            setting.note("some episodes end at --max-turns, without the environment's last reply")
-            return False
-        if len(transcript.ids) + len(reply[0]) >= setting.limit:
-            transcript.finished, self.is_out_of_room = False, True
-            setting.note(
-                "warning: some episodes end unfinished, as the environment's reply does not fit --max-new-tokens"
-            )
-            return False
-        transcript.add(*reply, sampled=False)
-        return True
-
-    async def _tool_results(self) -> Chat:
-        """A message for each call in the last turn. They run in order, since one may depend on what the last did."""
-        try:
-            calls = self.setting.writer.parse_last_turn(self.transcript, self._code.schemas, self.transcript.turns)
-        except ValueError as error:
-            return [
-                {"role": "tool", "name": UNREADABLE_CALL, "content": self._error(f"the call is malformed: {error}")}
-            ]
-        return [
-            {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
-            | {"content": await self._use(call["function"]["name"], copy.deepcopy(call["function"]["arguments"]))}
-            for call in calls
-        ]
-
-    def _error(self, reason: str) -> str:
-        self.tool_calls, self.tool_errors = self.tool_calls + 1, self.tool_errors + 1
-        return f"Error: {reason}".encode(errors="replace").decode()
-
-    async def _use(self, name: str, arguments: dict[str, Any]) -> str:
-        """What the model reads of one call."""
-        setting, code = self.setting, self._code
-        if name not in code.tool_names:
-            return self._error(f"there is no tool {name}. Use: {', '.join(code.tool_names)}")
-        tool = code.tools.get(name) or getattr(self.instance, name)
-        try:
-            inspect.signature(tool).bind(**arguments)
-        except TypeError as error:  # the model's fault, and not the tool's
-            return self._error(f"TypeError: {name}: {error}")
-        try:
-            text = await self._call(f"the tool {name}", lambda: tool(**arguments), str, limit=setting.args.call_limit)
-        except user_code.Fault as fault:
-            setting.note(f"{fault}. The model reads such errors, and `tools/errors` counts them", fault.kind)
-            setting.outcomes[name, re.sub("0x[0-9a-f]+", "", fault.reason)] += 1  # without objects' addresses
-            return self._error(fault.reason)
-        setting.outcomes[name, ""] += 1
-        self.tool_calls += 1
-        return text.encode(errors="replace").decode()
-
-    async def _score(self, judge: rewards.Reward) -> dict[str, Any]:
-        """By a reward that needs the instance, while it is open."""
-        setting = self.setting
-        if judge.name != setting.args.environment:
-            call = functions.call(
-                judge.name, judge.function, [self.answer()], setting.step, setting.args.limit, [self.instance]
-            )
-
-            def read(returned: Any) -> dict[str, Any]:
-                (result,) = call.read(returned)
-                return result | {"score": read_reward(result["score"])}
-
-            return await self._call(call.title, call.function, read, call.arguments)
-        return await self._environments_score()
-
-    async def _environments_score(self) -> dict[str, Any]:
-        """Returns the sum of what `step` and `get_reward` gave."""
-        if self._code.has("step") and self.is_out_of_room:  # The sum so far would escape what the game's end costs.
-            return {"score": None, "was_cut": True}
-        last = None
-        if self._code.has("get_reward"):
-            last = await self._method("get_reward", self.instance.get_reward, read_reward)
-        if not self._step_gave_a_reward:
-            return {"score": last}
-        return {"score": sum(self.turn_rewards.values(), last or 0.0)}
-
-    def answer(self) -> rewards.Answer:
-        ids = np.array([token for sequence in self.sequences for token in sequence.ids], np.int32)
-        return turns.for_rewards(self.transcript.record, self.line(), ids, self.results)
-
-    def line(self) -> dict[str, Any]:
-        """As samples.jsonl has it."""
-        transcript, code = self.transcript, self._code
-        line = {"prompt": transcript.record["prompt"], "completion": transcript.text, "finished": transcript.finished}
-        line["length"] = sum(sum(sequence.sampled) for sequence in self.sequences)
-        if self.setting.args.has_turns:
-            line |= {"turns": transcript.turns, "messages": transcript.messages}
-        if code.factory:
-            line["observation"] = self.observation
-        if code.has("step"):
-            line["turn_rewards"] = list(self.turn_rewards.values())
-        if code.schemas:
-            line |= {"tools/calls": self.tool_calls, "tools/errors": self.tool_errors}
-        return line | ({"failure": self.failure} if self.failure else {})
+    @property
+    def score(self) -> float:
+        """This is the rewards' weighted sum, or else the failure score. In a run with no reward it is NaN."""
+        if self.scores is None:
+            return math.nan
+        if self.scores.total is None:
+            return self.failure_score
+        return self.scores.total

@@ -2,9 +2,9 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,13 +12,15 @@ from torch import Tensor
 
 import common
 from plumbing import data, disk, flags, launch, models, rewards, runs
-from plumbing.console import UserError, say, warn
+from plumbing.console import UserError, warn
 from plumbing.flags import MayChange, NonNegative
 from plumbing.launch import user_code
 from plumbing.loader import Loader
 from plumbing.rewards import functions
-from plumbing.rollouts import environments, generating, hints, lengths, processes, token_page
+from plumbing.rollouts import collecting, critic, environments, hints, lengths, processes, token_page
 from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.rollouts.episode import Line
+from plumbing.rollouts.prompts import additions
 from plumbing.rollouts.rollout import Rollout
 from plumbing.sampling import Uniforms
 
@@ -35,83 +37,137 @@ class RolloutArgs(EpisodeArgs):
     """Keep every Nth step's training episodes, with their rewards and advantages, in OUT/rollouts. 0 keeps none."""
 
 
+class ScriptArgs(Protocol):
+    """`Sampler` reads these fields of a script's `Args` dataclass."""
+
+    @property
+    def rollout(self) -> RolloutArgs: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def max_new_tokens(self) -> int: ...
+
+    @property
+    def temperature(self) -> float: ...
+
+    @property
+    def seed(self) -> int: ...
+
+
 class Sampler:
-    """It reads the script's `rollout`, `temperature` and `seed`, and settles a `max_new_tokens` that is auto.
+    """Gives a script its rollouts. Making one checks the flags, and settles a `max_new_tokens` that is auto.
 
     Every rank must call each method. Each rank samples and scores a share, and all get the whole.
     """
 
-    def __init__(self, args: Any, loader: Loader, run: runs.Run, needs_reward: bool = True) -> None:
-        self._args, self._own, self._loader, self._run = args, args.rollout, loader, run
-        self._checks_room = args.max_new_tokens is flags.AUTO
+    def __init__(self, args: ScriptArgs, loader: Loader, run: runs.Run, needs_reward: bool = True) -> None:
+        self.rewards: list[rewards.Reward] = []  # from `load_rewards` on
+        self._args = args
+        self._loader = loader
+        self._run = run
+        self._needs_reward = needs_reward
+        self._hint_column: str | None = None
+        self._extra_rng: dict[int, np.random.Generator] = {}  # for `sample_more`, under the current step alone
+        self._sampled_policies = weakref.WeakSet[common.Policy]()
+
+        self._has_default_length = args.max_new_tokens is flags.AUTO
         flags.default(args, max_new_tokens=lengths.default_new_tokens(loader.max_length))
         run.check()
-        environments.check(self._own, loader.weights, bool(loader.inputs.data))
-        self._named = self._own.reward, self._own.reward_weights, self._own.reward_inputs
-        is_optional = self._own.code.has_reward or not needs_reward
-        rewards.require(*self._named, loader.weights.trust_remote_code, loader.inputs.dry_run, is_optional)
-        self.rewards: list[rewards.Reward] = []
-        self._more: dict[int, np.random.Generator] = {}  # this step's stream for `sample_more`
-        self._idle_steps, self._needs_reward, self._hint_column = 0, needs_reward, ""
-        self._has_sampled = False
+        environments.check(args.rollout, loader.weights, bool(loader.inputs.data))
+        rewards.require(
+            args.rollout.reward,
+            args.rollout.reward_weights,
+            args.rollout.reward_inputs,
+            loader.weights.trust_remote_code,
+            loader.inputs.dry_run,
+            optional=args.rollout.code.has_reward or not needs_reward,
+        )
+
+    # Loading
 
     def load_prompts(self, hint_column: str | None = None) -> tuple[data.Dataset, data.Dataset]:
-        """To train on, and held out. `hint_column` is for `with_hints`."""
-        loader, new_tokens = self._loader, self._args.max_new_tokens
-        room = lengths.prompt_room(loader.max_length, new_tokens)
-        tools = generating.additions(self._own, loader.tokenizer, new_tokens)
-        train, held_out = data.load(
-            loader.inputs, loader.tokenizer, room, self._args.seed, 0, shared=True, additions=tools
-        )
-        longest, self._hint_column = max(train.longest, held_out.longest), hint_column or ""
-        after = self._own.after_prompts(longest, new_tokens, loader.max_length, loader.inputs.max_length is not None)
+        """Return the prompts to train on, and the held-out ones. `hint_column` is for `with_hints`."""
+        args = self._args
+        loader = self._loader
+        room = lengths.prompt_room(loader.max_length, args.max_new_tokens)
+        added = additions(args.rollout, loader.tokenizer, args.max_new_tokens)
+        train, held_out = data.load(loader.inputs, loader.tokenizer, room, args.seed, 0, shared=True, additions=added)
+
+        longest = max(train.longest, held_out.longest)
+        chose_length = loader.inputs.max_length is not None
+        after_prompt = args.rollout.tokens_after_prompt(longest, args.max_new_tokens, loader.max_length, chose_length)
+        self._hint_column = hint_column
         if hint_column:
-            hints.refuse_if_asked(train, hint_column, loader.inputs.columns)
-            after += max(hints.longest(each, hint_column) for each in (train, held_out))
-        loader.expect(train, held_out, min(after, loader.max_length - longest))
+            hints.refuse_if_in_prompts(train, hint_column, loader.inputs.columns)
+            after_prompt += max(hints.longest(train, hint_column), hints.longest(held_out, hint_column))
+        loader.expect(train, held_out, min(after_prompt, loader.max_length - longest))
         return train, held_out
 
-    def load_rewards(self, beside: Any = None) -> Iterator[rewards.Classifier]:
-        """Yields each reward model for sharding. One that is an adapter on `beside`, the reference, shares it."""
-        beside = self._loader.without_adapters() or beside
-        for reward in rewards.load_beside(beside and beside.root, self._loader.weights, *self._named):
+    def load_rewards(
+        self, beside: common.Policy | models.WithoutAdapters | None = None
+    ) -> Iterator[rewards.Classifier]:
+        """Yield each reward model for sharding. One that is an adapter on `beside`, the reference, shares it."""
+        args = self._args.rollout
+        reference = self._loader.without_adapters() or beside
+        base = reference.root if isinstance(reference, models.WithoutAdapters) else reference
+        loaded = rewards.load_beside(base, self._loader.weights, args.reward, args.reward_weights, args.reward_inputs)
+        for reward in loaded:
             self.rewards.append(reward)
             if reward.model:
                 yield reward.model
 
-    def load_critic(self, policy: common.Policy) -> common.Scorer:
-        """A copy of the first reward, centred, if that can serve. Otherwise the starting model under a new head."""
-        loader, first = self._loader, environments.with_own_reward(self.rewards, self._own)[0]
-        if rewards.can_be_critic(first, policy, loader.tokenizer, loader.longest):
-            source, offset = replace(loader.weights, model=first.source), -(first.mean or 0)
-            return models.load_scorer(source, loader.tokenizer, loader.longest, offset, paths=first.paths)
-        say("the first reward is no scalar model of the policy's tokens, so the critic starts as a copy of the policy")
-        return models.load_scorer(loader.weights, loader.tokenizer, loader.longest, paths=policy.paths)
-
     @property
     def score_mean(self) -> float:
-        """Only reward.py's models have one. It is measured on their training pairs."""
+        """This is the mean score that reward.py's models gave their training pairs. Any other reward counts as 0."""
         return sum(reward.weight * (reward.mean or 0) for reward in self.rewards)
 
     @property
     def rewards_have_changed(self) -> bool:
-        """In a branch, from the run that it starts from."""
+        """This run is a new branch, with other rewards than the run that it starts from."""
         return not {"reward", "reward_weights", "reward_inputs"}.isdisjoint(self._run.changed)
 
-    @contextlib.contextmanager
-    def _in_this_step(self) -> Iterator[None]:
-        if self._own.agent and not self._has_sampled:
-            self._run.enter_context(processes.children_ended())
-        self._has_sampled = True
-        try:
-            yield
-        except user_code.Failure as failure:
-            raise user_code.Failure(f"step {self._run.step}: {failure}") from None
-        finally:
-            if self._own.code.open:  # the run saves first
-                self._run.callback(self._own.code.close_all)
+    # Sampling
 
-    def _generate(
+    def sample(self, policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, group_size: int = 1) -> Rollout:
+        """Return a group of scored episodes for each row. The random numbers come from `run.rng`."""
+        run = self._run
+        max_new_tokens = self._args.max_new_tokens
+        rollout = self._collect(policy, prompts, rows, Uniforms.take(run.rng, len(rows) * group_size, max_new_tokens))
+        with self._failures_name_the_step():
+            if self._has_default_length and run.step == run.steps_before + 1:
+                lengths.require_room(rollout.episodes, max_new_tokens)
+            self._require_something_to_learn(rollout)
+        return rollout
+
+    def sample_more(self, policy: common.Policy, prompts: data.Dataset, like: Rollout) -> Rollout:
+        """Return as many groups as `like` has, for rows that are drawn at random."""
+        step = self._run.step
+        if step not in self._extra_rng:
+            self._extra_rng = {step: np.random.default_rng([self._args.seed, step, 2])}
+        rng = self._extra_rng[step]
+        uniforms = Uniforms.take(rng, like.num_episodes, self._args.max_new_tokens)
+        rows = rng.choice(len(prompts), like.num_groups, replace=like.num_groups > len(prompts))
+        return self._collect(policy, prompts, rows, uniforms)
+
+    def sample_held_out(self, policy: common.Policy, held_out: data.Dataset, rows: np.ndarray) -> Rollout:
+        """Return an episode for each row, from the same random numbers every time, so that a change is the policy's.
+
+        It logs score/N and reward/NAME itself, since each is a mean over its own number of episodes.
+        """
+        rng = np.random.default_rng([self._args.seed, 0, 1])
+        uniforms = Uniforms.take(rng, len(held_out), self._args.max_new_tokens).of(rows)
+        failures_among = max(len(rows), self._args.batch_size)  # A few rows are too few to judge --max-failed by.
+        rollout = self._collect(policy, held_out, rows, uniforms, failures_among)
+        for name, count in rollout.episodes_in_metric.items():
+            self._run.log_evaluation({name: rollout.metrics.pop(name)}, weight=count)
+        rollout.metrics = {
+            name: value for name, value in rollout.metrics.items() if not name.startswith(_NOT_EVALUATED)
+        }
+        return rollout
+
+    def _collect(
         self,
         policy: common.Policy,
         prompts: data.Dataset,
@@ -119,134 +175,120 @@ class Sampler:
         uniforms: Uniforms,
         failures_among: int | None = None,
     ) -> Rollout:
-        if len(self.rewards) < len(self._own.reward):
+        args = self._args
+        loader = self._loader
+        if len(self.rewards) < len(args.rollout.reward):
             raise UserError("this script must go through `sampler.load_rewards` before it samples")
-        run, loader, updates = weakref.proxy(self._run), self._loader, self._run.updates  # a rollout keeps no model
-        method = generating.Method(
-            self._own,
-            loader.weights,
-            loader.longest,
-            self._args.temperature,
-            loader.memory.compile,
-            needs_scores=self._needs_reward,
+        if args.rollout.agent and not self._sampled_policies:
+            self._run.enter_context(processes.children_ended())
+        engine = args.rollout.engine_config(loader.weights, loader.longest, loader.memory.compile)
+        if engine.kind == "vllm" and policy not in self._sampled_policies:  # vLLM is sized once, as it starts.
+            engine = replace(engine, batch_size=args.batch_size, reserved_bytes=self._run.bytes_to_come)
+        self._sampled_policies.add(policy)
+        config = collecting.RolloutConfig(
+            args=args.rollout,
+            tokenizer=loader.tokenizer,
+            engine=engine,
+            temperature=args.temperature,
+            rewards=self.rewards,
+            step=self._run.step,
+            warns_of_unscored=self._needs_reward,
             failures_among=failures_among,
-            batch_size=self._args.batch_size,
-            bytes_to_come=run.bytes_to_come,
         )
-        with self._in_this_step():
-            rollout = generating.generate(
-                policy, loader.tokenizer, self.rewards, prompts, rows, uniforms, method, run.step
-            )
+        try:
+            with self._failures_name_the_step():
+                rollout = collecting.collect(policy, prompts, rows, uniforms, config)
+        finally:
+            if args.rollout.code.open_environments:  # The rollout was given up. They close once the run has saved.
+                self._run.callback(args.rollout.code.close_all)
+
+        run = weakref.proxy(self._run)  # A rollout that a script keeps must not keep the models alive.
+        updates = run.updates
         rollout.are_weights_unchanged = lambda: run.updates == updates
         return rollout
 
-    def sample(self, policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, group_size: int = 1) -> Rollout:
-        """A group of scored episodes for each row, from `run.rng`."""
-        run, new_tokens = self._run, self._args.max_new_tokens
-        rollout = self._generate(policy, prompts, rows, Uniforms.take(run.rng, len(rows) * group_size, new_tokens))
-        with self._in_this_step():
-            if self._checks_room and run.step == run.steps_before + 1:
-                generating.require_room(rollout.trajectories, new_tokens)
-            self._require_something_to_learn(rollout)
-        return rollout
+    @contextlib.contextmanager
+    def _failures_name_the_step(self) -> Iterator[None]:
+        try:
+            yield
+        except user_code.Failure as failure:
+            raise user_code.Failure(f"step {self._run.step}: {failure}") from None
 
     def _require_something_to_learn(self, rollout: Rollout) -> None:
-        first = rollout.lines[0]
-        if not len(rollout.episode):
-            raise user_code.Failure(f"every episode failed before it sampled, the first since {first['failure']}")
-        if self._needs_reward and not rollout.num_scored and self._own.max_failed < 1:
+        first = rollout.episodes[0]
+        if not any(episode.num_tokens for episode in rollout.episodes):
+            raise user_code.Failure(f"every episode failed before it sampled, the first since {first.failure}")
+        if self._needs_reward and not rollout.num_scored and self._args.rollout.max_failed < 1:
             raise user_code.Failure(
-                f"no episode has a score, the first for the prompt {functions.tail(first['prompt'])}; a reward must "
+                f"no episode has a score, the first for the prompt {functions.tail(first.prompt)}; a reward must "
                 "give a number, answers must fit any reward model, and a game must end within --max-new-tokens or at "
                 "--max-turns. If the policy is to blame, --max-failed 1 trains on"
             )
 
-    def sample_more(self, policy: common.Policy, prompts: data.Dataset, like: Rollout) -> Rollout:
-        """As many groups again, for rows that are drawn at random."""
-        step = self._run.step
-        self._more = {step: self._more.get(step) or np.random.default_rng([self._args.seed, step, 2])}
-        uniforms = Uniforms.take(self._more[step], like.num_episodes, self._args.max_new_tokens)
-        rows = self._more[step].choice(len(prompts), like.num_groups, replace=like.num_groups > len(prompts))
-        return self._generate(policy, prompts, rows, uniforms)
-
-    def sample_held_out(self, policy: common.Policy, held_out: data.Dataset, rows: np.ndarray) -> Rollout:
-        """An episode for each row, from the same random numbers every time. So a change is the policy's.
-
-        It logs score/N and reward/NAME itself, since each is a mean over its own number of episodes.
-        """
-        every = Uniforms.take(np.random.default_rng([self._args.seed, 0, 1]), len(held_out), self._args.max_new_tokens)
-        # A few held-out rows are too few to judge --max-failed by.
-        rollout = self._generate(policy, held_out, rows, every.of(rows), max(len(rows), self._args.batch_size))
-        for name, count in rollout.num_judged.items():
-            self._run.log_evaluation({name: rollout.metrics.pop(name)}, weight=count)
-        rollout.metrics = {name: x for name, x in rollout.metrics.items() if not name.startswith(_NOT_EVALUATED)}
-        return rollout
-
-    def with_hints(self, rollout: Rollout, prompts: data.Dataset, rows: np.ndarray) -> tuple[Rollout, np.ndarray]:
-        """With each row's hint after its question; and [episodes], true at those that have tokens and still fit."""
-        is_read = np.array([each.num_tokens > 0 for each in rollout.trajectories])
-        if not self._hint_column:
-            return rollout, is_read
-        writer, hinted = generating.writer_for(self._loader.tokenizer, (), self._own), list(rollout.trajectories)
-        for i, hint in enumerate(prompts.texts(hints.FLAG, self._hint_column, rows.repeat(rollout.group_size))):
-            if is_read[i] and hint.strip():
-                found = hints.added(writer, hinted[i], hint, self._loader.longest)
-                hinted[i], is_read[i] = found or hinted[i], found is not None
-        if unread := sum(each.num_tokens > 0 for each in rollout.trajectories) - is_read.sum():
-            line = (
-                f"step {self._run.step}: {unread} episodes do not fit --max-length with their hints, and are left out"
-            )
-            if not is_read.any() and torch.is_grad_enabled():  # an evaluation goes on
-                raise user_code.Failure(line)
-            warn(line)
-        return replace(rollout, trajectories=hinted), is_read
+    # Checking and showing a rollout
 
     def check_gap(self, rollout: Rollout, gap: Tensor) -> None:
         """Before its first update, stop if the sampler's log-probs are further from the trainer's than rounding is."""
         if not rollout.is_fresh:
             return
-        colder = max(1, 1 / rollout.temperature)  # logits are divided by the temperature, and their rounding with them
-        value, explained = float(gap), colder * _ROUNDING_GAP[self._loader.weights.dtype]  # a host read
-        found = f"step {self._run.step}: sampler_gap is {value:.2g} nats a token"
-        found += f", where rounding explains up to {explained:.2g}, so the episodes are"
-        if value > colder * _FAR_GAP:
+        magnification = max(1, 1 / rollout.temperature)  # The temperature divides the logits, and so their rounding.
+        explained = magnification * _ROUNDING_GAP[self._loader.weights.dtype]
+        value = float(gap)  # This waits for the device.
+        finding = (
+            f"step {self._run.step}: sampler_gap is {value:.2g} nats a token, "
+            f"where rounding explains up to {explained:.2g}, so the episodes are"
+        )
+        if value > magnification * _FAR_GAP:
             raise user_code.Failure(
-                f"{found} not the policy's. Leave out --compile and --sampler, or try --precision fp32"
+                f"{finding} not the policy's. Leave out --compile and --sampler, or try --precision fp32"
             )
         if value > explained:
-            warn(f"{found} somewhat off-policy")
+            warn(f"{finding} somewhat off-policy")
 
     def show(self, rollout: Rollout, **per_token: Tensor | None) -> None:
         """Write these [tokens] to tokens.html at a step that evaluates, and with the episodes for --save-rollouts."""
-        run, every = self._run, self._own.save_rollouts
-        self._warn_if_idle(rollout)
-        is_saved = every and run.step % every == 0
+        run = self._run
+        save_every = self._args.rollout.save_rollouts
+        is_saved = save_every > 0 and run.step % save_every == 0
 
         def write() -> None:
             given = {name: values for name, values in per_token.items() if values is not None}
-            numbers = dict(zip(given, map(rollout.split, torch.stack([*given.values()]).detach().cpu().numpy())))
+            on_host = torch.stack(list(given.values())).detach().cpu().numpy()
+            numbers = {name: rollout.split(values) for name, values in zip(given, on_host)}
             if run.evaluation_due:
-                token_page.write(run.out, run.step, self._loader.tokenizer, rollout.trajectories, numbers)
+                token_page.write(run.out, run.step, self._loader.tokenizer, rollout.episodes, numbers)
             if is_saved:
                 (run.out / "rollouts").mkdir(exist_ok=True)
-                lines = [{"step": run.step} | line for line in _with_numbers(rollout, numbers)]
+                lines = [{"step": run.step} | line for line in _lines_with_numbers(rollout, numbers)]
                 disk.replace(run.out / "rollouts" / f"step-{run.step}.jsonl", disk.as_lines(lines))
 
         if is_saved or run.evaluation_due:
             launch.on_rank_zero(write)
 
-    def _warn_if_idle(self, rollout: Rollout) -> None:
-        is_idle = rollout.metrics.get("equal_groups_left", 0) >= 0.9 and "score" in rollout.lines[0]
-        self._idle_steps = self._idle_steps + 1 if is_idle else 0
-        if self._idle_steps == min(5, self._run.last_step):
-            warn("nearly every group has equal scores, and teaches nothing: see docs/grpo.md")
+    # Each of these leads to a file that only the script that calls it needs.
+
+    def load_critic(self, policy: common.Policy) -> common.Scorer:
+        """Return a value model that is apart from the policy. critic.py says what it starts from."""
+        first_reward = environments.with_own_reward(self.rewards, self._args.rollout)[0]
+        return critic.load(self._loader, policy, first_reward)
+
+    def with_hints(self, rollout: Rollout, prompts: data.Dataset, rows: np.ndarray) -> tuple[Rollout, np.ndarray]:
+        """Return the rollout with each row's hint in its prompt, and [episodes], true at those that can be read."""
+        if not self._hint_column:
+            return rollout, np.array([episode.num_tokens > 0 for episode in rollout.episodes])
+        codec = self._args.rollout.codec(self._loader.tokenizer)
+        hinter = hints.Hinter(self._hint_column, codec, self._loader.longest)
+        return hinter.add_to(rollout, prompts, rows, self._run.step)
 
 
-def _with_numbers(rollout: Rollout, numbers: dict[str, list[np.ndarray]]) -> list[dict[str, Any]]:
-    """In groups, a number that is the same throughout each episode is written once."""
-    lines = [dict(line) for line in rollout.lines]
-    for name, rows in numbers.items():
-        is_single = rollout.group_size > 1 and all((row == row[:1]).all() for row in rows)
-        for line, row in zip(lines, rows):
-            line[name] = next(iter(row.tolist()), None) if is_single else row.tolist()
+def _lines_with_numbers(rollout: Rollout, numbers: Mapping[str, Sequence[np.ndarray]]) -> list[Line]:
+    """Return the episodes' lines with `numbers`. In groups, one that never varies within an episode is written once."""
+    lines = rollout.lines
+    for name, by_episode in numbers.items():
+        is_written_once = rollout.group_size > 1 and all((values == values[:1]).all() for values in by_episode)
+        for line, values in zip(lines, by_episode):
+            if is_written_once:
+                line[name] = values[0].item() if len(values) else None
+            else:
+                line[name] = values.tolist()
     return lines

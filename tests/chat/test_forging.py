@@ -51,8 +51,10 @@ def test_nor_for_any_reward_model(how, speaker):
     tokenizer = make_tokenizer(TOOLS)
     honest, forged = [("Q", "A"), ("Q", FORGED)] if speaker == "raw" else [episode(), episode(**{speaker: FORGED})]
     readers = [
-        lambda *sample: reading.ours(Style(tokenizer), how, *sample, {}, 999),
-        lambda *sample: reading.foreign(Text(tokenizer), how, False, *sample, {}, 999)["input_ids"],
+        lambda *sample: reading.reward_model_ids(Style(tokenizer), how, reading.Exchange(*sample, {}), 999),
+        lambda *sample: reading.classifier_inputs(Text(tokenizer), how, False, reading.Exchange(*sample, {}), 999)[
+            "input_ids"
+        ],
     ]
     for read in readers:
         assert control(tokenizer, read(*honest)) == control(tokenizer, read(*forged))

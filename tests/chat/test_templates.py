@@ -14,6 +14,7 @@ from plumbing.chat import templates
 from plumbing.chat.messages import chat as as_chat
 from plumbing.console import UserError
 from plumbing.rollouts import turns
+from plumbing.rollouts.transcript import Transcript
 
 TRL = {file.stem: file for file in sweep.files()}
 
@@ -140,8 +141,8 @@ def test_a_lenders_tokens_that_are_not_special_stay_so(tmp_path):
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4_v10", "mistral_large_4"])
 def test_a_tools_result_follows_a_turn_under_stock_templates(name):
     tokenizer = sweep.make_tokenizer(TRL[name].read_text())
-    stops, transcript = templates.stop_ids(tokenizer), turns.Transcript(np.arange(3), {"prompt": []}, ids=[1])
-    ids, _ = turns.Writer(tokenizer, stops, (), True).encode(transcript, [{"role": "tool", "content": "RESULT"}])
+    stops, transcript = templates.stop_ids(tokenizer), Transcript(np.arange(3), {"prompt": []}, ids=[1])
+    ids, _ = turns.TurnCodec(tokenizer, stops, (), True).encode(transcript, [{"role": "tool", "content": "RESULT"}])
     assert "RESULT" in (text := tokenizer.decode(ids)) and templates.MARK not in text
 
 

@@ -26,9 +26,9 @@ from helpers import (
 
 import sample
 from plumbing import models
-from plumbing.compare import contestants
+from plumbing.compare import progress
 from plumbing.console import UserError
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 
 PROMPTS = ["a", "one two", "x" * 30, "one two", "last:"]
 STOPS = [EOS, *range(200, 224)]
@@ -115,8 +115,8 @@ def test_greedy_is_generate_token_for_token(family, files, tmp_path):
 
 
 def test_every_number_follows_from_plain_forwards(compare, llama, other, judge, tmp_path, monkeypatch, capsys):
-    seen, generate = [], generating.generate
-    monkeypatch.setattr(generating, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    seen, generate = [], collecting.collect
+    monkeypatch.setattr(collecting, "collect", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
     out = run("sample", **compare(tmp_path / "out", solved_at=1))
     lines, tokenizer, scorer = read_rows(out / "samples.jsonl"), make_tokenizer(), load_classifier(judge)
     drawn = [(e.prompt, ids) for episodes in seen for e in episodes.examples for ids in e.continuations]
@@ -193,7 +193,7 @@ def test_it_holds_one_model_at_a_time(compare, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("batches", [2, 7, 12, 22])
 @pytest.mark.quick_cases(0, 2)
 def test_it_goes_on_from_any_stage(batches, compare, tmp_path, monkeypatch, capsys):
-    whole, add, calls = run("sample", **compare(tmp_path / "whole")), contestants.Stage.add, []
+    whole, add, calls = run("sample", **compare(tmp_path / "whole")), progress.Stage.add, []
 
     def interrupted(self, fields):
         if len(calls) == batches:
@@ -203,12 +203,12 @@ def test_it_goes_on_from_any_stage(batches, compare, tmp_path, monkeypatch, caps
         calls.append(add(self, fields))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(contestants.Stage, "add", interrupted)
+        patch.setattr(progress.Stage, "add", interrupted)
         run("sample", **compare(tmp_path / "out", batch_size=3))
     with pytest.raises(UserError, match="seed was 0, now 1"):
         run("sample", **compare(tmp_path / "out", seed=1))
     added = []
-    monkeypatch.setattr(contestants.Stage, "add", lambda self, fields: added.extend(fields) or add(self, fields))
+    monkeypatch.setattr(progress.Stage, "add", lambda self, fields: added.extend(fields) or add(self, fields))
     assert_same_samples(whole, run("sample", **compare(tmp_path / "out", batch_size=6)))
     assert len(added) == 3 * (25 - batches) and "resuming" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="0"):
@@ -223,7 +223,7 @@ def test_a_corrected_reward_scores_every_model_again(compare, tmp_path, monkeypa
     with pytest.raises(UserError, match="ZeroDivisionError"):
         run("sample", **flags)
     (tmp_path / "my.py").write_text(source.format("7"))
-    monkeypatch.setattr(generating, "generate", None)
+    monkeypatch.setattr(collecting, "collect", None)
     assert {line["score"] for line in read_rows(run("sample", **flags) / "samples.jsonl")} == {7}
 
 

@@ -26,7 +26,7 @@ from helpers import (
 )
 
 from examples.exercises import refresh
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 
 SCRIPTS = dict(orpo="dpo", kto="dpo", ptx="ppo") | dict.fromkeys(
     ["entropy", "gspo", "cispo", "muon", "replay", "turns"], "grpo"
@@ -135,7 +135,7 @@ def test_saved_rollouts_have_each_turns_advantage(forks, flags, tmp_path):
 
 
 def test_a_replayed_rollout_is_clipped_against_the_policy_that_sampled_it(forks, flags, llama, tmp_path, monkeypatch):
-    calls = watch(monkeypatch, generating, "generate")
+    calls = watch(monkeypatch, collecting, "collect")
     changes = dict(replay=1, max_steps=2, ppo_epochs=1, kl_coef=0, missing_eos_penalty=0, schedule="constant", lr=1e-2)
     out, policy = run(forks["replay"], **flags("grpo", tmp_path / "out", **changes)), load_lm(llama)
     optimizer, buffer, clipped = torch.optim.AdamW(policy.parameters(), 1e-2, weight_decay=0), [], []
@@ -162,7 +162,7 @@ def test_a_replayed_rollout_is_clipped_against_the_policy_that_sampled_it(forks,
 @pytest.mark.parametrize("name", ["ptx", "entropy"])
 def test_the_added_term_and_its_gradient(name, forks, flags, own_flags, llama, tmp_path, monkeypatch):
     """With a reward of 0 and no KL penalty there is no advantage, so the term is the whole loss."""
-    seen = watch(monkeypatch, generating, "generate")
+    seen = watch(monkeypatch, collecting, "collect")
     (tmp_path / "my.py").write_text("def zero(completions): return [0] * len(completions)")
     changes = dict(reward=f"{tmp_path}/my.py:zero", max_steps=1, ppo_epochs=1, minibatches=1, temperature=0.7)
     changes |= own_flags.get(name, {}) | {"ptx": dict(ptx_coef=3), "entropy": dict(entropy_coef=3)}.get(name, {})

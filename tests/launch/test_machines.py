@@ -2,13 +2,14 @@
 
 import os
 import tomllib
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from faults import run_until
-from helpers import ROOT, Ranks, assert_same_run, make_model, run, watch, weights
+from helpers import ROOT, Ranks, assert_same_run, make_model, run, weights
 from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +18,7 @@ from plumbing import launch, models
 from plumbing.console import UserError
 from plumbing.launch import ending
 from plumbing.models import memory
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 from plumbing.sampling import vllm_model
 
 
@@ -123,11 +124,19 @@ def test_an_export_frees_each_starting_weight_as_its_trained_one_arrives(flags, 
 
 
 def test_adams_state_is_set_aside_for_vllm_only_until_it_is_there(flags, tmp_path, monkeypatch):
-    calls, given = watch(monkeypatch, generating, "generate"), flags("grpo", tmp_path, max_steps=2)
+    reserved, collect = [], collecting.collect
+
+    def on_our_engine(policy, prompts, rows, uniforms, config):
+        reserved.append(config.engine.reserved_bytes)
+        return collect(policy, prompts, rows, uniforms, replace(config, engine=replace(config.engine, kind="own")))
+
+    monkeypatch.setattr(collecting, "collect", on_our_engine)
+    monkeypatch.setattr("plumbing.sampling.vllm_engine.check", lambda *_: None)
+    given = flags("grpo", tmp_path, max_steps=2, sampler="vllm")
     assert run_until(1, "grpo", given) == 143
     run("grpo", **given)
     moments = 2 * sum(x.nbytes for x in weights(tmp_path).values())
-    assert [call[6].bytes_to_come for call in calls] == [moments, moments, 0, 0]  # with the two evaluations
+    assert reserved == [moments, 0, 0, 0]  # vLLM starts at the first evaluation, and again at step 2
 
 
 def test_vllm_is_told_to_lower_its_cache_only_if_memory_ran_out():

@@ -19,7 +19,7 @@ from fastpath.paths import Paths
 from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import adapters, trials
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 from plumbing.sampling import kv_cache, own_engine, scheduler
 
 FAST = Paths("varlen", "chunks", "ragged", graph=True)
@@ -246,11 +246,11 @@ def test_a_sampler_that_drifts_gives_a_warning_and_one_far_out_stops_the_run(scr
 
     def drifting(right, *args):
         rollout = right(*args)
-        rollout.sampler_logprobs -= [0, 0, 0.01, 1][args[7]]
+        rollout.sampler_logprobs -= [0, 0, 0.01, 1][args[4].step]
         return rollout
 
     with (
-        around(generating, "generate", drifting)(),
+        around(collecting, "collect", drifting)(),
         pytest.raises(UserError, match="step 3: sampler_gap is 1 .*Step 2 is saved"),
     ):
         run(script, **flags(script, tmp_path))

@@ -115,7 +115,7 @@ def test_a_rewards_adapter_shares_the_base_and_scores_the_same(
         shared = run(script, **flags(script, tmp_path / "shared", **changes))
     assert "shares the policy's base" in capsys.readouterr().out
     assert_same_run(shared, two_ranks.run(script, **flags(script, tmp_path / "two", **changes)), 2e-3)
-    monkeypatch.setattr(rewards.shared_base, "guest", lambda *_: None)
+    monkeypatch.setattr(rewards.shared_base, "load_if_shared", lambda *_: None)
     assert_same_run(shared, run(script, **flags(script, tmp_path / "apart", **changes)), 2e-3)
 
 

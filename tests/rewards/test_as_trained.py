@@ -9,7 +9,7 @@ import transformers
 from data_fixtures import CHATML, REASONING, TOOLS, chat, load, load_demonstrations, load_pairs, load_tokenizer, targets
 from data_fixtures import make_tokenizer as chat_tokenizer
 from helpers import EOS, load_classifier, load_lm, make_model, make_tokenizer, metrics, read_rows, run, write_rows
-from own_code import STOP, write
+from own_code import STOP, total_scores, write
 
 from plumbing import models, rewards
 from plumbing.console import UserError
@@ -30,8 +30,8 @@ def trained(flags, llama, overlap, tmp_path_factory):
 
 
 def score(reward, record, inputs=()):
-    judges = list(rewards.load_beside(None, models.ModelArgs(""), [str(reward)], [], inputs))
-    return rewards.judge(judges, [rewards.Answer(record, PAIR["chosen"])], None).scores[0]
+    loaded = list(rewards.load_beside(None, models.ModelArgs(""), [str(reward)], [], inputs))
+    return total_scores(loaded, [record], [PAIR["chosen"]])[0]
 
 
 @pytest.mark.parametrize(
@@ -172,12 +172,11 @@ def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, 
     model = make_model(tmp_path / "m", "gpt2", classifier=True, num_labels=1, pad_token_id=255, n_positions=32, **extra)
     load_tokenizer(model).save_pretrained(model)
     one = write(tmp_path, "def one(completions): return [1] * len(completions)")
-    judges = list(rewards.load_beside(None, models.ModelArgs(""), [model, f"{one}:one"], [], [inputs, "auto"]))
+    loaded = list(rewards.load_beside(None, models.ModelArgs(""), [model, f"{one}:one"], [], [inputs, "auto"]))
 
     def scores(prompt, *answers):
         rows = [{"prompt": prompt}] * len(answers)
-        verdict = rewards.judge(judges, list(map(rewards.Answer, rows, answers)), None)
-        return [line["score"] for line in verdict.lines]
+        return total_scores(loaded, rows, answers)
 
     assert scores("Q", "x" * 40, "short", "y" * 40) == [None, pytest.approx(scores("Q", "short")[0], abs=1e-5), None]
     assert scores("Q", "x" * 40) == [None] and (scores("Q" * 99, "short") == [None]) == (inputs != "completion")
@@ -186,9 +185,9 @@ def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, 
 def test_an_episode_that_its_template_cannot_show_whole_has_no_score(tmp_path, capsys):
     model = make_model(tmp_path / "m", classifier=True, num_labels=1, pad_token_id=255, score_mean=0.0)
     (tmp_path / "m/chat_template.jinja").write_text(CHATML.replace("m.content", "m.content.split('|')[0]"))
-    judges = list(rewards.load_beside(None, models.ModelArgs(""), [model], [], []))
-    verdict = rewards.judge(judges, [rewards.Answer({"prompt": chat("Q")}, x) for x in ("kept", "kept|lost")], None)
-    assert verdict.scored.tolist() == [True, False] and "leaves out an assistant's text" in capsys.readouterr().out
+    loaded = list(rewards.load_beside(None, models.ModelArgs(""), [model], [], []))
+    kept, lost = total_scores(loaded, [{"prompt": chat("Q")}] * 2, ["kept", "kept|lost"])
+    assert kept is not None and lost is None and "leaves out an assistant's text" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from helpers import (
     run,
     write_rows,
 )
-from own_code import function
+from own_code import function, total_scores
 from page import Page
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -71,9 +71,9 @@ def make_encoder(folder, family, token_types, kind=transformers.AutoModelForSequ
 def test_a_classifier_reads_text_under_its_own_tokenizer_and_limit(family, token_types, input, tmp_path):
     folder, tokenizer = make_encoder(tmp_path, family, token_types)
     prompts, completions = ["ab", "abcdefg" * 4, "c"], ["cd", "gg", ""]
-    judges = list(rewards.load_beside(None, ModelArgs(""), [f"{folder}:good"], [], [input]))
-    scores = rewards.judge(judges, [rewards.Answer({"prompt": p}, c) for p, c in zip(prompts, completions)], 1).lines
-    for prompt, completion, score in zip(prompts, completions, (line["score"] for line in scores)):
+    loaded = list(rewards.load_beside(None, ModelArgs(""), [f"{folder}:good"], [], [input]))
+    scores = total_scores(loaded, [{"prompt": prompt} for prompt in prompts], completions)
+    for prompt, completion, score in zip(prompts, completions, scores):
         texts = {"auto": [[prompt + completion]], "pair": [[prompt], [completion]], "completion": [[completion]]}[input]
         inputs = tokenizer(*texts, return_tensors="pt")
         if inputs["input_ids"].numel() > (14 if family == "roberta" else 16):

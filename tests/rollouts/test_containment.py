@@ -18,7 +18,7 @@ from own_code import write
 from plumbing.console import UserError
 from plumbing.launch import calling, user_code
 from plumbing.rollouts import processes
-from plumbing.rollouts.playing import Desk
+from plumbing.rollouts.request_queue import RequestQueue
 from plumbing.sampling import SampledTurn
 
 START = """
@@ -133,17 +133,17 @@ def play(base_url, api_key):
     events = {name: threading.Event() for name in ("sampling", "hung_up", "answered")}
     for name, event in events.items():
         monkeypatch.setattr(f"builtins.{name}", event, raising=False)
-    step = Desk._step
+    step = RequestQueue._step
 
-    def slow_step(desk):
-        turns = step(desk)
+    def slow_step(queue):
+        turns = step(queue)
         if turns:
             events["sampling"].set()
             events["hung_up"].wait(60)
             user_code.event_loop(os.getpid()).call_later(0.05, events["answered"].set)
         return turns
 
-    monkeypatch.setattr(Desk, "_step", slow_step)
+    monkeypatch.setattr(RequestQueue, "_step", slow_step)
     (line,) = read_rows(run("sample", **given(code)) / "samples.jsonl")
     assert line["turns"] == 1 and line["score"] == len(line["completion"])
 
@@ -257,11 +257,11 @@ def one(completions):
 '''
     call = ' Call: {"name": "play", "arguments": {}}<eos>'
 
-    async def draw(self, transcript, uniforms, limit, most, writer):
-        ids = writer._tokenizer.encode(call)
+    async def draw(self, request):
+        ids = request.codec._tokenizer.encode(call)
         return SampledTurn(np.array(ids), np.zeros(len(ids)), np.zeros(len(ids)))
 
-    monkeypatch.setattr(Desk, "draw", draw)
+    monkeypatch.setattr(RequestQueue, "draw", draw)
     monkeypatch.setattr("plumbing.rollouts.Sampler.check_gap", lambda *_: None)
     flags = given(code, "tools", max_turns=2, max_new_tokens=300, max_length=900, save_rollouts=1, **TRAINING)
     flags["model"] = usual_model("ends-at-eos", generation={"eos_token_id": 256}, num_hidden_layers=1)

@@ -21,8 +21,8 @@ from helpers import (
 from own_code import write
 
 from plumbing.console import UserError
-from plumbing.rollouts import generating
-from plumbing.rollouts.playing import Desk
+from plumbing.rollouts import collecting
+from plumbing.rollouts.request_queue import RequestQueue
 from plumbing.sampling import SampledTurn, own_engine
 
 START = """
@@ -94,13 +94,13 @@ def test_an_agent_trains_alike_on_two_ranks_and_after_a_kill(script, given, two_
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_request_that_continues_keeps_the_sampled_ids_and_the_cache(family, given, llama, monkeypatch, tmp_path):
     rollouts, passes = (
-        watch(monkeypatch, generating, "generate"),
+        watch(monkeypatch, collecting, "collect"),
         watch(monkeypatch, own_engine.OwnEngine, "_prefill_passes"),
     )
     model, other = make_model(tmp_path / "model", family), load_lm(llama)
     (line,) = samples(given(REWRITES, model=model, reference=llama, temperature=1))
     (rollout,), lm = [each[-1] for each in rollouts], load_lm(model)
-    sequences = [(x.prompt, *x.continuations, *x.targets) for x in rollout.trajectories[0].sequences]
+    sequences = [(x.prompt, *x.continuations, *x.targets) for x in rollout.episodes[0].sequences]
     assert [np.diff(mask, prepend=False, append=False).sum() // 2 for *_, mask in sequences] == [2, 1]
     ours, theirs = (
         torch.cat([own_logprobs(x, *each[:2])[each[2]] for each in sequences]).detach() for x in (lm, other)
@@ -153,11 +153,12 @@ def play(base_url, api_key):
 def scripted(monkeypatch, reply):
     """The policy writes `reply` of the text so far."""
 
-    async def draw(self, transcript, uniforms, limit, most, writer):
-        ids = writer._tokenizer.encode(reply(writer._tokenizer.decode(transcript.context)))[:most]
+    async def draw(self, request):
+        tokenizer = request.codec._tokenizer
+        ids = tokenizer.encode(reply(tokenizer.decode(request.transcript.context)))[: request.max_tokens]
         return SampledTurn(np.array(ids), np.zeros(len(ids)), np.zeros(len(ids)))
 
-    monkeypatch.setattr(Desk, "draw", draw)
+    monkeypatch.setattr(RequestQueue, "draw", draw)
 
 
 def test_what_cannot_be_honoured_gets_openais_form_of_error(given, monkeypatch):
@@ -200,7 +201,7 @@ def play(base_url, api_key):
     return 1
 """
     monkeypatch.setattr("plumbing.rollouts.endpoint._MAX_BODY", 10000)
-    rollouts = watch(monkeypatch, generating, "generate")
+    rollouts = watch(monkeypatch, collecting, "collect")
     assert [line["score"] for line in samples(given(code, samples=2, max_environments=1))] == [1, 1]
     assert 256 not in rollouts[0][-1].examples[0].prompt  # an agent's text stays text
 

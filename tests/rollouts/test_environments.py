@@ -24,7 +24,8 @@ from helpers import (
 from own_code import STOP, write
 
 from plumbing.console import UserError
-from plumbing.rollouts import generating, turns
+from plumbing.rollouts import collecting, turns
+from plumbing.rollouts.transcript import Transcript
 from plumbing.sampling import own_engine
 
 TOOL = """
@@ -45,14 +46,14 @@ def with_tool(folder, code=TOOL, **changes):
 @pytest.fixture
 def seen(monkeypatch):
     """Each call's uniforms and episodes."""
-    calls, generate = [], generating.generate
+    calls, generate = [], collecting.collect
 
     def recorded(*args, **kwargs):
         given = inspect.signature(generate).bind(*args, **kwargs).arguments
         calls.append((given["uniforms"], generate(*args, **kwargs)))
         return calls[-1][1]
 
-    monkeypatch.setattr(generating, "generate", recorded)
+    monkeypatch.setattr(collecting, "collect", recorded)
     return calls
 
 
@@ -88,7 +89,7 @@ def test_episodes_are_those_of_a_plain_loop(family, cadence, flags, seen, tmp_pa
                 break
             ids, mask = ids + reply, mask + [False] * len(reply)
         line = episodes.lines[number]
-        assert response.tolist() == ids and episodes.trajectories[number].is_target.tolist() == mask
+        assert response.tolist() == ids and episodes.episodes[number].is_target.tolist() == mask
         assert line["finished"] == (ending in ("none", "closed")) and line["length"] == sum(mask)
         assert (
             line["completion"].count("[+")
@@ -139,9 +140,9 @@ def score(completions, trainer_state, score=score):
 
 def following(tokenizer, sampled, reply, prompt=None):
     stops = tokenizer.convert_tokens_to_ids(["<|im_end|>" if tokenizer.chat_template == CHATML else "<|eot|>", "</s>"])
-    writer, transcript = turns.Writer(tokenizer, stops, ["="], True), turns.Transcript(np.arange(3), {"prompt": prompt})
-    writer.add_turn(transcript, np.array(tokenizer.encode(sampled, add_special_tokens=False)))
-    return transcript.ids, writer.encode(transcript, reply)[0]
+    codec, transcript = turns.TurnCodec(tokenizer, stops, ["="], True), Transcript(np.arange(3), {"prompt": prompt})
+    codec.add_turn(transcript, np.array(tokenizer.encode(sampled, add_special_tokens=False)))
+    return transcript.ids, codec.encode(transcript, reply)[0]
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
@@ -163,8 +164,8 @@ def test_messages_follow_a_turn_as_the_template_writes_them(template, end, metas
 def test_a_stop_string_is_not_found_inside_a_stop_tokens_spelling():
     tokenizer = chat_tokenizer()
     for stop, text in ((">", "one"), ("<|im_end|>", "one<|im_end|>")):
-        transcript, ids = turns.Transcript(np.arange(3), {}), tokenizer.encode("one<|im_end|>")
-        turns.Writer(tokenizer, ids[-1:], [stop], True).add_turn(transcript, np.array(ids))
+        transcript, ids = Transcript(np.arange(3), {}), tokenizer.encode("one<|im_end|>")
+        turns.TurnCodec(tokenizer, ids[-1:], [stop], True).add_turn(transcript, np.array(ids))
         assert transcript.finished and transcript.messages[0]["content"] == text
 
 

@@ -9,7 +9,7 @@ from own_code import write
 
 from plumbing.console import UserError
 from plumbing.launch import calling, ending, user_code
-from plumbing.rollouts.episode import _observation
+from plumbing.rollouts.player import _observation
 
 # A random model can write this form of call: a letter calls the tool `go`.
 ANY_LETTER = {"open_pattern": "[a-z]", "close_pattern": ".", "repeats": True}

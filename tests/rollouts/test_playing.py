@@ -8,7 +8,7 @@ from faults import finish, saved, torchrun
 from helpers import ROOT, argv, metrics, read_rows, run
 from own_code import STOP, write
 
-from plumbing.rollouts import playing, turns
+from plumbing.rollouts import request_queue, turns
 from plumbing.sampling import own_engine
 
 
@@ -67,10 +67,10 @@ def test_the_time_limit_does_not_count_decoding_and_the_waiting_is_logged(flags,
         clock[0] += 100
         return step(engine)
 
-    monotonic, counter = playing.time.monotonic, playing.time.perf_counter
+    monotonic, counter = request_queue.time.monotonic, request_queue.time.perf_counter
     monkeypatch.setattr(own_engine.OwnEngine, "step", slow_step)
-    monkeypatch.setattr(playing.time, "monotonic", lambda: monotonic() + clock[0])
-    monkeypatch.setattr(playing.time, "perf_counter", lambda: counter() + clock[0])
+    monkeypatch.setattr(request_queue.time, "monotonic", lambda: monotonic() + clock[0])
+    monkeypatch.setattr(request_queue.time, "perf_counter", lambda: counter() + clock[0])
     out = run("grpo", **flags("grpo", tmp_path / "out", **with_code(tmp_path, code, reward_timeout=50)))
     line = read_rows(out / "metrics.jsonl")[1]
     assert 0 < line["time/environment"] < 100 <= line["time/sample"]
@@ -95,8 +95,8 @@ def test_a_call_that_is_stuck_in_a_thread_still_saves_and_exits(flags, tmp_path)
 
 @pytest.mark.parametrize("reply", ["'x' * 50_000_000", "[{'role': 'user', 'content': 'x' * 50_000_000}]"])
 def test_a_huge_reply_ends_its_episode_and_only_its_start_is_tokenised(reply, flags, tmp_path, monkeypatch, capsys):
-    sizes, ids = [], turns.Writer._ids
-    monkeypatch.setattr(turns.Writer, "_ids", lambda self, text: sizes.append(len(text)) or ids(self, text[:9999]))
+    sizes, ids = [], turns.TurnCodec._ids
+    monkeypatch.setattr(turns.TurnCodec, "_ids", lambda self, text: sizes.append(len(text)) or ids(self, text[:9999]))
     given = with_code(tmp_path, f"def tool(): return {reply}\ndef score(completions): return [1] * len(completions)")
     line = metrics(run("grpo", **flags("grpo", tmp_path / "out", batch_size=2, **given)))[1]
     assert line["eos_rate"] == 0 and line["turns"] == 1 and 0 < max(sizes) < 1000
@@ -104,9 +104,9 @@ def test_a_huge_reply_ends_its_episode_and_only_its_start_is_tokenised(reply, fl
 
 
 def test_a_long_reply_of_few_tokens_is_not_taken_for_a_huge_one():
-    writer = turns.Writer(chat_tokenizer(), [], [], True)
-    writer._ids = lambda text: [0] * (len(text) // 100)
-    assert not writer.is_far_longer("x" * 5000, 51) and writer.is_far_longer("x" * 50000, 51)
+    codec = turns.TurnCodec(chat_tokenizer(), [], [], True)
+    codec._ids = lambda text: [0] * (len(text) // 100)
+    assert not codec.is_far_longer("x" * 5000, 51) and codec.is_far_longer("x" * 50000, 51)
 
 
 @pytest.mark.parametrize(("cache_gib", "places"), [(1.0, 4), (1e-9, 1)])
@@ -124,10 +124,10 @@ def test_a_long_rollout_shows_a_bar_and_a_slow_plain_function_gets_advice(flags,
     given = with_code(tmp_path, "def tool(): time.sleep(0.05)\ndef score(completions): return [1] * len(completions)")
     run("grpo", **flags("grpo", tmp_path / "short", **given))
     assert "rollout:" not in "".join(capsys.readouterr())
-    monkeypatch.setattr(playing, "_BAR_AFTER", 0)
-    slept, counter = [], playing.time.perf_counter
-    monkeypatch.setattr(playing.time, "perf_counter", lambda: counter() + 1e4 * sum(slept))
-    monkeypatch.setattr(playing.time, "sleep", slept.append)
+    monkeypatch.setattr(request_queue, "_BAR_AFTER", 0)
+    slept, counter = [], request_queue.time.perf_counter
+    monkeypatch.setattr(request_queue.time, "perf_counter", lambda: counter() + 1e4 * sum(slept))
+    monkeypatch.setattr(request_queue.time, "sleep", slept.append)
     run("grpo", **flags("grpo", tmp_path / "long", **given))
     printed = capsys.readouterr()
     assert re.search(r"rollout: .*/4 ", printed.err) and printed.out.count("holds up sampling") == 1

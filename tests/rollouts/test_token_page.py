@@ -7,8 +7,8 @@ from page import Page
 
 import common
 import ppo
-from plumbing.rollouts import token_page
-from plumbing.rollouts.rollout import Trajectory
+from plumbing.rewards import Scores
+from plumbing.rollouts import Episode, token_page
 
 
 def test_the_page_has_the_numbers_that_the_update_used(flags, tmp_path, monkeypatch):
@@ -26,8 +26,11 @@ def test_users_text_stays_text_on_the_page(tmp_path):
     text, tokenizer = '</td><script>alert("é 漢 🙂")</script><img src=x onerror=y> &amp;', make_tokenizer()
     ids = np.array(tokenizer.encode(text))
     sequence, values = common.Example(ids, (ids,), (ids >= 0,)), np.full((2, len(ids)), np.nan)
-    lines = [{"prompt": text, text: text}, {"prompt": [{"role": "user", "content": text + "\ud800"}]}]
-    token_page.write(tmp_path, 1, tokenizer, [Trajectory((sequence,), None, line) for line in lines], {"KL": values})
+    episodes = [
+        Episode(prompt=text, sequences=[sequence], scores=Scores(None, columns={text: text})),
+        Episode(prompt=[{"role": "user", "content": text + "\ud800"}], sequences=[sequence]),
+    ]
+    token_page.write(tmp_path, 1, tokenizer, episodes, {"KL": values})
     page = Page(tmp_path / "tokens.html")
     assert [row["td"] for row in page.rows] == [text, text, f"user: {text}\\ud800", text]
     assert len(page.rows[1]["numbers"]) == len(ids) and not page.tags & {"script", "img", "src", "onerror", "href"}

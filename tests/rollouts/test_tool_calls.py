@@ -15,9 +15,11 @@ from plumbing.chat import templates, tokenizers
 from plumbing.console import UserError
 from plumbing.launch import calling as calls
 from plumbing.launch import user_code
-from plumbing.rewards import functions
+from plumbing.rewards import Reward, functions
 from plumbing.rollouts import environments, tool_calls, turns
-from plumbing.rollouts.episode import Episode, Setting
+from plumbing.rollouts.episode import Episode
+from plumbing.rollouts.player import PlayContext, Player
+from plumbing.rollouts.transcript import Transcript
 from plumbing.sampling import SampledTurn
 
 TRL = {file.stem: file for file in sweep.files()}
@@ -94,19 +96,20 @@ def play(family, folder, script, **flags):
     environment = args.code
     options = {"tools": environment.schemas or None}
     prompt = tokenizer.apply_chat_template(chat("Q"), add_generation_prompt=True, **options)["input_ids"]
-    transcript = turns.Transcript(np.array(prompt), {"prompt": chat("Q"), "chat_template_kwargs": options})
-    writer = turns.Writer(tokenizer, templates.stop_ids(tokenizer), (), True)
-    episode, script = Episode(Setting(args, writer, [], 9999, 1, calls.Calls()), transcript, None, 0), list(script)
+    episode = Episode(columns={"prompt": chat("Q"), "chat_template_kwargs": options})
+    codec = turns.TurnCodec(tokenizer, templates.stop_ids(tokenizer), (), True)
+    player = Player(PlayContext(args, codec, 9999, calls.Calls()), episode, np.array(prompt), None)
+    script = list(script)
 
     async def draw(*_):
         turn = script.pop(0)
         text = turn if isinstance(turn, str) else as_the_model_writes(family, turn, options)
         return SampledTurn(*np.array([tokenizer.encode(text, add_special_tokens=False)] * 3))
 
-    episode.setting.calls.run(episode.play(types.SimpleNamespace(draw=draw, release=id)))
+    player.context.calls.run(player.play(types.SimpleNamespace(draw=draw, release=id)))
     assert not episode.failure
     assert not script
-    return episode, options
+    return player, options
 
 
 def without_reasoning(text):
@@ -121,9 +124,9 @@ def test_an_episode_is_the_templates_own_rendering(family, tmp_path):
     several = [calling(first), calling(failing)] if family in ("llama3_1", "gptoss") else [calling(first, failing)]
     answer = {"role": "assistant", "content": "Done"}
     script = [*several, answer, calling(("add", {"a": -5, "b": 'say "é",\n {b: 1}'})), calling(("absent", {})), answer]
-    episode, options = play(family, tmp_path, script, environment=f"{tmp_path}/my.py:user")
-    tokenizer, transcript = tokenizer_of(family), episode.transcript
-    assert episode.setting.writer.parser.name == FAMILIES[family]
+    player, options = play(family, tmp_path, script, environment=f"{tmp_path}/my.py:user")
+    tokenizer, transcript = tokenizer_of(family), player.transcript
+    assert player.context.codec.parser.name == FAMILIES[family]
     for message, wanted in zip([m for m in transcript.messages if m["role"] == "assistant"], script, strict=True):
         ours, theirs = ([call["function"] for call in each.get("tool_calls", ())] for each in (message, wanted))
         assert ours == theirs and message["content"] == wanted["content"]
@@ -137,12 +140,12 @@ def test_an_episode_is_the_templates_own_rendering(family, tmp_path):
     ours = tokenizer.decode(transcript.context)
     assert without_reasoning(ours) == without_reasoning(whole)
     assert tokenizer.encode(ours, add_special_tokens=False) == transcript.context.tolist()
-    line = episode.line()
+    line = player.filled_episode().as_line()
     assert (line["tools/calls"], line["tools/errors"], line["finished"]) == (4, 2, True) and "absent" in line[
         "completion"
     ]
     if family == "gptoss":  # the <|end|> in place of a sampled <|return|> is no target
-        sampled = tokenizer.decode(np.array(transcript.ids)[transcript.sampled])
+        sampled = tokenizer.decode(np.array(transcript.ids)[transcript.is_sampled])
         assert sampled.count("<|return|>") == 1 and "<|end|>" not in sampled
 
 
@@ -171,9 +174,10 @@ def test_an_episode_is_the_templates_own_rendering(family, tmp_path):
     ],
 )
 def test_a_malformed_call_is_an_error_that_the_model_reads(family, text, tmp_path):
-    episode, _ = play(family, tmp_path, [text, {"role": "assistant", "content": "Sorry"}])
+    player, _ = play(family, tmp_path, [text, {"role": "assistant", "content": "Sorry"}])
+    episode = player.filled_episode()
     assert (episode.tool_calls, episode.tool_errors) == (1, 1)
-    assert "Error: the call is malformed" in tokenizer_of(family).decode(episode.transcript.ids)
+    assert "Error: the call is malformed" in tokenizer_of(family).decode(player.transcript.ids)
 
 
 @pytest.mark.parametrize(
@@ -198,27 +202,29 @@ def test_reasoning_is_set_apart_and_holds_no_call(family, text, tmp_path):
     ("family", "opening"), [("qwen3", "<think>"), ("qwen3_5_think", ""), ("gemma4", "<|channel>thought\n")]
 )
 def test_reasoning_that_was_cut_off_is_not_the_answer(family, opening, tmp_path):
-    episode, _ = play(family, tmp_path, [f"{opening}It may be 12"])
-    assert episode.answer().completion == [{"role": "assistant", "content": "", "reasoning_content": "It may be 12"}]
+    player, _ = play(family, tmp_path, [f"{opening}It may be 12"])
+    assert player.filled_episode().answer == [{"role": "assistant", "content": "", "reasoning_content": "It may be 12"}]
 
 
 def test_verls_response_is_whole_and_a_malformed_call_keeps_its_reasoning_apart(tmp_path):
     good = '<think>Hm</think><tool_call>{"name": "add", "arguments": {"a": 1, "b": ""}}</tool_call><|im_end|>'
-    answer = play("qwen3", tmp_path, [good, "<think>Oh</think><tool_call>?<|im_end|>", "Done<|im_end|>"])[0].answer()
-    assert answer.completion[2] == {"role": "assistant", "content": "<tool_call>?", "reasoning_content": "Oh"}
-    call = functions.call("f", lambda solution_str: {"score": 1, "seen": solution_str}, [answer], 1, ("", None))
-    seen = calls.run([call])[0][0]["columns"]["seen"]
+    player = play("qwen3", tmp_path, [good, "<think>Oh</think><tool_call>?<|im_end|>", "Done<|im_end|>"])[0]
+    episode = player.filled_episode()
+    assert episode.answer[2] == {"role": "assistant", "content": "<tool_call>?", "reasoning_content": "Oh"}
+    reward = Reward("f", function=lambda solution_str: {"score": 1, "seen": solution_str})
+    call = functions.make_call(reward, [episode], 1, ("", None))
+    seen = calls.run([call])[0][0].columns["seen"]
     assert seen.startswith(good.removesuffix("<|im_end|>")) and "(2, '')" in seen and seen.endswith("Done")
 
 
 def test_a_functions_result_gets_the_name_of_the_tool_that_was_called():
     tokenizer = tokenizer_of("gptoss")
-    writer = turns.Writer(tokenizer, templates.stop_ids(tokenizer), (), True)
-    transcript = turns.Transcript(np.arange(3), {"prompt": chat("Q")})
-    writer.add_turn(
+    codec = turns.TurnCodec(tokenizer, templates.stop_ids(tokenizer), (), True)
+    transcript = Transcript(np.arange(3), {"prompt": chat("Q")})
+    codec.add_turn(
         transcript, np.array(tokenizer.encode(" to=functions.add<|channel|>commentary<|message|>{}<|call|>"))
     )
-    ids, _ = writer.encode(transcript, [{"role": "tool", "content": "3"}])
+    ids, _ = codec.encode(transcript, [{"role": "tool", "content": "3"}])
     assert tokenizer.decode(ids).startswith("<|start|>functions.add to=assistant")
 
 
@@ -244,10 +250,10 @@ def test_a_group_shares_a_prompt_whatever_each_episode_observes(question, metasp
     tokenizer, shared = chat_tokenizer(metaspace=metaspace), set()
     tokens = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
     for observation in ("", " five", "e two\n", "<|im_end|>"):
-        transcript = turns.Transcript(np.array(tokens(chat(question))), {"prompt": chat(question)})
-        turns.Writer(tokenizer, [], (), True).add_observation(transcript, observation)
-        shared.add(transcript.prompt.tobytes())
-        assert transcript.record["prompt"] == chat(question + observation) and not any(transcript.sampled)
+        transcript = Transcript(np.array(tokens(chat(question))), {"prompt": chat(question)})
+        turns.TurnCodec(tokenizer, [], (), True).add_observation(transcript, observation)
+        shared.add(transcript.prompt_ids.tobytes())
+        assert transcript.columns["prompt"] == chat(question + observation) and not any(transcript.is_sampled)
         assert transcript.context.tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
         assert observation == "<|im_end|>" or transcript.context.tolist() == tokens(chat(question + observation))
     assert len(shared) == 1
@@ -256,15 +262,15 @@ def test_a_group_shares_a_prompt_whatever_each_episode_observes(question, metasp
 def test_a_turn_does_not_go_through_all_of_a_tokenizers_added_tokens(monkeypatch):
     tokenizer = sweep.make_tokenizer(TRL["qwen3"].read_text())
     tokenizer.add_tokens([f"<unused{n}>" for n in range(300)], special_tokens=True)
-    writer = turns.Writer(tokenizer, templates.stop_ids(tokenizer), (), True)
+    codec = turns.TurnCodec(tokenizer, templates.stop_ids(tokenizer), (), True)
     ids = np.array(tokenizer.encode('<unused7><tool_call>{"name": "add"}</tool_call><|im_end|>'))
 
     def turn():
-        writer.add_turn(transcript := turns.Transcript(np.arange(3), {"prompt": chat("Q")}), ids)
-        assert len(writer.parse_last_turn(transcript, [], 1)) == 1 and transcript.messages[0]["content"] == "<unused7>"
-        assert ids[0] not in writer.encode(transcript, [{"role": "tool", "content": "<unused7>"}])[0]
+        codec.add_turn(transcript := Transcript(np.arange(3), {"prompt": chat("Q")}), ids)
+        assert len(codec.parse_last_turn(transcript, [], 1)) == 1 and transcript.messages[0]["content"] == "<unused7>"
+        assert ids[0] not in codec.encode(transcript, [{"role": "tool", "content": "<unused7>"}])[0]
 
     turn()
     monkeypatch.setattr(type(tokenizer), "added_tokens_decoder", None)
     turn()
-    assert len(writer.parser._reader.added_tokens_decoder) < 20
+    assert len(codec.parser._reader.added_tokens_decoder) < 20

@@ -8,7 +8,7 @@ from own_code import STOP, write
 from safetensors.torch import load_file
 
 from plumbing.console import UserError
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 
 ROWS = [{"prompt": "Q" * n + ":", "who": n % 2, "tip": f"H{n}" if n < 5 else None} for n in range(1, 6)]
 ENDS = [256, *range(200, 224)]
@@ -62,15 +62,15 @@ def plain_step(student, teachers, episodes, estimator):
 def test_the_loss_and_gradient_are_a_plain_loops(
     estimator, has_hints, given, llama, teachers, two_ranks, monkeypatch, tmp_path
 ):
-    calls, tokenizer = watch(monkeypatch, generating, "generate"), make_tokenizer()
+    calls, tokenizer = watch(monkeypatch, collecting, "collect"), make_tokenizer()
     flags = dict(
         teacher=teachers, teacher_column="who", kl_estimator=estimator, hint_column="tip" if has_hints else None
     )
     flags |= dict(environment=f"{write(tmp_path, 'def f(completion): return str(7)')}:f", stop=STOP, max_new_tokens=16)
     out = run("distill", **given(max_grad_norm=1e9, micro_batch_tokens=40, **flags))
     episodes, rows = [], {row["prompt"]: row for row in ROWS}
-    for each in calls[0][-1].trajectories:
-        (sequence,), row = each.sequences, rows[each.line["prompt"]]
+    for each in calls[0][-1].episodes:
+        (sequence,), row = each.sequences, rows[each.prompt]
         hinted = tokenizer.encode(row["prompt"] + f"\n\n{row['tip']}" * bool(has_hints and row["tip"]))
         episodes.append((sequence.prompt.tolist(), hinted, row["who"], *sequence.continuations, *sequence.targets))
     student, line = load_lm(llama), metrics(out)[1]
@@ -117,7 +117,7 @@ def test_a_hint_ends_the_question_of_every_sequence_and_lora_needs_no_second_mod
     ]:
         rows = [{"question": "Q", "tip": "<eos>"}]
         line = metrics(run("distill", **given(name, rows, hint_column="tip", lora_rank=2, batch_size=1, **flags)))[1]
-        (hinted,) = calls[-1][4].trajectories
+        (hinted,) = calls[-1][4].episodes
         texts = [make_tokenizer().decode(each.prompt) for each in hinted.sequences]
         assert texts == [f"Human: {each}\n\n<eos>\n\nAssistant:" for each in questions] and line["kl"] > 0
         assert all(256 not in each.prompt and each.targets[0].all() for each in hinted.sequences)

@@ -43,7 +43,7 @@ import ppo
 from fastpath import head
 from plumbing import launch, models
 from plumbing.console import UserError
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 
 RECIPES = dict(re.findall(r"^\| ([\w. ]+) \(.*?\) \| `(--[^`]+)` \|", (ROOT / "docs/grpo.md").read_text(), re.M))
 
@@ -263,7 +263,7 @@ SOME_EQUAL = "[ids[0] / 100 if int(p[0]) % 2 else 0.35 for p, ids in zip(prompts
 )
 @pytest.mark.quick_cases(0, 1)
 def test_one_pass_and_skipped_groups_change_no_result(changes, flags, two_ranks, tmp_path, monkeypatch):
-    generate, experience = generating.generate, grpo.Experience
+    generate, experience = collecting.collect, grpo.Experience
 
     def inexact(policy, *args):
         rollout = generate(policy, *args)
@@ -276,7 +276,7 @@ def test_one_pass_and_skipped_groups_change_no_result(changes, flags, two_ranks,
     given["skip_zero_advantage"] = None if "lora_rank" in changes else True  # it would skip k3's term too
     two = two_ranks.run("grpo", **flags("grpo", tmp_path / "two", **given))
     assert_same_run(two, run("grpo", **flags("grpo", tmp_path / "one", **given)), 1e-3)
-    monkeypatch.setattr(generating, "generate", inexact)
+    monkeypatch.setattr(collecting, "collect", inexact)
     short = run("grpo", **flags("grpo", tmp_path / "short", **given))
     monkeypatch.setattr(grpo, "Experience", lambda rollout, a, _, b: experience(rollout, a, rollout.own, b))
     given["skip_zero_advantage"] = None

@@ -12,7 +12,7 @@ from own_code import function
 import ppo
 from plumbing import launch
 from plumbing.console import UserError
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 from plumbing.sampling import Uniforms
 
 
@@ -148,10 +148,10 @@ def test_a_reward_models_mean_is_subtracted_with_its_weight(flags, tmp_path, mon
 
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
 def test_each_step_and_seed_draws_anew_and_evaluations_draw_alike(script, flags, tmp_path, monkeypatch):
-    calls = watch(monkeypatch, generating, "generate")
+    calls = watch(monkeypatch, collecting, "collect")
     for seed in (0, 1):
         run(script, **flags(script, tmp_path / str(seed), max_steps=2, seed=seed))
-    drawn = [torch.tensor(np.array([call[5].first(i, 6) for i in range(len(call[5]))])) for call in calls]
+    drawn = [torch.tensor(np.array([call[3].first(i, 6) for i in range(len(call[3]))])) for call in calls]
     assert drawn[0].equal(drawn[3]) and drawn[4].equal(drawn[7])
     numbers = torch.cat([drawn[i].flatten() for i in (0, 1, 2, 4, 5, 6)])
     assert len(numbers.unique()) == len(numbers)

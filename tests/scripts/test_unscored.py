@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import EOS, ROOT, load_lm, make_model, make_tokenizer, metrics, read_rows, run, watch, write_rows
-from own_code import write
+from own_code import total_scores, write
 
 import ppo
 from plumbing import rewards
@@ -215,10 +215,9 @@ def test_a_failure_score_must_be_finite(train):
 
 def test_a_reward_may_pass_over_a_whole_group_and_has_failed_where_it_passes_over_a_part(tmp_path):
     file = write(tmp_path, CODE)
-    judges = rewards.check([f"{file}:by_row", f"{file}:one"], [], [], False)
-    answers = [rewards.Answer({"prompt": "Q", "first": first}, "A") for first in (None, None, -2, None, 0, 3)]
-    lines = rewards.judge(judges, answers, None, group_size=2).lines
-    assert [line["score"] for line in lines] == [1, 1, -1, None, 1, 4]
+    loaded = rewards.check([f"{file}:by_row", f"{file}:one"], [], [], False)
+    rows = [{"prompt": "Q", "first": first} for first in (None, None, -2, None, 0, 3)]
+    assert total_scores(loaded, rows, ["A"] * 6, group_size=2) == [1, 1, -1, None, 1, 4]
 
 
 def test_a_second_reward_does_not_hide_that_a_game_was_cut(train):

@@ -99,7 +99,9 @@ def load_tokenizer(folder, chat_template=None, **flags):
 
 def as_scored(tokenizer, prompt, answer, limit=500):
     """The ids that a model from reward.py reads."""
-    return reading.ours(Style(tokenizer), "auto", prompt, as_answer(prompt, answer), {}, limit)
+    return reading.reward_model_ids(
+        Style(tokenizer), "auto", reading.Exchange(prompt, as_answer(prompt, answer), {}), limit
+    )
 
 
 def whole(example, side: int = 0) -> list[int]:

@@ -11,7 +11,8 @@ from helpers import CPU, ROOT, load_lm
 
 import common
 from plumbing import launch, models
-from plumbing.rollouts.rollout import Rollout, Trajectory
+from plumbing.rewards import Scores
+from plumbing.rollouts import Episode, Rollout, SampledTokens
 
 WIDTH, GROUP, TEMPERATURE = 8, 3, 0.7
 
@@ -55,7 +56,7 @@ def make_episodes(plain, reference):
 
 def rollout_of(episodes, size, is_fresh=False):
     """Unless it is fresh, the sampler's log-probs are the `old` ones. Episodes of seven tokens are two sequences."""
-    trajectories = []
+    records = []
     for e in episodes:
         prompt, response, sampled = e["prompt"], e["response"], e["sampled"]
         cuts = [0, 4, 7] if len(response) == 7 else [0, len(response)]
@@ -64,9 +65,10 @@ def rollout_of(episodes, size, is_fresh=False):
             for a, b in itertools.pairwise(cuts)
         ]
         turns, logprobs = np.flatnonzero(sampled) > 3, e["old"] - e["importance"].log() * is_fresh
-        measures = np.array([turns, logprobs, 0 * turns, e.get("turn_rewards", 0 * turns)], np.float32)
-        trajectories.append(Trajectory(tuple(parts), measures, {name: e[name] for name in ("score", "finished")}))
-    return Rollout(trajectories, size, TEMPERATURE, CPU, are_weights_unchanged=lambda: is_fresh)
+        turn_rewards = np.asarray(e.get("turn_rewards", 0 * turns))
+        tokens = SampledTokens(turns, np.asarray(logprobs), entropies=0 * turns, turn_rewards=turn_rewards)
+        records.append(Episode(sequences=parts, tokens=tokens, scores=Scores(e["score"]), finished=e["finished"]))
+    return Rollout(records, size, TEMPERATURE, CPU, are_weights_unchanged=lambda: is_fresh)
 
 
 def stand_ins():

@@ -13,7 +13,7 @@ from own_code import STOP, write
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from plumbing.console import UserError
-from plumbing.rollouts import generating
+from plumbing.rollouts import collecting
 from plumbing.sampling import vllm_model
 
 SIZES = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=2, head_dim=32)
@@ -74,7 +74,7 @@ def assert_on_policy(out, steps=3):
 
 
 def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch, tmp_path, capfd):
-    calls, seen, generate = [], [], generating.generate
+    calls, seen, generate = [], [], collecting.collect
     for name in ("sleep", "wake_up", "collective_rpc", "reset_prefix_cache"):
         method = getattr(vllm.LLM, name)
 
@@ -84,7 +84,7 @@ def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch,
             return method(self, *args, **kwargs)
 
         monkeypatch.setattr(vllm.LLM, name, noted)
-    monkeypatch.setattr(generating, "generate", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
+    monkeypatch.setattr(collecting, "collect", lambda *a, **k: seen.append(generate(*a, **k)) or seen[-1])
     aborts, sizes, start = watch(monkeypatch, LLMEngine, "abort_request"), [], vllm.LLM.__init__
     monkeypatch.setattr(vllm.LLM, "__init__", lambda *a, **k: sizes.append(k["max_num_seqs"]) or start(*a, **k))
     tool = dict(environment=f"{tmp_path}/my.py:tool", stop=STOP, max_turns=3, max_new_tokens=30, batch_size=16)
@@ -96,7 +96,7 @@ def test_tools_stop_strings_and_the_order_of_sleeping(given, model, monkeypatch,
     assert calls[-5 * len(seen) :] == rollout * len(seen)
     episodes, lm = seen[1], load_lm(model)
     for number, (prompt, ids) in enumerate((e.prompt, ids) for e in episodes.examples for ids in e.continuations):
-        wanted = own_logprobs(lm, prompt, ids, episodes.temperature).detach()[episodes.trajectories[number].is_target]
+        wanted = own_logprobs(lm, prompt, ids, episodes.temperature).detach()[episodes.episodes[number].is_target]
         torch.testing.assert_close(episodes.sampler_logprobs[episodes.episode == number], wanted, atol=1e-4, rtol=0)
         texts = [m["content"] for m in episodes.lines[number]["messages"] if m["role"] == "assistant"]
         assert not any(stop in text[:-1] for text in texts for stop in STOP)

@@ -1,0 +1,243 @@
+"""Collecting a rollout: the way from rows to scored episodes.
+
+1. `_new_episodes` makes an `Episode` for each attempt at each row.
+2. `_play_and_call_functions` has each rank play its share, with a `Player` each, and call the reward functions on it.
+3. `_gather` gives every rank all the episodes.
+4. `rewards.add_scores` runs the reward models, and gives each episode its weighted sum.
+5. `Rollout` lays the episodes out as tensors.
+"""
+
+import contextlib
+import time
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerFast
+
+import common
+from plumbing import data, launch, models, rewards, runs, sampling
+from plumbing.console import UserError, say_once
+from plumbing.data.columns import template_options
+from plumbing.launch import calling, ending, user_code
+from plumbing.rewards import Reward
+from plumbing.rollouts import environments, metrics, processes
+from plumbing.rollouts.environments import EpisodeArgs
+from plumbing.rollouts.episode import Episode
+from plumbing.rollouts.failures import FailureLimit
+from plumbing.rollouts.player import PlayContext, Player, ToolOutcome
+from plumbing.rollouts.request_queue import RequestQueue
+from plumbing.rollouts.rollout import Rollout
+from plumbing.sampling import Uniforms
+
+_LONG_WAIT = 10.0  # seconds
+_ENOUGH_CALLS = 10  # of a tool in a step, to tell that it is broken
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutConfig:
+    """Says how a rollout is sampled and scored, whatever its rows."""
+
+    args: EpisodeArgs
+    tokenizer: PreTrainedTokenizerFast
+    engine: sampling.EngineConfig
+    temperature: float
+    top_k: int | None = None  # Nothing may train on a rollout that has this, or `top_p`.
+    top_p: float | None = None
+    rewards: Sequence[Reward] = ()
+    step: int | None = None  # None outside training
+    scores_later: bool = False  # Call only the per-episode rewards, and leave each episode's `scores` None.
+    warns_of_unscored: bool = True
+    failures_among: int | None = None  # the episodes that --max-failed is a share of, if not just the rollout's
+    failed_before: int = 0  # how many of those have failed already
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """These are all of a rollout's episodes before they are played. Every rank has the same."""
+
+    episodes: list[Episode]
+    prompt_ids: list[np.ndarray]  # for each episode
+    uniforms: Uniforms
+    group_size: int
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One rank sends this to the others, once it has played its episodes."""
+
+    episodes: list[Episode]
+    notes: dict[str, str]
+    tool_outcomes: Counter[ToolOutcome]
+    effort: metrics.Effort
+
+
+@torch.no_grad()
+def collect(
+    policy: common.Policy, prompts: data.Dataset, rows: np.ndarray, uniforms: Uniforms, config: RolloutConfig
+) -> Rollout:
+    """Sample and score. Every rank passes all the rows. After a failure, save and then call `args.code.close_all`.
+
+    `uniforms`, [episodes, new_tokens], is all the randomness: a number for each position in an episode, whichever turn
+    that falls in. If it has several episodes for each row, those are a group.
+    """
+    batch = _new_episodes(prompts, rows, uniforms, config.args)
+    sampling.check_engine(policy, config.engine)
+    context = _play_context(policy, uniforms, config)
+
+    phases: runs.Metrics = {}
+    with runs.phase("sample", phases):
+        # No rank waits for another until it has finished its whole share.
+        shares = launch.on_every_rank(
+            lambda: _play_and_call_functions(policy, batch, context, config), user_code.Failure
+        )
+    episodes = _gather(shares, batch)
+
+    with runs.phase("reward", phases):
+        if context.rewards and not config.scores_later:
+            rewards.add_scores(context.rewards, episodes, config.step, batch.group_size)
+    if config.warns_of_unscored:
+        rewards.warn_of_unscored(episodes)
+
+    rollout = Rollout(episodes, batch.group_size, config.temperature, policy.device)
+    metrics.add_to(rollout, phases, [share.effort for share in shares])
+    return rollout
+
+
+def _new_episodes(prompts: data.Dataset, rows: np.ndarray, uniforms: Uniforms, args: EpisodeArgs) -> _Batch:
+    group_size = len(uniforms) // len(rows)
+    episodes: list[Episode] = []
+    prompt_ids = []
+    for row in map(int, rows):
+        columns = prompts.record(row)
+        source = prompts.source_of(row)
+        seed = 0
+        if args.has_turns:
+            first_of_group = len(episodes)
+            seed = zlib.crc32(uniforms.first(first_of_group, 4).tobytes())
+        episodes += [Episode(source=source, row=row, columns=columns, seed=seed) for _ in range(group_size)]
+        prompt_ids += [prompts[row].prompt] * group_size
+    if args.code.schemas and "tools" not in template_options(episodes[0].columns):
+        raise UserError("the prompts lack the tools: this script must read them with `sampler.load_prompts`")
+    return _Batch(episodes, prompt_ids, uniforms, group_size)
+
+
+def _play_context(policy: common.Policy, uniforms: Uniforms, config: RolloutConfig) -> PlayContext:
+    args = config.args
+    failure_limit = None
+    if args.has_turns:
+        failure_limit = FailureLimit(args.max_failed, config.failures_among or len(uniforms), config.failed_before)
+    return PlayContext(
+        args=args,
+        codec=args.codec(config.tokenizer, models.stop_ids(policy.lm, config.tokenizer)),
+        max_new_tokens=uniforms.width,
+        calls=calling.Calls(gives_up=args.code.begins_episodes),
+        rewards=environments.with_own_reward(config.rewards, args),
+        step=config.step,
+        failure_limit=failure_limit,
+    )
+
+
+def _play_and_call_functions(
+    policy: common.Policy, batch: _Batch, context: PlayContext, config: RolloutConfig
+) -> _Share:
+    args = config.args
+    indices = rewards.share_of_this_rank(context.rewards, len(batch.episodes), batch.group_size)
+    started = time.perf_counter()
+    with contextlib.ExitStack() as stack:
+        if args.code.begins_episodes:
+            stack.enter_context(ending.signals_deferred(saves=False))
+        engine = stack.enter_context(_open_engine(policy, batch, indices, context, config))
+        queue = RequestQueue(engine, context.calls)
+        episodes = context.calls.run(_play(queue, batch, indices, context, config))
+    played = time.perf_counter()
+
+    is_held_up = queue.seconds_waited > max(_LONG_WAIT, (played - started) / 2)
+    if is_held_up and not context.calls.met_a_coroutine:
+        context.note("a plain function holds up sampling while it runs. An `async` one would not: see docs/agents.md")
+    if not config.scores_later:
+        rewards.call_functions(context.rewards, episodes, config.step, batch.group_size, args.reward_timeout)
+    ended = time.perf_counter()
+
+    effort = metrics.Effort(
+        seconds=ended - started,
+        reward_seconds=ended - played,
+        environment_seconds=queue.seconds_waited,
+        decode_slots=engine.steps * engine.batch_size,
+    )
+    # A row can be large, and every rank has it already. `_gather` puts it back.
+    without_columns = [replace(episode, columns={}) for episode in episodes]
+    return _Share(without_columns, context.notes, context.tool_outcomes, effort)
+
+
+def _open_engine(
+    policy: common.Policy, batch: _Batch, indices: Sequence[int], context: PlayContext, config: RolloutConfig
+) -> contextlib.AbstractContextManager[sampling.Engine]:
+    """Open an engine that is sized for the episodes at `indices`."""
+    prompt_lengths = np.array([len(batch.prompt_ids[index]) for index in indices], int)
+    if config.args.agent:  # An agent's own messages do not count towards --max-new-tokens.
+        limits = config.engine.max_length - prompt_lengths
+    else:
+        limits = np.full_like(prompt_lengths, context.max_new_tokens)
+    workload = sampling.Workload(prompt_lengths, limits)
+    sampling_config = sampling.SamplingConfig(config.temperature, context.codec.stop_ids, config.top_k, config.top_p)
+    return sampling.open_engine(policy, config.engine, sampling_config, workload, any_prompt=batch.prompt_ids[0])
+
+
+async def _play(
+    queue: RequestQueue, batch: _Batch, indices: Sequence[int], context: PlayContext, config: RolloutConfig
+) -> list[Episode]:
+    """Play the episodes at `indices` side by side, and return them."""
+    starts = [(batch.episodes[index], batch.prompt_ids[index], batch.uniforms.of([index])) for index in indices]
+    at_once = _episodes_at_once(context, len(indices))
+    players: list[Player]
+    async with contextlib.AsyncExitStack() as stack:
+        if config.args.agent:
+            from plumbing.rollouts import agent, endpoint  # These import aiohttp, which is optional.
+
+            server = agent.Server(endpoint.Endpoint(), config.engine.max_length, config.temperature)
+            await stack.enter_async_context(server.endpoint.serving())
+            players = [agent.AgentPlayer(context, *start, server) for start in starts]
+        else:
+            players = [Player(context, *start) for start in starts]
+        await queue.run([player.play for player in players], at_once)
+    return [player.filled_episode() for player in players]
+
+
+def _episodes_at_once(context: PlayContext, count: int) -> int:
+    if not context.args.code.begins_episodes:
+        return count
+    wanted = min(context.args.max_environments, count)
+    at_once = processes.make_room_for_episodes(wanted)
+    if at_once < count:
+        limit = "the limit on open files, `ulimit -Hn`," if at_once < wanted else "--max-environments"
+        context.note(f"{limit} lets a rank play {at_once} episodes at once; more would sample faster")
+    return at_once
+
+
+def _gather(shares: Sequence[_Share], batch: _Batch) -> list[Episode]:
+    """Return all the ranks' episodes in their first order. Show the ranks' notes, and stop if a tool is broken."""
+    played: list[Episode] = []
+    tool_outcomes = Counter[ToolOutcome]()
+    for share in shares:
+        played += share.episodes
+        tool_outcomes += share.tool_outcomes
+        for kind, note in share.notes.items():
+            say_once(note, kind)
+    _require_working_tools(tool_outcomes)
+    return [replace(episode, columns=new.columns) for episode, new in zip(played, batch.episodes)]
+
+
+def _require_working_tools(outcomes: Counter[ToolOutcome]) -> None:
+    calls_of_tool = Counter[str]()
+    for outcome, count in outcomes.items():
+        calls_of_tool[outcome.tool] += count
+    for (tool, error), count in outcomes.items():
+        if error and count >= max(_ENOUGH_CALLS, 0.9 * calls_of_tool[tool]):
+            raise user_code.Failure(
+                f"{count} of {calls_of_tool[tool]} calls of the tool {tool} failed alike, with {error[:300]!r}. "
+                "Mend it or, if the model is meant to read that, let it return the text"
+            )

@@ -1,0 +1,76 @@
+"""The metrics that every rollout has, whatever the script does with it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from plumbing import rewards, runs
+from plumbing.rollouts.episode import Episode
+from plumbing.rollouts.rollout import Rollout
+
+
+@dataclass(frozen=True)
+class Effort:
+    """One rank spent this on its share of a rollout."""
+
+    seconds: float  # in all
+    reward_seconds: float  # in reward functions
+    environment_seconds: float  # waiting for the user's code, with nothing to sample
+    decode_slots: int  # how many tokens its decode steps had room for
+
+
+def add_to(rollout: Rollout, phases: runs.Metrics, efforts: Sequence[Effort]) -> None:
+    """Fill in the metrics of a new rollout. `phases` has this rank's time/sample and time/reward."""
+    episodes = rollout.episodes
+    metrics = rollout.metrics
+    has_turns = episodes[0].turns is not None
+    has_reward = episodes[0].scores is not None
+    sampled_tokens = sum(episode.num_tokens for episode in episodes)
+
+    metrics |= _times(phases, efforts, has_turns)
+    if has_reward:
+        for name, mean in (rewards.logged_means(episodes) | rewards.mean_of_each_reward(episodes)).items():
+            metrics[name] = mean.value
+            rollout.episodes_in_metric[name] = mean.episodes
+        metrics["unscored"] = _mean([episode.is_unscored for episode in episodes])
+    if has_turns:
+        metrics |= _means_of_turns(episodes)
+    metrics["decode_occupancy"] = sampled_tokens / max(sum(effort.decode_slots for effort in efforts), 1)
+    if has_reward:
+        metrics["score"] = _mean([episode.score for episode in episodes])
+    total_entropy = sum(float(episode.tokens.entropies.sum()) for episode in episodes)
+    metrics["entropy"] = total_entropy / max(sampled_tokens, 1)
+    metrics["length"] = _mean([episode.num_tokens for episode in episodes])
+    metrics["eos_rate"] = _mean([episode.finished for episode in episodes])
+    metrics["tokens"] = sum(example.num_tokens for example in rollout.examples)
+
+
+def _mean(values: Sequence[float]) -> float:
+    return float(np.mean(values))
+
+
+def _times(phases: runs.Metrics, efforts: Sequence[Effort], has_turns: bool) -> runs.Metrics:
+    """The slowest rank's environment and reward functions ran within the phase of sampling, so take them out of it."""
+    slowest = max(efforts, key=lambda effort: effort.seconds)
+    times = {
+        "time/sample": phases["time/sample"] - slowest.reward_seconds,
+        "time/reward": phases["time/reward"] + slowest.reward_seconds,
+    }
+    if has_turns:
+        times["time/sample"] -= slowest.environment_seconds
+        times["time/environment"] = slowest.environment_seconds
+    return times
+
+
+def _means_of_turns(episodes: Sequence[Episode]) -> dict[str, float]:
+    means = {
+        "failed": _mean([bool(episode.failure) for episode in episodes]),
+        "turns": _mean([episode.turns or 0 for episode in episodes]),
+    }
+    if episodes[0].agent_requests is not None:
+        means["sequences"] = _mean([len(episode.agent_requests or ()) for episode in episodes])
+    if episodes[0].tool_calls is not None:
+        means["tools/calls"] = _mean([episode.tool_calls or 0 for episode in episodes])
+        means["tools/errors"] = _mean([episode.tool_errors or 0 for episode in episodes])
+    return means

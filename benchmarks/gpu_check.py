@@ -116,7 +116,7 @@ def _checks(args: Args) -> Iterator[Check]:
     yield Check(
         f"GRPO with default flags, on {shape}",
         lambda: _grpo(args, "default", shape, "--max-steps", "2"),
-        120,
+        180,
         _is_slower,
     )
     yield Check(

@@ -14,6 +14,7 @@ import common
 from plumbing import data, launch, runs, sampling
 from plumbing.loader import Loader
 from plumbing.runs.checkpointer import Checkpointer
+from plumbing.runs.origin import Origin
 
 
 class Rows:
@@ -68,9 +69,6 @@ def drive(
     class Run(runs.Run):
         evaluation_due = False
 
-        def check(self) -> None:
-            pass
-
         def open(self, steps: int, *_: Any, **__: Any) -> Any:
             self.last_step = steps
             return contextlib.nullcontext()
@@ -110,6 +108,7 @@ def drive(
         mock.patch.object(data, "load", load),
         mock.patch.object(data, "Order", lambda *_, **__: SimpleNamespace(rows=lambda step: rows_of_step[step - 1])),
         mock.patch.object(runs, "Run", Run),
+        mock.patch.object(Origin, "check"),  # it would hash the models, and look at the folder
         mock.patch.object(runs.State, "__post_init__", lambda _: None),  # its digests serve only checkpoints
         mock.patch.object(torch.optim, "AdamW", adamw),
         mock.patch.object(Loader, "rehearse", rehearse),

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from torch.distributed.fsdp import fully_shard
 
 import common
 from benchmarks.jobs import Job, config_of, load, now, peak_gib, serve
@@ -35,9 +34,8 @@ def _own(job: Job, examples: Sequence[common.Example], dtype: torch.dtype, devic
 def _exactness(job: Job, device: torch.device) -> dict[str, Any]:
     """Sample two replies to each prompt, then train on them. Errors are relative to the fp32 model's norm."""
     weights, limits = models.ModelArgs(job.model), memory.MemoryArgs(compile="--compile" in job.options)
-    policy = models.load_policy(weights, models.load_tokenizer(weights), 4096)
-    for module in memory.units(policy, limits, weights.dtype, device):
-        fully_shard(module, **memory.fsdp_options(limits, weights.dtype, device))
+    policy = models.load_policy(models.describe(weights), 4096)
+    memory.place_sharded(policy, limits, weights.dtype, device)
     prompts = [np.array(row["prompt"]) for row in job.batches[0] for _ in range(2)]
     lengths = np.linspace(1, job.new_tokens, len(prompts)).astype(int).tolist()
     uniforms = torch.rand(len(prompts), job.new_tokens, device=device)

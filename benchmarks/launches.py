@@ -17,14 +17,13 @@ import numpy as np
 import torch
 import transformers
 import tyro
-from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 from benchmarks.jobs import table
 from fastpath import recurrent
 from plumbing import launch
-from plumbing.models import memory, probe
+from plumbing.models import memory
 from plumbing.sampling import SamplingConfig, Workload, check, local
 from plumbing.sampling.own_engine import EngineOptions
 
@@ -69,9 +68,9 @@ def _policy(family: str, **sizes: Any) -> common.Policy:
     config = transformers.AutoConfig.for_model(family, vocab_size=_VOCABULARY, **_WIDTHS, **sizes)
     policy = common.Policy(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).eval()
     limits = memory.MemoryArgs()
-    for module in memory.units(policy, limits, torch.bfloat16, launch.device()):
-        fully_shard(module, **memory.fsdp_options(limits, torch.bfloat16, launch.device()))
-    print(probe.choose_paths(policy, 4096, family, torch.bfloat16))
+    policy.name = family
+    policy.max_length = 4096
+    memory.place_sharded(policy, limits, torch.bfloat16, launch.device())
     print(check.choose_engine(policy, 4096, family, compile=False))
     policy.stays_whole = True
     return policy

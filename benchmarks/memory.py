@@ -140,7 +140,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 def _on_host(name: str, classifier: bool, device: torch.device = _META) -> Any:
-    """Stored in fp16, so `memory.units` makes a new tensor of each weight, as it does when it moves one to a GPU."""
+    """Stored in fp16, so placing it makes a new tensor of each weight, as moving one to a GPU does."""
     family, dimensions, others = MODELS[name]
     config = transformers.AutoConfig.for_model(family, **dict(zip(_DIMENSIONS, dimensions)), **others, num_labels=1)
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
@@ -215,6 +215,7 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
     answers, record = 0 if samples else 1 if row.script == "sft" else 2, {"prompt": "", "answer": 0}
     rows = [dict(prompt=x[: row.prompt], answers=[x[row.prompt :]] * answers, targets=[], record=record) for x in ids]
     tokenizer = MagicMock(model_max_length=length, get_vocab=dict, decode=lambda *_, **__: "")
+    chat_format = MagicMock(templates.ChatFormat, tokenizer=tokenizer, stop_ids=[2], has_new_tokens=False)
     all_scores = dict.fromkeys(range(count * getattr(args, "group_size", 1)), 0.0)
 
     def load_policy(*given: Any, load: Any = models.load_policy, **options: Any) -> Any:
@@ -222,24 +223,23 @@ def _two_steps(row: Row, build: Callable[[str, bool], Any], device: torch.device
             return load(*given, **options)
 
     def load_reward(named: rewards.Reward, *_: Any) -> rewards.Reward:
-        if named.function:
+        if named.source is None:
             return named
-        model = rewards.Classifier(build(named.source, True), None, reads_last_token=True)
-        quantize.mark(model.lm, args.weights.quantize, named.source)
+        model = rewards.Classifier(build(named.name, True), None, reads_last_token=True)
+        quantize.mark(model.lm, args.weights.quantize, named.name)
         _fast_paths(model)
-        return replace(named, model=model, tokenizer=tokenizer, mean=0.0)
+        return replace(named, model=model, encoder=chat_format, mean=0.0)
 
     with (
-        patch.object(models.loading, "load_pretrained", lambda name, scores, *_: (build(name, scores), set())),
+        patch.object(models.loading, "load_weights", lambda source, scores, *_: (build(source.name, scores), set())),
         patch.object(model_names, "_on_the_hub", lambda *_: None),  # the models' names are not the hub's
-        patch.multiple(models, load_tokenizer=lambda *_: tokenizer, check=lambda *_: None, load_policy=load_policy),
+        patch.multiple(models, check=lambda *_: None, load_policy=load_policy),
+        patch.object(models.spec, "load_chat_format", lambda *_: chat_format),
         patch.object(models, "fit_length", lambda *_: length),
-        patch.object(rewards, "require", lambda *_, **__: None),
+        patch.object(rewards.loading, "_check_model", lambda *_: None),
         patch.object(launch, "device", lambda: device),
         patch.object(probe, "choose_paths", _fast_paths),
         patch.object(rewards.loading, "with_model", load_reward),
-        patch.object(templates, "stop_ids", lambda _: [2]),
-        patch.object(templates, "Style", lambda _: None),
         patch.object(rewards.reading, "reward_model_ids", lambda *_, **__: ids[0].tolist()),
         patch.object(launch, "gather", lambda mine: [all_scores] if isinstance(mine, dict) else [mine] * row.ranks),
         patch.object(launch.ranks, "gather", lambda mine: [mine] * row.ranks),

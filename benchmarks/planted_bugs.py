@@ -62,7 +62,7 @@ _BUGS = (
     _Bug(
         "The cache's key lacks the stop ids",
         "plumbing/data/sources.py",
-        "self._style.stops, self._recipe",
+        "self._chat_format.stops, self._recipe",
         "self._recipe",
         "token_cache",
     ),

@@ -23,6 +23,7 @@ from transformers import PreTrainedTokenizerFast
 
 from plumbing import data
 from plumbing.chat import tokenizers
+from plumbing.chat.templates import ChatFormat
 
 _MAX_LENGTH = 1024
 
@@ -54,7 +55,9 @@ def _peak_mib() -> float:
 def _measure(path: Path, tokenizer: PreTrainedTokenizerFast) -> None:
     mib_before = _peak_mib()
     started = time.process_time()
-    data.load(data.DataArgs((str(path),), max_length=_MAX_LENGTH), tokenizer, _MAX_LENGTH, seed=0, answers=2)
+    data.load(
+        data.DataArgs((str(path),), max_length=_MAX_LENGTH), ChatFormat(tokenizer), _MAX_LENGTH, seed=0, answers=2
+    )
     seconds = time.process_time() - started
     print(f"{path.stat().st_size / 2**20:,.0f} MiB of rows took {seconds:,.1f} CPU seconds")
     print(f"Peak memory was {_peak_mib():,.0f} MiB, and {mib_before:,.0f} MiB before reading")

@@ -24,6 +24,7 @@ import tyro
 from benchmarks.jobs import SHAPES, Job, Row, make_random_model, table
 from plumbing import data, launch
 from plumbing.chat import tokenizers
+from plumbing.chat.templates import ChatFormat
 
 _Stage = Literal["sft", "reward", "dpo", "ppo", "grpo", "grpo-tool"]
 _ROOT = Path(__file__).parent.parent
@@ -114,7 +115,8 @@ def _all_rows(args: Args, model: str, stage: str) -> list[Row]:
     tokenizer, source = tokenizers.load(model), args.data or str(args.out / "made-up.jsonl")
     if not args.data:
         Path(source).write_text(_made_up_pairs(tokenizer))
-    dataset, _ = data.load(data.DataArgs((source,), eval_fraction=0, max_length=limit), tokenizer, limit, 0, answers)
+    inputs = data.DataArgs((source,), eval_fraction=0, max_length=limit)
+    dataset, _ = data.load(inputs, ChatFormat(tokenizer), limit, 0, answers)
     return [
         {
             "prompt": example.prompt.tolist(),

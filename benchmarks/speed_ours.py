@@ -126,12 +126,13 @@ def _sample(job: Job, flags: Sequence[str]) -> Result:
     """Each turn is as long as its row's answer."""
     args = launch.parse(ppo.Args, ["--data", "unread", *flags])
     device = launch.start(0)
-    tokenizer = models.load_tokenizer(args.weights)
+    spec = models.describe(args.weights)
     rows = Rows([row for batch in job.batches for row in batch])
-    engine = args.rollout.engine_config(args.weights, models.fit_length(args.weights, None), args.memory.compile)
-    config = collecting.RolloutConfig(args=args.rollout, tokenizer=tokenizer, engine=engine, temperature=1.0)
-    policy = models.load_policy(args.weights, tokenizer, engine.max_length, frozen=True)
-    list(memory.units(policy, args.memory, args.weights.dtype, device))  # moves it to the device
+    max_length = models.fit_length(spec.source, args.weights, None)
+    engine = args.rollout.engine_config(args.weights, max_length, args.memory.compile)
+    config = collecting.RolloutConfig(args=args.rollout, chat_format=spec.chat_format, engine=engine, temperature=1.0)
+    policy = models.load_policy(spec, engine.max_length, frozen=True)
+    memory.place_sharded(policy, args.memory, args.weights.dtype, device)
 
     def step(index: int) -> Result:
         own = np.split(np.arange(len(rows)), len(job.batches))[index]

@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerFast
 from plumbing.chat.encoding import Content, encode
 from plumbing.chat.messages import Unusable
 from plumbing.chat.messages import chat as as_chat
-from plumbing.chat.templates import Style
+from plumbing.chat.templates import ChatFormat
 from plumbing.console import UserError
 
 _TAG = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
@@ -84,17 +84,17 @@ def _closes_what_it_opens(prompt: str, turn: str) -> bool:
     return marks in ("", "()") or (marks == ")" and "</think>" in ending)
 
 
-def judge(style: Style, messages: list[dict[str, Any]], thinking: bool | None = None) -> tuple[str, str]:
+def judge(chat_format: ChatFormat, messages: list[dict[str, Any]], thinking: bool | None = None) -> tuple[str, str]:
     """right, refused or wrong, and why."""
     chat, tools = as_chat(messages, "messages"), _TOOLS * any("tool_calls" in message for message in messages)
     kwargs, decode = (
         {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking},
-        style.tokenizer.decode,
+        chat_format.tokenizer.decode,
     )
 
     def examples(prompt: list, *answers: list) -> list:
         return encode(
-            style, Content(prompt, answers, tools, template_kwargs=kwargs), 100_000, True, collections.Counter()
+            chat_format, Content(prompt, answers, tools, template_kwargs=kwargs), 100_000, True, collections.Counter()
         )
 
     try:
@@ -114,7 +114,7 @@ def judge(style: Style, messages: list[dict[str, Any]], thinking: bool | None = 
         "sampling gives another prompt": prompts != [examples(chat[:place])[0].prompt.tolist() for place in places],
         "another speaker is a target": "Given" in "".join(learnt),
         "a turn does not end at its first stop": any(
-            np.isin(x, style.stop_ids).nonzero()[0].tolist() != [len(x) - 1] for x in turns
+            np.isin(x, chat_format.stop_ids).nonzero()[0].tolist() != [len(x) - 1] for x in turns
         ),
         "reasoning is left open, or comes twice": not all(map(_closes_what_it_opens, map(decode, prompts), learnt)),
         "the context is lost": any(x not in decode(prompts[-1]) for x in re.findall(r"Given\w+", str([chat, tools]))),
@@ -126,10 +126,11 @@ def judge(style: Style, messages: list[dict[str, Any]], thinking: bool | None = 
 def verdicts(file: Path) -> dict[tuple[str, str], tuple[str, str]]:
     """By chat, and by whether thinking is on."""
     try:
-        style = Style(make_tokenizer(file.read_text()))
+        chat_format = ChatFormat(make_tokenizer(file.read_text()))
+        chat_format.check()
     except UserError as error:
         return {(name, how): ("refused", str(error)) for name in CHATS for how in THINKING}
-    return {(name, how): judge(style, CHATS[name], on) for name in CHATS for how, on in THINKING.items()}
+    return {(name, how): judge(chat_format, CHATS[name], on) for name in CHATS for how, on in THINKING.items()}
 
 
 def _main(show: str = "wrong") -> None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from fastpath import attention, fusing, recurrent
 
+_Result = TypeVar("_Result")
 Attention = Literal["varlen", "sdpa", "eager", "rows"]
 EngineKind = Literal["ragged", "even", "padded", "single"]
 
@@ -30,64 +32,85 @@ class Paths:
 
 
 class WithPaths(nn.Module):
-    """A transformers model, and the fast paths that it takes."""
+    """This holds a transformers model, and the fast paths that it takes."""
 
-    def __init__(self, lm: Any) -> None:
+    def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__()
         self.lm = lm
         self.paths = Paths()
-        # The parts that the start-up check has yet to try, each with the longest row and the model's name
-        self.unchecked: dict[str, tuple[int, str]] = {}
-        # These are set as it is placed.
-        self.device, self.micro_batch_tokens = torch.device("cpu"), 512
-        self.stays_whole = self.is_replicated = False  # see gathering.py
+        self._has_taken_paths = False
+
+        # These are set as it is loaded.
+        self.name = "the model"  # for messages
+        self.max_length = 0  # Its paths must be exact for rows of up to this many tokens.
+
+        # These are set as it is placed on its device. gathering.py explains the last two.
+        self.device = torch.device("cpu")
+        self.micro_batch_tokens = 512
+        self.stays_whole = False
+        self.is_replicated = False
 
     @property
     def root(self) -> "WithPaths":
-        """What holds the weights. A view of this model has the same."""
+        """This is the module that holds the weights. A view of this model has the same root."""
         return self
 
+    @property
+    def needs_check(self) -> bool:
+        """The start-up check must choose its paths, unless it has done so, or they were taken from a copy."""
+        return not self._has_taken_paths
+
     def require_layout(self, packed: bool) -> None:
+        """Refuse a packed batch, unless this model can read one."""
         if packed and not self.packed:
             raise ValueError("this model cannot read a packed batch: list it among the models given to micro_batches")
 
-    def inside(self, function: Callable[[], Any]) -> Any:
-        """For the start-up check, which registers it with FSDP: the function then finds the root's weights whole."""
+    def inside(self, function: Callable[[], _Result]) -> _Result:
+        """Call the function while the root's weights are whole. The start-up check registers this method with FSDP."""
         return function()
 
     def take(self, paths: Paths) -> None:
-        attention.use_kernel(self.lm, paths.attention if paths.attention in attention.KERNELS else None)
+        """Switch the model's layers to these paths."""
+        kernel = paths.attention if paths.attention in attention.KERNELS else None
+        attention.use_kernel(self.lm, kernel)
         recurrent.use_layouts(self.lm, paths.packed_mixers)
         if paths.fused_norms != self.paths.fused_norms:
             fusing.fuse_norms(self.lm, paths.fused_norms)
         if paths.fused_rotations != self.paths.fused_rotations:
             fusing.fuse_rotations(self.lm, paths.fused_rotations)
         self.paths = paths
+        self._has_taken_paths = True
 
     @property
     def packed(self) -> bool:
+        """It reads sequences end to end in one row, with no padding."""
         return self.paths.attention != "rows"
 
     @property
     def direct_head(self) -> bool:
+        """Its logits are computed by our code, in chunks, and only at the targets."""
         return self.paths.head == "chunks"
 
     @property
     def own_cache(self) -> bool:
+        """It samples with our engine, and not with `generate`."""
         return self.paths.sampler in ("even", "ragged")
 
 
 def text_part(model: nn.Module) -> nn.Module:
-    """A multimodal model's language model, or else all of it."""
-    return next((part for name, part in model.named_modules() if name.split(".")[-1] == "language_model"), model)
+    """Return a multimodal model's language model, or all of any other model."""
+    for name, module in model.named_modules():
+        if name.split(".")[-1] == "language_model":
+            return module
+    return model
 
 
 def plain_path(name: str) -> str:
-    """A layer's or a weight's name, alike in a multimodal class and in the class of its text part alone."""
+    """Return a layer's or a weight's name in a form that a multimodal class and the class of its text part share."""
     return name.replace("language_model.", "")
 
 
 def blocks(model: nn.Module) -> nn.ModuleList:
-    """A transformer's layers: its largest list of modules."""
+    """Return a transformer's layers, which are its largest list of modules."""
     lists = [module for module in text_part(model).modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()), default=nn.ModuleList())

@@ -16,7 +16,7 @@ import numpy as np
 from common import Example
 from plumbing.chat.messages import Chat, LeftOut, Message, Unusable
 from plumbing.chat.targets import lost, target
-from plumbing.chat.templates import GAP, MARK, SEAM, Style, TemplateOptions
+from plumbing.chat.templates import GAP, MARK, TOKEN_BREAK, ChatFormat, TemplateOptions
 
 _PROMPT_TAIL = 32  # characters at a prompt's end that could merge with its answer into one token
 _SPELLS_CONTROL_TOKEN = "spell a control token, which the model reads as plain text"
@@ -57,18 +57,18 @@ class _TokenSequence:
         self.ids += other.ids
         self.is_target += other.is_target
 
-    def add_answer(self, style: Style, text: str) -> None:
+    def add_answer(self, chat_format: ChatFormat, text: str) -> None:
         """Add more of an answer as targets, except for a tool's text, which stands between two gap marks."""
         if text:
             for position, piece in enumerate(text.split(GAP)):
-                self.add(style.ids(piece, after_token=True), is_target=position % 2 == 0)
+                self.add(chat_format.ids(piece, after_token=True), is_target=position % 2 == 0)
 
 
 _Side = list[_TokenSequence]  # the sequences in which one answer is trained
 
 
-def _split_at_first_seam(text: str) -> tuple[str, str]:
-    first = text.partition(SEAM)[0].partition(GAP)[0]
+def _split_at_first_break(text: str) -> tuple[str, str]:
+    first = text.partition(TOKEN_BREAK)[0].partition(GAP)[0]
     return first, text[len(first) :]
 
 
@@ -81,57 +81,57 @@ def _without_ending(text: str, stops: tuple[str, ...]) -> str:
     return re.sub(rf"\A(?:\s*(?:{reversed_stops}))+", "", text[::-1])[::-1]
 
 
-def _missing_bos(style: Style, ids: list[int]) -> list[int]:
+def _missing_bos(chat_format: ChatFormat, ids: list[int]) -> list[int]:
     """Return the BOS that the tokenizer puts before raw text, unless the text has spelt one itself."""
-    return [] if ids[:1] == style.bos else style.bos
+    return [] if ids[:1] == chat_format.bos else chat_format.bos
 
 
 class _RawTokens(NamedTuple):
-    ids: list[int]  # of a prompt and its answer together, up to the answer's first seam
+    ids: list[int]  # of a prompt and its answer together, up to the answer's first token break
     prompt_length: int  # how many of those tokens hold nothing of the answer
-    rest: str  # the answer from that seam on
+    rest: str  # the answer from that token break on
 
 
-def _raw_tokens(style: Style, prompt: str, answer: str, is_whole: bool) -> _RawTokens:
-    eos = style.tokenizer.eos_token
+def _raw_tokens(chat_format: ChatFormat, prompt: str, answer: str, is_whole: bool) -> _RawTokens:
+    eos = chat_format.tokenizer.eos_token
     answer = _without_ending(answer, (eos,))
     if not is_whole:
-        body = _without_ending(answer, style.stops)
-        answer = style.quoted_answer(body) + answer[len(body) :]
-    first, rest = _split_at_first_seam(answer + eos)
-    encoding = style.encode(prompt + first, offsets=True)
+        body = _without_ending(answer, chat_format.stops)
+        answer = chat_format.quoted_answer(body) + answer[len(body) :]
+    first, rest = _split_at_first_break(answer + eos)
+    encoding = chat_format.encode(prompt + first, offsets=True)
     ids = encoding.ids
-    bos = _missing_bos(style, ids)
+    bos = _missing_bos(chat_format, ids)
     in_prompt = bisect.bisect([end for _, end in encoding.offsets], len(prompt))
     return _RawTokens(bos + ids, len(bos) + in_prompt, rest)
 
 
-def _raw_sides(style: Style, content: Content, notes: Counter[str]) -> list[_Side]:
+def _raw_sides(chat_format: ChatFormat, content: Content, notes: Counter[str]) -> list[_Side]:
     """Tokenise each answer together with its prompt. A token that holds some of either answer is a target on both."""
     prompt = cast(str, content.prompt)
-    answers = [_raw_tokens(style, prompt, cast(str, answer), content.is_whole) for answer in content.answers]
-    if any(SEAM in tokens.rest for tokens in answers):
+    answers = [_raw_tokens(chat_format, prompt, cast(str, answer), content.is_whole) for answer in content.answers]
+    if any(TOKEN_BREAK in tokens.rest for tokens in answers):
         notes[_SPELLS_CONTROL_TOKEN] = 1
     shared = list(os.path.commonprefix([tokens.ids[: tokens.prompt_length] for tokens in answers]))
     if not shared and content.is_document:  # with no BOS, its first token is its prompt
         shared = answers[0].ids[:1]
-    prompt_ids = shared or style.ids(style.tokenizer.bos_token or style.tokenizer.eos_token)
+    prompt_ids = shared or chat_format.ids(chat_format.tokenizer.bos_token or chat_format.tokenizer.eos_token)
     sides = []
     for tokens in answers:
         sequence = _TokenSequence()
         sequence.add(prompt_ids, is_target=False)
         sequence.add(tokens.ids[len(shared) :], is_target=True)
-        sequence.add_answer(style, tokens.rest)
+        sequence.add_answer(chat_format, tokens.rest)
         sides.append([sequence])
     return sides
 
 
-def _in_pieces(style: Style, document: _TokenSequence, limit: int) -> _Side:
+def _in_pieces(chat_format: ChatFormat, document: _TokenSequence, limit: int) -> _Side:
     """Cut a long document into sequences of at most `limit` tokens, in which each of its targets is a target once.
 
     A later piece starts with the tokenizer's BOS, if it has one, and with the last token of the piece before.
     """
-    bos = style.bos if limit > 2 else []
+    bos = chat_format.bos if limit > 2 else []
     room = limit - len(bos) - 1
     pieces = [_TokenSequence(document.ids[:limit], document.is_target[:limit])]
     for start in range(limit, len(document.ids), room):
@@ -142,7 +142,7 @@ def _in_pieces(style: Style, document: _TokenSequence, limit: int) -> _Side:
     return pieces
 
 
-def _check_context(style: Style, chat: Chat, options: TemplateOptions) -> None:
+def _check_context(chat_format: ChatFormat, chat: Chat, options: TemplateOptions) -> None:
     """Refuse a chat if the template leaves out a tool's result or a later system message.
 
     A short result is often in the text by chance, as in the answer that uses it. So a mark stands in for each.
@@ -151,26 +151,26 @@ def _check_context(style: Style, chat: Chat, options: TemplateOptions) -> None:
     for role in ("system", "tool"):
         if role in later_roles:
             marked = [turn | {"content": MARK} if turn["role"] == role else turn for turn in chat]
-            if style.prompt(marked, options).count(MARK) < sum(turn["role"] == role for turn in chat):
+            if chat_format.prompt(marked, options).count(MARK) < sum(turn["role"] == role for turn in chat):
                 raise lost(f"a {role} message")
 
 
-def _tokens_after(style: Style, prompt: str, text: str) -> tuple[_TokenSequence, bool]:
+def _tokens_after(chat_format: ChatFormat, prompt: str, text: str) -> tuple[_TokenSequence, bool]:
     """Return a turn's tokens, and whether it and its prompt would also get their own tokens as one joined text.
 
     Where a token would span the two, the prompt still keeps its own tokens, as it does in sampling.
     """
-    first, rest = _split_at_first_seam(text)
-    tail = prompt.rpartition(SEAM)[2].rpartition(GAP)[2][-_PROMPT_TAIL:]
-    tail_ids = style.ids(tail)
-    joined_ids = style.ids(tail + first)
+    first, rest = _split_at_first_break(text)
+    tail = prompt.rpartition(TOKEN_BREAK)[2].rpartition(GAP)[2][-_PROMPT_TAIL:]
+    tail_ids = chat_format.ids(tail)
+    joined_ids = chat_format.ids(tail + first)
     stay_apart = joined_ids[: len(tail_ids)] == tail_ids
     turn = _TokenSequence()
     if stay_apart:
         turn.add(joined_ids[len(tail_ids) :], is_target=True)
     else:
-        turn.add(style.ids(first, after_token=True), is_target=True)
-    turn.add_answer(style, rest)
+        turn.add(chat_format.ids(first, after_token=True), is_target=True)
+    turn.add_answer(chat_format, rest)
     return turn, stay_apart
 
 
@@ -184,13 +184,15 @@ def _history(chat: Chat, index: int) -> Chat:
 class _ChatEncoder:
     """Makes the sequences for each answer to one prompt. That prompt is rendered and tokenised only once."""
 
-    def __init__(self, style: Style, content: Content, limit: int, every_turn: bool, notes: Counter[str]) -> None:
-        self._style = style
+    def __init__(
+        self, chat_format: ChatFormat, content: Content, limit: int, every_turn: bool, notes: Counter[str]
+    ) -> None:
+        self._chat_format = chat_format
         self._limit = limit
         self._every_turn = every_turn
         self._notes = notes
-        self._options = _template_options(style, content)
-        self._prompt = [_without_stops(style, turn) for turn in cast(Chat, content.prompt)]
+        self._options = _template_options(chat_format, content)
+        self._prompt = [_without_stops(chat_format, turn) for turn in cast(Chat, content.prompt)]
         self._is_begun = bool(self._prompt[-1].get("prefix"))
         self._answer_index = len(self._prompt) - 1 if self._is_begun else len(self._prompt)
         self._shared_text: str | None = None
@@ -198,12 +200,12 @@ class _ChatEncoder:
 
     def side(self, answer: Chat) -> _Side:
         chat = self._whole_chat(answer)
-        if any(SEAM in turn["content"] for turn in chat):
+        if any(TOKEN_BREAK in turn["content"] for turn in chat):
             self._notes[_SPELLS_CONTROL_TOKEN] = 1
         trained = self._trained_turns(chat)
         if not trained:
             raise LeftOut("every answer is marked as not for training")
-        _check_context(self._style, chat[: trained[-1]], self._options)
+        _check_context(self._chat_format, chat[: trained[-1]], self._options)
         sequences, too_long = self._sequences(chat, trained)
         if not sequences or (too_long and not self._every_turn):
             raise TooLong(self._limit)
@@ -215,7 +217,9 @@ class _ChatEncoder:
 
     def _whole_chat(self, answer: Chat) -> Chat:
         """Return the prompt and the answer, quoted. A turn that the prompt begins and the answer ends becomes one."""
-        chat = self._style.quoted_chat([*self._prompt, *(_without_stops(self._style, turn) for turn in answer)])
+        chat = self._chat_format.quoted_chat(
+            [*self._prompt, *(_without_stops(self._chat_format, turn) for turn in answer)]
+        )
         if self._is_begun:
             begun = chat[self._answer_index]
             rest = chat.pop(self._answer_index + 1)
@@ -231,14 +235,14 @@ class _ChatEncoder:
 
     def _prompt_text(self, chat: Chat, index: int) -> str:
         if index != self._answer_index:
-            return self._style.prompt(_history(chat, index), self._options)
+            return self._chat_format.prompt(_history(chat, index), self._options)
         if self._shared_text is None:
-            self._shared_text = self._style.prompt(_history(chat, index), self._options)
+            self._shared_text = self._chat_format.prompt(_history(chat, index), self._options)
         return self._shared_text
 
     def _prompt_ids(self, text: str) -> list[int]:
         if text not in self._ids_of_prompt:
-            self._ids_of_prompt = {text: self._style.ids(text)}
+            self._ids_of_prompt = {text: self._chat_format.ids(text)}
         return self._ids_of_prompt[text]
 
     def _sequences(self, chat: Chat, trained: list[int]) -> tuple[_Side, int]:
@@ -250,15 +254,15 @@ class _ChatEncoder:
             prompt = self._prompt_text(chat, index)
             if text_so_far and prompt.startswith(text_so_far):
                 sequence = sequences[-1]
-                context = self._style.ids(prompt[len(text_so_far) :], after_token=True)
+                context = self._chat_format.ids(prompt[len(text_so_far) :], after_token=True)
             else:
                 sequence = _TokenSequence()
                 context = self._prompt_ids(prompt)
             room = self._limit - len(sequence.ids) - len(context)
             if room <= 0:
                 break
-            text = target(self._style, chat, index, self._options, prompt)
-            turn, stay_apart = _tokens_after(self._style, prompt, text)
+            text = target(self._chat_format, chat, index, self._options, prompt)
+            turn, stay_apart = _tokens_after(self._chat_format, prompt, text)
             if len(turn.ids) > room:
                 text_so_far = None
                 continue
@@ -271,16 +275,16 @@ class _ChatEncoder:
         return sequences, len(trained) - fitting
 
 
-def _without_stops(style: Style, turn: Message) -> Message:
+def _without_stops(chat_format: ChatFormat, turn: Message) -> Message:
     if turn["role"] != "assistant":
         return turn
-    return turn | {"content": _without_ending(turn["content"], style.stops)}
+    return turn | {"content": _without_ending(turn["content"], chat_format.stops)}
 
 
-def _template_options(style: Style, content: Content) -> TemplateOptions:
+def _template_options(chat_format: ChatFormat, content: Content) -> TemplateOptions:
     if content.tools:
-        return style.quoted(content.template_kwargs | {"tools": content.tools})
-    return style.quoted(content.template_kwargs)
+        return chat_format.quoted(content.template_kwargs | {"tools": content.tools})
+    return chat_format.quoted(content.template_kwargs)
 
 
 def _example(sides: Sequence[_Side]) -> Example:
@@ -299,18 +303,18 @@ def _example(sides: Sequence[_Side]) -> Example:
     )
 
 
-def _prompt_alone(style: Style, content: Content, limit: int, notes: Counter[str]) -> Example:
+def _prompt_alone(chat_format: ChatFormat, content: Content, limit: int, notes: Counter[str]) -> Example:
     if isinstance(content.prompt, str):
-        ids = style.encode(content.prompt).ids
-        ids = _missing_bos(style, ids) + ids
+        ids = chat_format.encode(content.prompt).ids
+        ids = _missing_bos(chat_format, ids) + ids
     else:
-        chat = style.quoted_chat(content.prompt)
-        options = _template_options(style, content)
-        _check_context(style, chat, options)
-        text = style.prompt(chat, options)
-        if SEAM in text:
+        chat = chat_format.quoted_chat(content.prompt)
+        options = _template_options(chat_format, content)
+        _check_context(chat_format, chat, options)
+        text = chat_format.prompt(chat, options)
+        if TOKEN_BREAK in text:
             notes[_SPELLS_CONTROL_TOKEN] = 1
-        ids = style.ids(text)
+        ids = chat_format.ids(text)
     if not ids:
         raise Unusable("the prompt is empty")
     if len(ids) > limit:
@@ -318,23 +322,25 @@ def _prompt_alone(style: Style, content: Content, limit: int, notes: Counter[str
     return Example(np.array(ids, np.int32))
 
 
-def encode(style: Style, content: Content, limit: int, every_turn: bool, notes: Counter[str]) -> list[Example]:
+def encode(
+    chat_format: ChatFormat, content: Content, limit: int, every_turn: bool, notes: Counter[str]
+) -> list[Example]:
     """Return one example for a prompt or a pair, and one for each sequence that a demonstration takes.
 
     With `every_turn`, the assistant's turns within the prompt are targets too.
     Whatever the data summary should say about this row is counted in `notes`.
     """
     if not content.answers:
-        return [_prompt_alone(style, content, limit, notes)]
+        return [_prompt_alone(chat_format, content, limit, notes)]
     if isinstance(content.prompt, str):
-        sides = _raw_sides(style, content, notes)
+        sides = _raw_sides(chat_format, content, notes)
     else:
-        encoder = _ChatEncoder(style, content, limit, every_turn, notes)
+        encoder = _ChatEncoder(chat_format, content, limit, every_turn, notes)
         sides = [encoder.side(cast(Chat, answer)) for answer in content.answers]
     if any(len(side[0].ids) > limit for side in sides):
         if not content.is_document or limit < 2:
             raise TooLong(limit)
-        sides = [_in_pieces(style, sides[0][0], limit)]
+        sides = [_in_pieces(chat_format, sides[0][0], limit)]
         notes[f"documents are longer than {limit:,} tokens, and are trained on in pieces"] += 1
     if not all(1 in sequence.is_target for side in sides for sequence in side):
         raise Unusable("the answer is empty")

@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from plumbing.chat.messages import REASONING, Chat, Message, Unusable, leaves, new_turn
-from plumbing.chat.templates import MARK, QUESTION, Style, TemplateOptions, holds
+from plumbing.chat.templates import MARK, QUESTION, ChatFormat, TemplateOptions, holds
 
 # Templates put reasoning in a block between one of these two pairs of marks.
 _THINK_MARKS = ("<think>\n", "\n</think>\n\n")
@@ -33,24 +33,24 @@ def _reasoning_and_text(turn: Message) -> tuple[str, str]:
 
 
 def _rendered_last(
-    style: Style, history: Chat, turn: Message, options: TemplateOptions, prompt: str, prompt_block: str
+    chat_format: ChatFormat, history: Chat, turn: Message, options: TemplateOptions, prompt: str, prompt_block: str
 ) -> str:
     """Return the turn as the template writes a chat's last one, which is its fullest form.
 
     The result starts where `prompt_block`, the marks of reasoning at the prompt's end, would start.
     """
-    whole = style.render([*history, turn], options)
+    whole = chat_format.render([*history, turn], options)
     if whole.startswith(prompt):
         return whole[len(prompt) - len(prompt_block) :]
     # The template writes the history differently once it is answered, so try the turn after a lone question.
-    header = _BLOCK_IN_PROMPT.sub("", style.prompt([QUESTION], options))
-    whole = style.render([QUESTION, turn], options)
+    header = _BLOCK_IN_PROMPT.sub("", chat_format.prompt([QUESTION], options))
+    whole = chat_format.render([QUESTION, turn], options)
     if not whole.startswith(header):
         raise lost("its own generation prompt before an answer")
     return whole[len(header) :]
 
 
-def _continuation(style: Style, history: Chat, turn: Message, options: TemplateOptions, prompt: str) -> str:
+def _continuation(chat_format: ChatFormat, history: Chat, turn: Message, options: TemplateOptions, prompt: str) -> str:
     """Return the turn's text as it follows `prompt`. Between them, the two have at most one block of reasoning."""
     reasoning, text = _reasoning_and_text(turn)
     match = _BLOCK_IN_PROMPT.search(prompt, len(prompt) - _LONGEST_BLOCK_IN_PROMPT)
@@ -58,14 +58,14 @@ def _continuation(style: Style, history: Chat, turn: Message, options: TemplateO
     is_open = match is not None and not match["closed"]
     if reasoning and prompt_block and not is_open:
         raise Unusable("it has reasoning, and the prompt turns that off; try --template-kwargs enable_thinking=true")
-    if reasoning and style.has_reasoning:
+    if reasoning and chat_format.has_reasoning:
         turn = turn | dict.fromkeys(REASONING, reasoning) | {"content": text}
     elif prompt_block and not reasoning:
         turn = turn | {"content": text}
     elif is_open:
         turn = turn | {"content": turn["content"].lstrip().removeprefix(prompt_block.strip())}
 
-    rendered = _rendered_last(style, history, turn, options, prompt, prompt_block)
+    rendered = _rendered_last(chat_format, history, turn, options, prompt, prompt_block)
     block = _BLOCK_IN_TURN.match(rendered)
     is_left_open = is_open and block is None
     thought = block["thought"] if is_open and block else rendered
@@ -84,13 +84,13 @@ def _continuation(style: Style, history: Chat, turn: Message, options: TemplateO
         after_reasoning = rendered
     else:
         after_reasoning = rendered.removeprefix(prompt_block.strip())
-    return _reasoning_block(style, reasoning, is_opened=bool(prompt_block)) + after_reasoning.lstrip("\n")
+    return _reasoning_block(chat_format, reasoning, is_opened=bool(prompt_block)) + after_reasoning.lstrip("\n")
 
 
-def _reasoning_block(style: Style, reasoning: str, is_opened: bool) -> str:
+def _reasoning_block(chat_format: ChatFormat, reasoning: str, is_opened: bool) -> str:
     """Return the reasoning between the template's marks, without the first mark if the prompt has written that."""
-    source = str(style.tokenizer.chat_template)
-    if not is_opened and style.has_reasoning and not re.search(_CLOSE, source):
+    source = str(chat_format.tokenizer.chat_template)
+    if not is_opened and chat_format.has_reasoning and not re.search(_CLOSE, source):
         raise lost("reasoning")  # the template has marks for it that we do not know
     opening, closing = _CHANNEL_MARKS if "<channel|>" in source else _THINK_MARKS
     return reasoning + closing if is_opened else opening + reasoning + closing
@@ -103,18 +103,18 @@ def _next_role(chat: Chat, index: int) -> str | None:
     return "tool" if chat[index].get("tool_calls") else None
 
 
-def _through_its_stop(style: Style, text: str, options: TemplateOptions, next_role: str | None) -> str:
+def _through_its_stop(chat_format: ChatFormat, text: str, options: TemplateOptions, next_role: str | None) -> str:
     """Cut the text after its first stop token, or add the token that would stop it."""
-    ends = [text.index(stop) + len(stop) for stop in style.stops if stop in text]
+    ends = [text.index(stop) + len(stop) for stop in chat_format.stops if stop in text]
     if ends:
         return text[: min(ends)]
     if next_role:  # in some templates, the next speaker's tag is what stops a turn
         with contextlib.suppress(Unusable):
-            following = style.between_turns([new_turn(next_role, "Hi")], options)
-            any_stop = "|".join(map(re.escape, style.stops))
+            following = chat_format.between_turns([new_turn(next_role, "Hi")], options)
+            any_stop = "|".join(map(re.escape, chat_format.stops))
             if tag := re.match(rf"\s*(?:{any_stop})", following):
                 return text + tag[0]
-    return text + style.terminator
+    return text + chat_format.terminator
 
 
 def _holds_calls(text: str, calls: list[dict]) -> bool:
@@ -131,7 +131,7 @@ def _holds_calls(text: str, calls: list[dict]) -> bool:
     return True
 
 
-def target(style: Style, chat: Chat, index: int, options: TemplateOptions, prompt: str) -> str:
+def target(chat_format: ChatFormat, chat: Chat, index: int, options: TemplateOptions, prompt: str) -> str:
     """Return the text to train on for the assistant's turn `chat[index]`, whose rendered prompt is `prompt`."""
     history = chat[:index]
     turn = chat[index]
@@ -139,12 +139,14 @@ def target(style: Style, chat: Chat, index: int, options: TemplateOptions, promp
         prefill = turn["begun"]["content"]
         rest = turn["content"].removeprefix(prefill)
         marked = turn | {"content": prefill + MARK + rest}
-        text = _continuation(style, history, marked, options, style.prompt(history, options)).partition(MARK)[2]
+        text = _continuation(chat_format, history, marked, options, chat_format.prompt(history, options)).partition(
+            MARK
+        )[2]
         turn = turn | {"content": rest}
     else:
-        text = _continuation(style, history, turn, options, prompt)
+        text = _continuation(chat_format, history, turn, options, prompt)
 
-    text = _through_its_stop(style, text, options, _next_role(chat, index))
+    text = _through_its_stop(chat_format, text, options, _next_role(chat, index))
 
     calls = turn.get("tool_calls")
     reasoning, content = _reasoning_and_text(turn)

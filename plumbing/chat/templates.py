@@ -7,7 +7,8 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import jinja2.meta
 from tokenizers import Encoding
@@ -31,8 +32,8 @@ TemplateOptions = dict[str, Json]  # a chat template's keyword arguments, with t
 
 # Marks that pass through a template like any text, and that no model sees.
 MARK = "Qx7mark7xQ"  # stands in for a text, to see where the template puts it
-SEAM = "Qx7seam7xQ"  # no token crosses it. Within a control token's spelling, it makes that plain text.
-GAP = "Qx7gap7xQ"  # a seam on either side of a tool's text within an answer
+TOKEN_BREAK = "Qx7cleft7xQ"  # no token crosses it, so within a control token's spelling it makes that plain text
+GAP = "Qx7gap7xQ"  # a token break on either side of a tool's text within an answer
 
 TAG = r"<[|｜][^\s<>]+>|<[^\s<>]+[|｜]>|<\w+_of_\w+>|</?s>"  # what a control token looks like
 
@@ -45,7 +46,7 @@ _SCHEMA = {"name": _TOOL_NAME, "description": "Looks", "parameters": {"type": "o
 _TOOLS = [{"type": "function", "function": _SCHEMA}]
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": _TOOL_NAME, "arguments": {"text": MARK}}}
 _CALLING = _ANSWER | {"content": "", "tool_calls": [_CALL]}
-_THINKING = dict.fromkeys(REASONING, SEAM)
+_THINKING = dict.fromkeys(REASONING, TOKEN_BREAK)
 _RESULT = {"role": "tool", "content": "Done", "name": _TOOL_NAME, "tool_call_id": _CALL["id"]}
 
 
@@ -148,25 +149,35 @@ def _any_of(words: Iterable[str]) -> str:
 
 
 def _first_characters_of(tokens: Iterable[str]) -> re.Pattern:
-    """Return a pattern that matches the first character wherever one of these tokens, or a seam, is spelt."""
-    tokens = [token for token in (*tokens, SEAM) if len(token.strip()) > 1]
+    """Return a pattern that matches the first character wherever one of these tokens, or a token break, is spelt."""
+    tokens = [token for token in (*tokens, TOKEN_BREAK) if len(token.strip()) > 1]
     first_characters = re.escape("".join({token[0] for token in tokens}))  # the search skips ahead to these
     return re.compile(f"[{first_characters}](?<=(?={_any_of(tokens)}).)", re.DOTALL)
 
 
-def _add_seam(match: re.Match) -> str:
-    return match[0] + SEAM
+def _add_break(match: re.Match) -> str:
+    return match[0] + TOKEN_BREAK
 
 
-class Text:
+@dataclass(frozen=True, eq=False)
+class TextEncoder:
     """Turns text into ids in such a way that only a template can write the control tokens around a turn."""
 
-    stops: tuple[str, ...] = ()  # the tokens that end a turn, which only a `Style` knows
+    tokenizer: PreTrainedTokenizerFast
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self.tokenizer = tokenizer
-        self.bos = added_bos(tokenizer)
-        self._anchor = tokenizer.eos_token or ""  # a token after which a text is read as the middle of a sequence
+    @functools.cached_property
+    def stops(self) -> tuple[str, ...]:
+        """These are the tokens that end a turn, which only a `ChatFormat` knows."""
+        return ()
+
+    @functools.cached_property
+    def bos(self) -> list[int]:
+        return added_bos(self.tokenizer)
+
+    @functools.cached_property
+    def _anchor(self) -> str:
+        """A text that follows this token is read as the middle of a sequence."""
+        return self.tokenizer.eos_token or ""
 
     @functools.cached_property
     def control(self) -> list[str]:
@@ -195,19 +206,19 @@ class Text:
         return _first_characters_of(token for token in delimiters if "think>" not in token)
 
     def quoted(self, value: Json) -> Json:
-        """Put a seam in each control token that the value's texts spell. The result has only JSON's types."""
+        """Put a token break in each control token that the value's texts spell. The result has only JSON's types."""
         if isinstance(value, dict):
             return {self.quoted(name): self.quoted(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.quoted(item) for item in value]
         if value is None or type(value) in (bool, int, float):
             return value
-        return self._any_control_token.sub(_add_seam, str(value))
+        return self._any_control_token.sub(_add_break, str(value))
 
     def quoted_answer(self, text: str) -> str:
         """Quote an assistant's text, which keeps the marks of reasoning and of calls. A tool's text in it does not."""
         pieces = text.split(GAP)
-        pieces[0::2] = [self._turn_delimiter.sub(_add_seam, own) for own in pieces[0::2]]
+        pieces[0::2] = [self._turn_delimiter.sub(_add_break, own) for own in pieces[0::2]]
         pieces[1::2] = [self.quoted(from_a_tool) for from_a_tool in pieces[1::2]]
         return GAP.join(pieces)
 
@@ -233,13 +244,13 @@ class Text:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def ids(self, text: str, after_token: bool = False) -> list[int]:
-        """Tokenise a text, with no token across a seam. With `after_token`, the text continues a sequence.
+        """Tokenise a text, with no token across a token break. With `after_token`, the text continues a sequence.
 
         Some tokenizers put a space before a text's start. So each later piece is read after a token, which is removed.
         """
         if after_token:
-            text = SEAM + text
-        first, *later_pieces = text.replace(GAP, SEAM).split(SEAM)
+            text = TOKEN_BREAK + text
+        first, *later_pieces = text.replace(GAP, TOKEN_BREAK).split(TOKEN_BREAK)
         ids = self._ids(first) if first else []
         anchor_length = 1 if self._anchor else 0
         for piece in later_pieces:
@@ -254,7 +265,7 @@ def _terminator_and_trailer(tokenizer: PreTrainedTokenizerFast) -> tuple[str, st
     if not candidates:
         return tokenizer.eos_token, ending
     # A token that ends the reasoning ends no turn.
-    after_reasoning = _try(tokenizer, QUESTION, _ANSWER | _THINKING).partition(SEAM)[2].rpartition(MARK)[0]
+    after_reasoning = _try(tokenizer, QUESTION, _ANSWER | _THINKING).partition(TOKEN_BREAK)[2].rpartition(MARK)[0]
     candidates = [token for token in candidates if token not in after_reasoning] or candidates
     terminator = min(candidates, key=lambda token: (ending.index(token), -len(token)))
     return terminator, ending.partition(terminator)[2]
@@ -269,26 +280,70 @@ def _terminators_of_calls(tokenizer: PreTrainedTokenizerFast, terminator: str) -
     return [token for token in tokenizer.get_added_vocab() if text.endswith(token) and text.count(token) == 1]
 
 
-class Style(Text):
-    """Renders chats with a tokenizer's template, both to train on and to sample from."""
+@dataclass(frozen=True, eq=False)
+class ChatFormat(TextEncoder):
+    """Says how one model's chats become tokens, both to train on and to sample from.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        super().__init__(tokenizer)
-        self.terminator, self.trailer = _terminator_and_trailer(tokenizer)
-        checkpoint_stop_ids = getattr(tokenizer, "checkpoint_stops", ())
-        checkpoint_stops = [token for token, id_ in tokenizer.get_added_vocab().items() if id_ in checkpoint_stop_ids]
+    `models.load_chat_format` makes it, once the tokenizer has its final template and tokens. The fields are what the
+    model's files and the flags say. The properties are found by trying the template, once each.
+    """
+
+    model_stop_ids: tuple[int, ...] = ()  # The model's generation config stops on these.
+    prompting: Mapping[str, Json] = field(default_factory=dict)  # the prompt_format and template_kwargs of its training
+    is_for_chats: bool = False  # The template is the model's or the user's, and not our Human/Assistant one.
+    has_new_tokens: bool = False  # --chat-template added control tokens, which the model has never seen.
+    caches_words: bool = False  # Each distinct word is tokenised only once, which pays on a large file.
+
+    def check(self) -> None:
+        """Refuse a template that cannot write a plain question and answer."""
+        plain_sample(self.tokenizer)
+
+    @functools.cached_property
+    def terminator(self) -> str:
+        """This token ends an assistant's turn."""
+        return _terminator_and_trailer(self.tokenizer)[0]
+
+    @functools.cached_property
+    def trailer(self) -> str:
+        """The template writes this text after the last turn's terminator."""
+        return _terminator_and_trailer(self.tokenizer)[1]
+
+    @functools.cached_property
+    def stops(self) -> tuple[str, ...]:
+        """These are the terminator, then EOS if that is another token, and then any other token that ends a turn."""
+        tokenizer = self.tokenizer
         after_calls = _terminators_of_calls(tokenizer, self.terminator)
-        stops = [self.terminator, tokenizer.eos_token, *after_calls, *sorted(checkpoint_stops)]
-        self.stops = tuple(dict.fromkeys(stops))
-        self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(self.stops))
+        of_model = [token for token, id_ in tokenizer.get_added_vocab().items() if id_ in self.model_stop_ids]
+        return tuple(dict.fromkeys([self.terminator, tokenizer.eos_token, *after_calls, *sorted(of_model)]))
 
-        self.has_reasoning = any(
-            SEAM in _try(tokenizer, QUESTION, turn | _THINKING, enable_thinking=True) for turn in (_ANSWER, _CALLING)
-        )
-        self._has_system = "Be brief" in _try(tokenizer, new_turn("system", "Be brief"), QUESTION, _ANSWER)
-        self._has_tools = _TOOL_NAME in _try(tokenizer, QUESTION, opens=True, tools=_TOOLS)
-        self._terminator_strips_spaces = tokenizer.added_tokens_decoder[self.stop_ids[0]].lstrip
-        self._ids_of_stretch: Callable[[str], array] = functools.lru_cache(1024)(self._encode_to_array)
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(list(self.stops))
+
+    @functools.cached_property
+    def control_ids(self) -> list[int]:
+        """These are the ids of the added tokens that the template writes, and of the terminator."""
+        written = every_sample(self.tokenizer)
+        ids = {id_ for token, id_ in self.tokenizer.get_added_vocab().items() if token.strip() and token in written}
+        return sorted(ids | {self.stop_ids[0]})
+
+    @functools.cached_property
+    def has_reasoning(self) -> bool:
+        """The template writes a turn's reasoning, if that is given in a field of its own."""
+        turns = (_ANSWER | _THINKING, _CALLING | _THINKING)
+        return any(TOKEN_BREAK in _try(self.tokenizer, QUESTION, turn, enable_thinking=True) for turn in turns)
+
+    @functools.cached_property
+    def _has_system(self) -> bool:
+        return "Be brief" in _try(self.tokenizer, new_turn("system", "Be brief"), QUESTION, _ANSWER)
+
+    @functools.cached_property
+    def _has_tools(self) -> bool:
+        return _TOOL_NAME in _try(self.tokenizer, QUESTION, opens=True, tools=_TOOLS)
+
+    @functools.cached_property
+    def _terminator_strips_spaces(self) -> bool:
+        return self.tokenizer.added_tokens_decoder[self.stop_ids[0]].lstrip
 
     def encode(self, text: str, offsets: bool = False) -> Encoding:
         """Tokenise with the backend directly, since transformers' own call takes longer than a short text does."""
@@ -302,11 +357,14 @@ class Style(Text):
     def _encode_to_array(self, text: str) -> array:
         return array("i", self.encode(text).ids)
 
-    def cache_words(self) -> None:
-        """Tokenise each distinct word only once from now on, if that gives the same ids. This pays on a large file."""
-        words = WordCache(functools.lru_cache(1024)(lambda text: self.encode(text).ids))
-        if words.is_exact_for(self.tokenizer):
-            self._ids_of_stretch = functools.lru_cache(1024)(words.ids)
+    @functools.cached_property
+    def _ids_of_stretch(self) -> Callable[[str], array]:
+        """This function tokenises a text, and remembers the latest ones."""
+        if self.caches_words:
+            words = WordCache(functools.lru_cache(1024)(lambda text: self.encode(text).ids))
+            if words.is_exact_for(self.tokenizer):
+                return functools.lru_cache(1024)(words.ids)
+        return functools.lru_cache(1024)(self._encode_to_array)
 
     def _ids(self, text: str) -> list[int]:
         """No token crosses a terminator, so what the turns of a chat or the rows of a file repeat is tokenised once."""
@@ -402,15 +460,3 @@ def _turn_that_called(messages: Chat) -> Message:
         calls.append(_CALL | {"id": result.get("tool_call_id", _CALL["id"]), "function": function})
     calls[-1]["function"]["arguments"]["text"] = MARK
     return _CALLING | {"tool_calls": calls}
-
-
-def stop_ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
-    """Return the id that ends an assistant's turn, then EOS if that is another, then any other that ends a turn."""
-    return Style(tokenizer).stop_ids
-
-
-def control_ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
-    """Return the ids of the added tokens that the template writes."""
-    written = every_sample(tokenizer)
-    ids = {id_ for token, id_ in tokenizer.get_added_vocab().items() if token.strip() and token in written}
-    return sorted(ids | {stop_ids(tokenizer)[0]})

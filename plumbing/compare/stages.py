@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from torch.distributed.fsdp import fully_shard
-from transformers import PreTrainedTokenizerFast
 
 import common
 from fastpath.paths import Paths
-from plumbing import data, flags, launch, models, rewards
+from plumbing import data, flags, launch, models, rewards, runs
+from plumbing.chat.templates import ChatFormat
 from plumbing.compare import contestants, progress, report
 from plumbing.compare.args import SampleArgs
 from plumbing.compare.contestants import Contestant
@@ -50,35 +49,35 @@ class Comparison(contextlib.ExitStack):
         self._memory_args = _flag_group(memory.MemoryArgs, args)
         self._checked_paths: dict[str, Paths] = {}  # by the model's name
         stored_settings = launch.on_rank_zero(records.read_settings, args.out)
-        model_names.pin(stored_settings or {})
+        self._pinned = model_names.commits_in(stored_settings or {})
 
         # The models
-        compared = [_flag_group(models.ModelArgs, args, model=name) for name in args.model]
-        all_models = list(compared)
-        self._reference = None
-        if args.reference:
-            self._reference = _flag_group(models.ModelArgs, args, model=args.reference)
-            if self._reference not in compared:
-                all_models.append(self._reference)
-        max_length = min(models.fit_length(weights, args.max_length) for weights in all_models)
-        self._has_default_length = args.max_new_tokens is flags.AUTO
-        flags.default(args, max_new_tokens=lengths.default_new_tokens(max_length))
-        self._tokenizers = {weights: contestants.load_tokenizer(weights, args.chat_template) for weights in all_models}
+        names = [*args.model, args.reference] if args.reference else args.model
+        weights = {name: _flag_group(models.ModelArgs, args, model=name) for name in names}
+        sources = {name: models.resolve(name, self._pinned) for name in weights}
+        max_length = min(models.fit_length(sources[name], weights[name], args.max_length) for name in weights)
+        self._max_new_tokens_is_default = args.max_new_tokens is flags.AUTO
+        runs.settle_max_new_tokens(args, max_length)
+        specs = {
+            name: contestants.describe(sources[name], weights[name], args.chat_template, self._pinned)
+            for name in weights
+        }
+        compared = [specs[name] for name in args.model]
+        self._reference = specs[args.reference] if args.reference else None
         if self._reference:
-            contestants.check_reference(self._reference, self._tokenizers)
+            contestants.check_reference(self._reference, compared)
 
         # The rewards, and the folder
-        environments.check(args.episode, compared[0], bool(args.data))
+        environments.check(args.episode, compared[0].args, bool(args.data))
         self._rewards = self._check_rewards()
-        self._settings = Settings("sample", args, reads=not args.dry_run)
+        self._settings = Settings("sample", args, reads=not args.dry_run, pinned=self._pinned)
         if not args.dry_run:
             self._refuse_false_measures()
             out_folder.check(args.out, self._settings)
 
         # The prompts
         self._prompt_room = lengths.prompt_room(max_length, args.max_new_tokens)
-        tokenizers = {weights: self._tokenizers[weights] for weights in compared}
-        self.entrants = contestants.prepare(tokenizers, self._load_prompts, args.samples)
+        self.entrants = contestants.prepare(compared, self._load_prompts, args.samples)
         if self._rewards and args.solved_at is None:
             say("pass@k needs one reward of 0 or 1. For any other, say what counts as right: --solved-by, --solved-at")
         self._settings["hash of the prompts"] = " ".join(model.prompts.fingerprint[:12] for model in self.entrants)
@@ -92,7 +91,12 @@ class Comparison(contextlib.ExitStack):
         args = self._args
         episode = args.episode
         named = rewards.check(
-            episode.reward, episode.reward_weights, episode.reward_inputs, args.trust_remote_code, args.dry_run
+            episode.reward,
+            episode.reward_weights,
+            episode.reward_inputs,
+            args.trust_remote_code,
+            args.dry_run,
+            self._pinned,
         )
         return environments.with_own_reward(named, episode)
 
@@ -113,25 +117,25 @@ class Comparison(contextlib.ExitStack):
             f"--temperature 0 would give one response {args.samples} times: change either flag",
         )
 
-    def _load_prompts(self, tokenizer: PreTrainedTokenizerFast) -> data.Dataset:
+    def _load_prompts(self, chat_format: ChatFormat) -> data.Dataset:
         args = self._args
         inputs = _flag_group(data.DataArgs, args, eval_fraction=0)
-        added = additions(args.episode, tokenizer, args.max_new_tokens)
-        prompts, _ = data.load(inputs, tokenizer, self._prompt_room, args.seed, answers=0, shared=True, additions=added)
+        added = additions(args.episode, chat_format, args.max_new_tokens)
+        prompts, _ = data.load(
+            inputs, chat_format, self._prompt_room, args.seed, answers=0, shared=True, additions=added
+        )
         return prompts
 
-    def _load_policy(self, weights: models.ModelArgs) -> common.Policy:
+    def _load_policy(self, spec: models.ModelSpec) -> common.Policy:
         """Load a frozen model, whole on each device unless vLLM splits it. A second load skips the start-up check."""
         gc.collect()  # This frees the model before it, if its modules refer to each other.
-        paths = self._checked_paths.get(weights.model)
-        tokenizer = self._tokenizers[weights]
-        policy = models.load_policy(weights, tokenizer, self._longest_sequence, frozen=True, paths=paths)
+        paths = self._checked_paths.get(spec.source.name)
+        policy = models.load_policy(spec, self._longest_sequence, frozen=True, paths=paths)
         if self._args.episode.sampler_ranks > 1:
-            for module in memory.units(policy, self._memory_args, weights.dtype, self._device):
-                fully_shard(module, **memory.fsdp_options(self._memory_args, weights.dtype, self._device))
+            memory.place_sharded(policy, self._memory_args, spec.args.dtype, self._device)
         else:
-            memory.place_whole(policy, self._memory_args, weights.dtype, self._device)
-        self._checked_paths[weights.model] = policy.paths
+            memory.place_whole(policy, self._memory_args, spec.args.dtype, self._device)
+        self._checked_paths[spec.source.name] = policy.paths
         return policy
 
     def __enter__(self) -> "Comparison":
@@ -152,10 +156,10 @@ class Comparison(contextlib.ExitStack):
 
     def _sample_all(self, model: Contestant, stage: Stage, logprobs: _Logprobs) -> None:
         args = self._args
-        policy = self._load_policy(model.weights)
+        policy = self._load_policy(model.spec)
         for rows in stage.batches(args.batch_size):
             episodes = self._play(policy, model, rows)
-            if self._has_default_length and model is self.entrants[0] and rows[0] == 0:
+            if self._max_new_tokens_is_default and model is self.entrants[0] and rows[0] == 0:
                 lengths.require_room(episodes, args.max_new_tokens)
             samples = [progress.as_sample(episode, model.prompts) for episode in episodes]
             if args.reference == model.weights.model:
@@ -174,7 +178,7 @@ class Comparison(contextlib.ExitStack):
         earlier_samples = list(itertools.chain(*model.samples[: rows[0]]))
         config = collecting.RolloutConfig(
             args=args.episode,
-            tokenizer=model.tokenizer,
+            chat_format=model.spec.chat_format,
             engine=args.episode.engine_config(model.weights, self._longest_sequence, args.compile),
             temperature=args.temperature,
             top_k=args.top_k,

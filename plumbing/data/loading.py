@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from plumbing import launch
 from plumbing.chat import messages
 from plumbing.chat.messages import Json
-from plumbing.chat.templates import Style, TemplateOptions
+from plumbing.chat.templates import ChatFormat, TemplateOptions
 from plumbing.console import UserError, say
 from plumbing.data import dry_run, holdout
 from plumbing.data.columns import Columns
@@ -99,24 +99,19 @@ def _parse_template_kwargs(items: tuple[str, ...]) -> TemplateOptions:
     return kwargs
 
 
-def _trained_with(tokenizer: PreTrainedTokenizerFast) -> dict[str, Json]:
-    """Return the `prompt_format` and `template_kwargs` that a model of ours remembers from its training."""
-    return getattr(tokenizer, "prompting", {})
+def _template_kwargs(args: DataArgs, chat_format: ChatFormat) -> TemplateOptions:
+    return chat_format.prompting.get("template_kwargs", {}) | _parse_template_kwargs(args.template_kwargs)
 
 
-def _template_kwargs(args: DataArgs, tokenizer: PreTrainedTokenizerFast) -> TemplateOptions:
-    return _trained_with(tokenizer).get("template_kwargs", {}) | _parse_template_kwargs(args.template_kwargs)
-
-
-def _prompt_format(args: DataArgs, tokenizer: PreTrainedTokenizerFast, additions: Additions) -> PromptFormat | None:
+def _prompt_format(args: DataArgs, chat_format: ChatFormat, additions: Additions) -> PromptFormat | None:
     """Return how a plain prompt is sent, or None if the user must say."""
     if args.prompt_format:
         return args.prompt_format
     if additions.is_agent:
         return "raw"
-    if "prompt_format" in _trained_with(tokenizer):
-        return _trained_with(tokenizer)["prompt_format"]
-    return None if getattr(tokenizer, "is_for_chats", False) else "raw"
+    if "prompt_format" in chat_format.prompting:
+        return chat_format.prompting["prompt_format"]
+    return None if chat_format.is_for_chats else "raw"
 
 
 def _training_sources(args: DataArgs, additions: Additions) -> tuple[str, ...]:
@@ -141,14 +136,14 @@ def _load_all(sources: list[Source], args: DataArgs, shared: bool) -> tuple[Stor
 
 
 def _prompting_to_export(
-    args: DataArgs, tokenizer: PreTrainedTokenizerFast, additions: Additions, store: Store
+    args: DataArgs, chat_format: ChatFormat, additions: Additions, store: Store
 ) -> dict[str, Json]:
     """Return what the trained model will remember. Only a run that sent plain prompts decides their format."""
     if store.summary.has_plain_prompts and not additions.is_agent:
-        prompt_format = _prompt_format(args, tokenizer, additions)
+        prompt_format = _prompt_format(args, chat_format, additions)
     else:
-        prompt_format = _trained_with(tokenizer).get("prompt_format")
-    prompting = {"prompt_format": prompt_format, "template_kwargs": _template_kwargs(args, tokenizer)}
+        prompt_format = chat_format.prompting.get("prompt_format")
+    prompting = {"prompt_format": prompt_format, "template_kwargs": _template_kwargs(args, chat_format)}
     return {name: value for name, value in prompting.items() if value}
 
 
@@ -168,7 +163,7 @@ def _show_and_exit(tokenizer: PreTrainedTokenizerFast, train: Dataset, additions
 
 def load(
     args: DataArgs,
-    tokenizer: PreTrainedTokenizerFast,
+    chat_format: ChatFormat,
     max_length: int,
     seed: int,
     answers: int,
@@ -186,7 +181,7 @@ def load(
     training_names = _training_sources(args, additions)
     if not 0 <= args.eval_fraction < 1:
         raise UserError(f"--eval-fraction is {args.eval_fraction}; it must be at least 0 and below 1")
-    template_kwargs = _template_kwargs(args, tokenizer)
+    template_kwargs = _template_kwargs(args, chat_format)
     if additions.tools:
         template_kwargs["tools"] = additions.tools
     recipe = Recipe(
@@ -197,12 +192,12 @@ def load(
         columns=args.columns,
         system_prompt=args.system_prompt,
         template_kwargs=template_kwargs,
-        prompt_format=_prompt_format(args, tokenizer, additions),
+        prompt_format=_prompt_format(args, chat_format, additions),
         rendered_format="chat" if additions.is_agent else args.prompt_format,
         repeated_prompt=args.repeated_prompt,
         observes=additions.show_start is not None,
     )
-    style = Style(tokenizer)
+    chat_format.check()
     if shared:
         counts = launch.gather(len(training_names) + len(args.eval_data))
         if len(set(counts)) > 1:
@@ -210,8 +205,8 @@ def load(
 
     # Opening every source first reports a mistake in the last one before the first is tokenised.
     with launch.together() if shared else contextlib.nullcontext():
-        sources = [Source(name, "train", args.map, recipe, style, seed) for name in training_names]
-        sources += [Source(name, "test", args.map, recipe, style, seed) for name in args.eval_data]
+        sources = [Source(name, "train", args.map, recipe, chat_format, seed) for name in training_names]
+        sources += [Source(name, "test", args.map, recipe, chat_format, seed) for name in args.eval_data]
     store, ends = _load_all(sources, args, shared)
 
     eval_starts = np.array(ends[len(training_names) - 1 :])
@@ -222,7 +217,7 @@ def load(
     del store.arrays["texts"][:]  # only that draw reads them, and they take more memory than the tokens
     index = ExampleIndex(store, [*training_names, *args.eval_data], ends)
     is_trained = holdout.trainable(index, is_held_out, recipe.observes)
-    prompting = _prompting_to_export(args, tokenizer, additions, store)
+    prompting = _prompting_to_export(args, chat_format, additions, store)
     train = Dataset(index, np.flatnonzero(is_trained), sources=_hash_of_sources(sources), prompting=prompting)
     starts = tuple(map(SourceStart, _names_of(args.eval_data), eval_starts - eval_starts[0]))
     held_out = Dataset(index, np.flatnonzero(is_held_out), starts=starts)
@@ -232,5 +227,5 @@ def load(
     median, most, longest = np.percentile(index.lengths, [50, 95, 100]).astype(int)
     say(f"Tokens a row: median {median}, 95% within {most}, longest {longest}, limit {max_length}")
     if args.dry_run:
-        _show_and_exit(tokenizer, train, additions)
+        _show_and_exit(chat_format.tokenizer, train, additions)
     return train, held_out

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from plumbing import launch
 from plumbing.chat.encoding import Content, TooLong, encode
 from plumbing.chat.messages import LeftOut, Unusable, is_blank, new_turn
-from plumbing.chat.templates import Style, TemplateOptions
+from plumbing.chat.templates import ChatFormat, TemplateOptions
 from plumbing.console import UserError, say, warn
 from plumbing.data import ambiguity, formats, layouts, store
 from plumbing.data.columns import TEMPLATE_KWARGS, Columns
@@ -71,11 +71,13 @@ def _path_and_fraction(name: str) -> tuple[str, float]:
 class Source:
     """This is one item of --data or --eval-data. Making it reads as far as the first row, which decides the layout."""
 
-    def __init__(self, name: str, split: str, map_spec: str | None, recipe: Recipe, style: Style, seed: int) -> None:
+    def __init__(
+        self, name: str, split: str, map_spec: str | None, recipe: Recipe, chat_format: ChatFormat, seed: int
+    ) -> None:
         path, self.fraction = _path_and_fraction(name)
         self._path = os.path.expanduser(path)
         self._recipe = recipe
-        self._style = style
+        self._chat_format = chat_format
         self._subsample = _Subsample(self.fraction, abs(seed)) if self.fraction < 1 else None
         # The splits of one data set may share their files, so the split is part of the cache's key.
         self._split = "" if os.path.isfile(self._path) else name.partition(":")[2] or split
@@ -89,7 +91,7 @@ class Source:
         where, first_row = next(self._rows())
         with self._blamed(where):
             first_row = self._columns.with_paths(first_row)
-            self._reader = RowReader(first_row, self._columns, recipe.answers, style.arguments, recipe.observes)
+            self._reader = RowReader(first_row, self._columns, recipe.answers, chat_format.arguments, recipe.observes)
         self._title = f"{name}: {self._reader.title}"
 
     def _hash(self) -> str:
@@ -107,8 +109,9 @@ class Source:
         """Take the tokens from the cache, or else make them and put them there. With `shared`, all ranks take part."""
         if shared and len(set(launch.gather((self.version, self._subsample, repr(self._recipe))))) > 1:
             raise UserError(f"{self._title}: the ranks have different data, or read it differently: give all the same")
-        settings = (self._style.stops, self._recipe, self._reader.title, self.version, self._split, self._subsample)
-        path = store.cache_path(self._style.tokenizer, *settings) if self.version else None
+        rows_taken = (self.version, self._split, self._subsample)
+        settings = (self._chat_format.stops, self._recipe, self._reader.title, *rows_taken)
+        path = store.cache_path(self._chat_format.tokenizer, *settings) if self.version else None
         cached = store.load(path) if path else None
         is_cached = cached is not None
         if shared:
@@ -138,7 +141,7 @@ class Source:
         whole = Store()
         for round_number in itertools.count():
             if round_number == 1:  # the source is long enough for that to pay
-                self._style.cache_words()
+                self._chat_format = replace(self._chat_format, caches_words=True)
             own = Store()
             rows_in_round = 0
             with launch.together() if shared else contextlib.nullcontext():
@@ -192,7 +195,7 @@ class Source:
         if recipe.repeated_prompt == "remove":
             narrowed = ambiguity.without_repeated_prompt(narrowed) or narrowed
         notes = Counter[str]()
-        examples = encode(self._style, narrowed, recipe.max_length, recipe.every_turn, notes)
+        examples = encode(self._chat_format, narrowed, recipe.max_length, recipe.every_turn, notes)
 
         texts = self._prompt_texts(row, narrowed)
         record = self._record(row, narrowed) if recipe.answers == 0 else None
@@ -206,7 +209,7 @@ class Source:
         for found in self._ambiguities(row, content, narrowed):
             summary.count_ambiguity(found, where)
         for name in narrowed.template_kwargs:
-            is_read = isinstance(narrowed.prompt, list) and name in self._style.arguments
+            is_read = isinstance(narrowed.prompt, list) and name in self._chat_format.arguments
             if not is_read and name != "tools":
                 summary.unread[f"{TEMPLATE_KWARGS}.{name}"] = None
 

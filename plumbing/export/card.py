@@ -8,7 +8,8 @@ from pathlib import Path
 import huggingface_hub
 
 from plumbing.console import printable
-from plumbing.storage import model_names, records
+from plumbing.storage import records
+from plumbing.storage.model_names import ModelSource
 
 _METHODS = {
     "sft": "supervised fine-tuning",
@@ -22,14 +23,14 @@ _INHERITED_FIELDS = ("base_model", "license", "license_name", "license_link")
 _TRAINING_METRICS = ("loss", "accuracy", "score", "kl")  # These are shown beside all of eval/.
 
 
-def _origin(start: str) -> dict[str, str]:
+def _origin(start: ModelSource) -> dict[str, str]:
     """Return the first base model on the hub, and its licence. A local model's own card may name them, as ours do."""
-    root = model_names.root_of(start)
+    root = start.root
     stated: dict[str, object] = {}
     with contextlib.suppress(Exception):  # A card is free text, and may be absent or broken in any way.
-        stated = huggingface_hub.metadata_load(model_names.file(root, "README.md") or "") or {}
-    if not Path(root).exists():
-        stated["base_model"] = model_names.repository(root)
+        stated = huggingface_hub.metadata_load(root.file("README.md") or "") or {}
+    if root.repository:
+        stated["base_model"] = root.repository
 
     origin = {}
     for field in _INHERITED_FIELDS:
@@ -50,7 +51,7 @@ def _latest_metrics(run: Path, step: float) -> dict[str, str]:
     return latest
 
 
-def write(folder: Path, run: Path, start: str, step: float) -> None:
+def write(folder: Path, run: Path, start: ModelSource, step: float) -> None:
     """Write the card of the model that `run` had at `step`, and that began as the model `start`."""
     origin = _origin(start)
     library = "peft" if (folder / "adapter_config.json").exists() else "transformers"

@@ -4,17 +4,16 @@ A classifier reads the last token, and finds it by skipping the pad id. We train
 """
 
 import copy
+from collections.abc import Collection
 
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from plumbing.chat import templates
 
-
-def end_at_terminator(tokenizer: PreTrainedTokenizerFast) -> None:
+def end_at_terminator(tokenizer: PreTrainedTokenizerFast, terminator_id: int) -> None:
     """Change the chat template so that it adds nothing after the last answer's terminator."""
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     text = tokenizer.apply_chat_template(chat, tokenize=False)
-    terminator = tokenizer.decode(templates.stop_ids(tokenizer)[:1])
+    terminator = tokenizer.decode([terminator_id])
     if terminator not in text:
         return
     tail = text.rpartition(terminator)[2]
@@ -26,9 +25,9 @@ def end_at_terminator(tokenizer: PreTrainedTokenizerFast) -> None:
         )
 
 
-def give_own_pad(lm: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> None:
+def give_own_pad(lm: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, stop_ids: Collection[int]) -> None:
     """See that a whole model has a pad token which is no terminator. If need be, a token is added."""
-    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in templates.stop_ids(tokenizer):
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in stop_ids:
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
         if len(tokenizer) > len(lm.get_input_embeddings().weight):
             lm.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -37,9 +36,10 @@ def give_own_pad(lm: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> Non
     tokenizer.padding_side = "right"
 
 
-def tokenizer_for_adapter(tokenizer: PreTrainedTokenizerFast, base_pad_id: int | None) -> PreTrainedTokenizerFast:
+def tokenizer_for_adapter(
+    tokenizer: PreTrainedTokenizerFast, stop_ids: Collection[int], base_pad_id: int | None
+) -> PreTrainedTokenizerFast:
     """Return a copy that pads with a special token which it has already, since an adapter cannot add an embedding."""
-    stop_ids = templates.stop_ids(tokenizer)
     special_ids = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
     candidates = [base_pad_id, tokenizer.pad_token_id, *special_ids]
     usable = [token_id for token_id in candidates if token_id in range(len(tokenizer)) and token_id not in stop_ids]

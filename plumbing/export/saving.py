@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 import common
 from plumbing import launch, models
+from plumbing.chat.templates import ChatFormat
 from plumbing.console import UserError, say
 from plumbing.export import classifier, folders
 from plumbing.export.folders import ExportDtype, History
@@ -23,25 +24,25 @@ from plumbing.models import memory, quantize, token_rows
 from plumbing.storage import identity, model_names, records
 
 
-def _refuse_changed_start(args: models.ModelArgs, out: Path) -> None:
+def _refuse_changed_start(start: models.ModelSpec, out: Path) -> None:
     """The configs, and any frozen weights, come from the starting model, which may have changed as the run trained."""
     settings = records.read_settings(out) or {}
     stored_id = settings.get(records.ID + "model")
     if not stored_id:
         return
     weights_then, configs_then = stored_id.split("+")
-    weights_now, configs_now = identity.of(args.model).split("+")
-    has_frozen_weights = args.lora_rank or args.train_top_layers
+    weights_now, configs_now = identity.of(start.source).split("+")
+    has_frozen_weights = start.args.lora_rank or start.args.train_top_layers
     if configs_then != configs_now or (has_frozen_weights and weights_then != weights_now):
-        raise UserError(f"{args.model} has changed since this run began: restore it, and run the same command again")
+        raise UserError(
+            f"{start.source.name} has changed since this run began: restore it, and run the same command again"
+        )
 
 
-def _load_start_again(
-    model: common.Policy | common.Scorer, args: models.ModelArgs, tokenizer: PreTrainedTokenizerFast
-) -> PreTrainedModel:
+def _load_start_again(model: common.Policy | common.Scorer, start: models.ModelSpec) -> PreTrainedModel:
     """Return the starting model on the host, in fp32, with the frozen weights that `model` computed with."""
-    lm = models.load_start(args, tokenizer, isinstance(model, common.Scorer), torch.float32)
-    quantize.round_weights(lm, args.quantize)
+    lm = models.load_start(start, isinstance(model, common.Scorer), torch.float32)
+    quantize.round_weights(lm, start.args.quantize)
     if layers := token_rows.layers_with(model):
         token_rows.add(lm, layers[0].token_ids.tolist())
     return lm
@@ -65,44 +66,42 @@ def _gather_trained(sharded: nn.Module, lm: PreTrainedModel | None) -> dict[str,
     return trained
 
 
-def _end_as_in_training(lm: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> None:
-    """Make transformers' own classes score, or stop generating, at the token where training did."""
+def _end_as_in_training(lm: PreTrainedModel, chat_format: ChatFormat) -> PreTrainedTokenizerFast:
+    """Make transformers' own classes score, or stop generating, at the token where training did.
+
+    Return the tokenizer to export. It is a copy, since a chat format's own must not change.
+    """
+    tokenizer = copy.deepcopy(chat_format.tokenizer)
     if folders.is_classifier(lm):
-        classifier.end_at_terminator(tokenizer)
-        return
-    lm.generation_config.eos_token_id = models.stop_ids(lm, tokenizer)
+        classifier.end_at_terminator(tokenizer, chat_format.stop_ids[0])
+        return tokenizer
+    lm.generation_config.eos_token_id = models.stop_ids(lm, chat_format)
     pad_id = lm.generation_config.pad_token_id
     if pad_id is not None and pad_id < 0:  # `generate` would look its embedding up.
         lm.generation_config.pad_token_id = None
+    return tokenizer
 
 
-def save(
-    model: common.Policy | common.Scorer,
-    args: models.ModelArgs,
-    tokenizer: PreTrainedTokenizerFast,
-    out: Path,
-    score_mean: float = 0.0,
-) -> None:
+def save(model: common.Policy | common.Scorer, start: models.ModelSpec, out: Path, score_mean: float = 0.0) -> None:
     """Write `out/model` in the run's --export-dtype, last of all, so that it marks a finished run.
 
     Rank 0 loads the starting model again and puts the trained tensors in, which leaves no trace of FSDP.
     `score_mean` is a reward model's.
     """
-    tokenizer = copy.deepcopy(tokenizer)
     lm = None
     with launch.together():
         if dist.get_rank() == 0:
-            _refuse_changed_start(args, out)
-            lm = _load_start_again(model, args, tokenizer)
+            _refuse_changed_start(start, out)
+            lm = _load_start_again(model, start)
     trained = _gather_trained(model.lm, lm)
     with launch.together():
         if lm is not None:
             token_rows.merge(lm)
             if isinstance(model, common.Scorer):
                 lm.config.score_mean = score_mean
-            _end_as_in_training(lm, tokenizer)
-            history = History(start=args, run=out)
-            if args.lora_rank:
+            tokenizer = _end_as_in_training(lm, start.chat_format)
+            history = History(start, run=out)
+            if start.args.lora_rank:
                 lm = folders.write_adapter(lm, trained, tokenizer, history)
             settings = records.read_settings(out) or {}
             folders.write_model(out / "model", lm, tokenizer, history, settings.get("export_dtype", "fp32"))
@@ -110,10 +109,12 @@ def save(
 
 
 def _write_checkpoint(name: Path, out: Path, trust_remote_code: bool, dtype: ExportDtype) -> None:
-    checkpoint = model_names.checkpoint(name)
+    checkpoint = model_names.checkpoint_at(name)
     if checkpoint is None:
         raise UserError(f"{name} is no checkpoint: name RUN/checkpoints/step-N")
-    identity.check(checkpoint)
+    source = models.resolve(str(name))
+    assert source.base, "a checkpoint lies over the model that its run started from"
+    identity.check(source)
     folder = out.resolve()
     for path in (folder, Path(f"{folder}.partial")):
         if path.exists() and (path.is_file() or any(path.iterdir())):
@@ -121,11 +122,12 @@ def _write_checkpoint(name: Path, out: Path, trust_remote_code: bool, dtype: Exp
     if folder == checkpoint.run / "model":
         raise UserError(f"{out} would mark that run as finished: choose another --out")
 
-    tokenizer = models.stored_tokenizer(str(name), trust_remote_code)
-    lm, _ = models.load_pretrained(str(name), checkpoint.is_reward, torch.float32, trust_remote_code)
-    _end_as_in_training(lm, tokenizer)
+    chat_format = ChatFormat(models.stored_tokenizer(source, trust_remote_code))
+    lm, _ = models.load_weights(source, checkpoint.is_reward, torch.float32, trust_remote_code)
+    tokenizer = _end_as_in_training(lm, chat_format)
     quantized_to = checkpoint.settings.get("quantize")
-    start = models.ModelArgs(checkpoint.start, trust_remote_code=trust_remote_code, quantize=quantized_to)
+    args = models.ModelArgs(checkpoint.start, trust_remote_code=trust_remote_code, quantize=quantized_to)
+    start = models.ModelSpec(source.base, args, chat_format)
     folders.write_model(folder, lm, tokenizer, History(start, checkpoint.run, checkpoint.step), dtype)
 
 

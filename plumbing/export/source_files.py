@@ -14,7 +14,7 @@ import transformers
 from transformers import PreTrainedTokenizerFast
 
 from plumbing.console import warn
-from plumbing.storage import model_names
+from plumbing.storage.model_names import ModelSource, in_folder
 
 _Json = dict[str, Any]
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -49,24 +49,24 @@ def _with_changes(source: _Json, before: _Json, after: _Json) -> _Json:
     return result
 
 
-def _config_as_loaded(name: str | Path, trust_remote_code: bool) -> _Json:
-    config = model_names.load(transformers.AutoConfig, str(name), trust_remote_code=trust_remote_code)
+def _config_as_loaded(model: ModelSource, trust_remote_code: bool) -> _Json:
+    config = model.load(transformers.AutoConfig, trust_remote_code=trust_remote_code)
     return json.loads(config.to_json_string())
 
 
-def keep_config(folder: Path, start: str, trust_remote_code: bool) -> None:
+def keep_config(folder: Path, start: ModelSource, trust_remote_code: bool) -> None:
     """Write the config that is in `folder` again, in the spelling of the model `start`, if it then loads the same."""
-    root = model_names.root_of(start)
+    root = start.root
     path = folder / "config.json"
-    source = _read(model_names.file(root, path.name))
+    source = _read(root.file(path.name))
     ours = _read(path)
     if source.get("model_type") != ours.get("model_type"):  # The export is a multimodal model's text part alone.
         return
-    wanted = _config_as_loaded(folder, trust_remote_code)
+    wanted = _config_as_loaded(in_folder(folder), trust_remote_code)
     _write(path, _with_changes(source, _config_as_loaded(root, trust_remote_code), ours))
-    if _config_as_loaded(folder, trust_remote_code) != wanted:
+    if _config_as_loaded(in_folder(folder), trust_remote_code) != wanted:
         _write(path, ours)
-        warn(f"the export's config cannot keep the keys of {root}, so an older transformers may misread it")
+        warn(f"the export's config cannot keep the keys of {root.name}, so an older transformers may misread it")
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class _LoadedTokenizer:
         return self.backend == other.backend and self.special_tokens == other.special_tokens
 
 
-def _tokenizer_as_loaded(name: str | Path, trust_remote_code: bool) -> _LoadedTokenizer:
-    tokenizer = model_names.load(transformers.AutoTokenizer, str(name), trust_remote_code=trust_remote_code)
+def _tokenizer_as_loaded(model: ModelSource, trust_remote_code: bool) -> _LoadedTokenizer:
+    tokenizer = model.load(transformers.AutoTokenizer, trust_remote_code=trust_remote_code)
     with tempfile.TemporaryDirectory() as saved:
         tokenizer.save_pretrained(saved)
         return _LoadedTokenizer(
@@ -94,16 +94,18 @@ def _tokenizer_as_loaded(name: str | Path, trust_remote_code: bool) -> _LoadedTo
         )
 
 
-def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, start: str, trust_remote_code: bool) -> None:
+def save_tokenizer(
+    tokenizer: PreTrainedTokenizerFast, folder: Path, start: ModelSource, trust_remote_code: bool
+) -> None:
     """Save the tokenizer, in the files and the spelling of the model `start` if it then loads the same."""
     tokenizer.save_pretrained(folder)
-    source_name = model_names.tokenizer_source(start)
-    source_config = _read(model_names.file(source_name, _TOKENIZER_CONFIG))
+    origin = start.tokenizer_source
+    source_config = _read(origin.file(_TOKENIZER_CONFIG))
     if source_config.get("backend"):  # The source is in the newest form already.
         return
     our_config = _read(folder / _TOKENIZER_CONFIG)
-    source = _tokenizer_as_loaded(source_name, trust_remote_code)
-    wanted = _tokenizer_as_loaded(folder, trust_remote_code)
+    source = _tokenizer_as_loaded(origin, trust_remote_code)
+    wanted = _tokenizer_as_loaded(in_folder(folder), trust_remote_code)
 
     config = _with_changes(source_config, source.config, our_config)
     if not (folder / "config.json").exists():  # In an adapter's folder, no model's type implies the class.
@@ -120,12 +122,12 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, start: str,
 
     copies = []
     for filename in reusable_files:
-        if path := model_names.file(source_name, filename):
+        if path := origin.file(filename):
             copies.append(shutil.copyfile(path, folder / filename))
 
-    result = _tokenizer_as_loaded(folder, trust_remote_code)
+    result = _tokenizer_as_loaded(in_folder(folder), trust_remote_code)
     if not result.has_tokens_of(wanted) or result.template != wanted.template:
         for copy in copies:
             copy.unlink()
         tokenizer.save_pretrained(folder)
-        warn(f"the export cannot keep the tokenizer files of {source_name}, so an older transformers may not load it")
+        warn(f"the export cannot keep the tokenizer files of {origin.name}, so an older transformers may not load it")

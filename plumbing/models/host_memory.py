@@ -1,9 +1,10 @@
-"""Where a whole model is in fp32 on the host: find out at start-up whether there is room."""
+"""Find out at start-up whether the host has room for a whole model in fp32, which merging and exporting need."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from torch import nn
 
 from plumbing.console import UserError, warn
 
@@ -12,12 +13,15 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def ranks_here() -> int:
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _cgroup_limits() -> Iterator[int]:
     """Yield the limits that a container or a Slurm job puts on this process's group, and on each group above it."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
@@ -30,28 +34,33 @@ def _cgroup_limits() -> Iterator[int]:
 
 
 def _available_bytes() -> int:
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *_cgroup_limits()])
 
 
-def _lack(lm: Any, copies: int) -> str | None:
-    needed = copies * 4 * sum(weight.numel() for weight in lm.parameters() if not weight.is_meta) / 2**30
-    there = _available_bytes() / 2**30
-    return f"takes {needed:.3g} GiB of the host's memory, and it has {there:.3g}" if needed > there else None
+def _shortage(lm: nn.Module, copies: int) -> str | None:
+    """Return the end of a sentence if this many fp32 copies of the model do not fit, and otherwise None."""
+    num_weights = sum(weight.numel() for weight in lm.parameters() if not weight.is_meta)
+    needed_gib = copies * 4 * num_weights / 2**30
+    available_gib = _available_bytes() / 2**30
+    if needed_gib <= available_gib:
+        return None
+    return f"takes {needed_gib:.3g} GiB of the host's memory, and it has {available_gib:.3g}"
 
 
-def check_copies(base: Any, name: str) -> None:
-    """Each rank merges an adapter or a checkpoint into a copy of its own."""
-    if lack := _lack(base, ranks_here()):
+def check_copies(base: nn.Module, name: str) -> None:
+    """Refuse an adapter or a checkpoint unless each rank here has room to merge it into its own copy of the base."""
+    if shortage := _shortage(base, ranks_here()):
         raise UserError(
-            f"merging {name} on each of {ranks_here()} ranks {lack}: give a whole model, such as its run's model/, "
+            f"merging {name} on each of {ranks_here()} ranks {shortage}: give a whole model, such as its run's model/, "
             "or what `python -m plumbing.export` makes of a checkpoint"
         )
 
 
-def check_export(lm: Any, name: str) -> None:
-    """The run can still train, and its checkpoints lose nothing."""
-    if lack := _lack(lm, 1):
+def check_export(lm: nn.Module, name: str) -> None:
+    """Warn if the export will not fit. That is no error, since the run can train, and its checkpoints lose nothing."""
+    if shortage := _shortage(lm, 1):
         warn(
-            f"exporting {name} {lack}. "
+            f"exporting {name} {shortage}. "
             "The last checkpoint can be exported on a larger machine, by `python -m plumbing.export`"
         )

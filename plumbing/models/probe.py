@@ -23,7 +23,7 @@ from fastpath.gathering import reset_after_error
 from fastpath.paths import Attention, Paths, WithPaths
 from fastpath.positions import steady_positions
 from plumbing import launch
-from plumbing.console import UserError, say, warn, warn_once
+from plumbing.console import UserError, warn, warn_once
 from plumbing.models import adapters, trials
 
 _BATCHES = {
@@ -231,9 +231,3 @@ def choose_paths(model: WithPaths, max_length: int, name: str, dtype: torch.dtyp
     if isinstance(model, common.Policy) and not model.direct_head:
         line += ", with all logits"
     return line
-
-
-def check(model: WithPaths, dtype: torch.dtype, compile: bool = False) -> None:
-    """Once it is placed."""
-    if given := model.unchecked.pop("trunk", None):
-        say(choose_paths(model, *given, dtype, compile))

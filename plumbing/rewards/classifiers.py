@@ -37,6 +37,11 @@ class Classifier(WithPaths):
         self._reads_last_token = reads_last_token
         lm.config.get_text_config().use_cache = False
 
+    @property
+    def needs_check(self) -> bool:
+        """Only reward.py's models can take fast paths. Any other runs as transformers runs it."""
+        return self._reads_last_token and super().needs_check
+
     def forward(self, inputs: dict[str, Tensor] | common.Batch) -> Tensor:
         """It takes padded inputs as transformers does or, for reward.py's models, a batch as in their training."""
         if isinstance(inputs, common.Batch):

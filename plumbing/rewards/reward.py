@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
 from fastpath.paths import Paths
+from plumbing.chat.templates import TextEncoder
 from plumbing.rewards.classifiers import Classifier
 from plumbing.rewards.reading import Input
 from plumbing.rewards.shared_base import AdapterScorer
+from plumbing.storage.model_names import ModelSource
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Reward:
     is_per_episode: bool = False  # It needs the environment or the agent, so it is called as each episode ends.
 
     # A model has these.
-    source: str = ""  # its name or folder, without any label
+    source: ModelSource | None = None
     input: Input = "auto"
     model: Classifier | None = None
     adapter: AdapterScorer | None = None  # in place of `model`, if it is an adapter on the policy's base
-    tokenizer: PreTrainedTokenizerFast | None = None
+    encoder: TextEncoder | None = None  # It has the model's tokenizer. For reward.py's models it is a `ChatFormat`.
     mean: float | None = None  # of its scores on its training pairs, if reward.py trained it
     adds_eos: bool = False  # to raw text, for a classifier that was trained so elsewhere
 

@@ -97,14 +97,14 @@ def _scores_from(reward: Reward, index: int, episodes: Sequence[Scorable]) -> li
 
 def _model_scores(reward: Reward, episodes: Mapping[int, Scorable], title: str) -> dict[int, float]:
     model = reward.adapter or reward.model
-    assert model is not None
-    limit = classifiers.longest_text(model.lm, reward.tokenizer)
-    if reward.mean is None:
+    encoder = reward.encoder
+    assert model is not None and encoder is not None
+    limit = classifiers.longest_text(model.lm, encoder.tokenizer)
+    if not isinstance(encoder, templates.ChatFormat):
         assert reward.model is not None
-        text = templates.Text(reward.tokenizer)
-        to_inputs = functools.partial(reading.classifier_inputs, text, reward.input, reward.adds_eos, limit=limit)
+        to_inputs = functools.partial(reading.classifier_inputs, encoder, reward.input, reward.adds_eos, limit=limit)
         return classifiers.score_padded(reward.model, classifiers.encode_all(to_inputs, episodes, title))
-    to_ids = functools.partial(reading.reward_model_ids, templates.Style(reward.tokenizer), reward.input, limit=limit)
+    to_ids = functools.partial(reading.reward_model_ids, encoder, reward.input, limit=limit)
     return classifiers.score_packed(model, classifiers.encode_all(to_ids, episodes, title))
 
 

@@ -13,7 +13,8 @@ from fastpath.paths import plain_path
 from plumbing import launch, models
 from plumbing.console import say
 from plumbing.models import adapters, quantize
-from plumbing.storage import identity, model_names
+from plumbing.storage import identity
+from plumbing.storage.model_names import ModelSource
 
 
 class AdapterScorer:
@@ -35,7 +36,7 @@ class AdapterScorer:
         return distribution.hidden.float() @ self._head.float()[0]
 
 
-def _are_same_weights(one: str | None, other: str | None) -> bool:
+def _are_same_weights(one: ModelSource | None, other: ModelSource | None) -> bool:
     if not (one and other):
         return False
     identities = {found.partition("+")[0] for found in identity.of_all([one, other])}
@@ -72,23 +73,22 @@ def _scorer(
 
 
 def load_if_shared(
-    name: str, tokenizer: PreTrainedTokenizerFast, base: common.Policy, weights: models.ModelArgs
+    source: ModelSource, tokenizer: PreTrainedTokenizerFast, base: common.Policy, start: models.ModelSpec
 ) -> AdapterScorer | None:
-    """Return None unless `name` is an adapter that can be laid over `base`, which was loaded with `weights`."""
-    folder = model_names.adapter_folder(name)
-    if folder is None:
+    """Return None unless `source` is an adapter that can be laid over `base`, which was loaded from `start`."""
+    name = source.name
+    if source.adapter is None:
         return None
-    rewards_base = model_names.adapter_base(name)
-    if _are_same_weights(rewards_base, weights.model):
+    if _are_same_weights(source.base, start.source):
         to_take_off = None
-    elif _are_same_weights(rewards_base, model_names.adapter_base(weights.model)):
-        to_take_off = model_names.adapter_folder(weights.model)  # The policy started from an adapter on that base.
+    elif start.source.adapter and _are_same_weights(source.base, start.source.base):
+        to_take_off = start.source.adapter  # The policy started from an adapter on that base.
     else:
         return None
 
     scorer = None
     if base.direct_head and len(tokenizer) <= len(base.lm.get_input_embeddings().weight):
-        scorer = _scorer(folder, to_take_off, base, weights)
+        scorer = _scorer(source.adapter, to_take_off, base, start.args)
     if scorer is None:
         say(f"{name} is loaded apart from the policy's base: it changes more than plain LoRA does, or rounds otherwise")
     else:

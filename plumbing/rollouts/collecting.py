@@ -16,10 +16,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerFast
 
 import common
 from plumbing import data, launch, models, rewards, runs, sampling
+from plumbing.chat.templates import ChatFormat
 from plumbing.console import UserError, say_once
 from plumbing.data.columns import template_options
 from plumbing.launch import calling, ending, user_code
@@ -42,7 +42,7 @@ class RolloutConfig:
     """Says how a rollout is sampled and scored, whatever its rows."""
 
     args: EpisodeArgs
-    tokenizer: PreTrainedTokenizerFast
+    chat_format: ChatFormat
     engine: sampling.EngineConfig
     temperature: float
     top_k: int | None = None  # Nothing may train on a rollout that has this, or `top_p`.
@@ -132,7 +132,7 @@ def _play_context(policy: common.Policy, uniforms: Uniforms, config: RolloutConf
         failure_limit = FailureLimit(args.max_failed, config.failures_among or len(uniforms), config.failed_before)
     return PlayContext(
         args=args,
-        codec=args.codec(config.tokenizer, models.stop_ids(policy.lm, config.tokenizer)),
+        codec=args.codec(config.chat_format, models.stop_ids(policy.lm, config.chat_format)),
         max_new_tokens=uniforms.width,
         calls=calling.Calls(gives_up=args.code.begins_episodes),
         rewards=environments.with_own_reward(config.rewards, args),

@@ -12,19 +12,19 @@ from plumbing.rewards import Reward
 
 def load(loader: Loader, policy: common.Policy, first_reward: Reward) -> common.Scorer:
     """Return a centred copy of the first reward if that can serve, and else the starting model under a new head."""
-    if _can_be_critic(first_reward, policy, loader):
-        weights = replace(loader.weights, model=first_reward.source)
+    if first_reward.source and _can_be_critic(first_reward, policy, loader):
+        spec = replace(loader.spec, source=first_reward.source)
         offset = -(first_reward.mean or 0)
-        return models.load_scorer(weights, loader.tokenizer, loader.longest, offset, paths=first_reward.paths)
+        return models.load_scorer(spec, loader.longest, offset, paths=first_reward.paths)
     say("the first reward is no scalar model of the policy's tokens, so the critic starts as a copy of the policy")
-    return models.load_scorer(loader.weights, loader.tokenizer, loader.longest, paths=policy.paths)
+    return models.load_scorer(loader.spec, loader.longest, paths=policy.paths)
 
 
 def _can_be_critic(reward: Reward, policy: common.Policy, loader: Loader) -> bool:
     """Say whether the reward is a causal model of one output that can read whatever the policy writes."""
-    if reward.tokenizer is None:
+    if reward.encoder is None:
         return False
-    has_the_tokens = loader.tokenizer.get_vocab().items() <= reward.tokenizer.get_vocab().items()
+    has_the_tokens = loader.tokenizer.get_vocab().items() <= reward.encoder.tokenizer.get_vocab().items()
     if reward.model is None:  # It is an adapter on the policy's own base.
         return has_the_tokens
     lm = reward.model.lm

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from transformers import PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
 from plumbing import models, rewards, sampling
+from plumbing.chat.templates import ChatFormat
 from plumbing.console import UserError, warn_from_any_rank
 from plumbing.flags import Fraction, MayChange, PerRank, Place, Positive, Size, require
 from plumbing.launch import calling, user_code
@@ -110,9 +110,9 @@ class EpisodeArgs:
             return "--reward-timeout", self.reward_timeout
         return self.call_limit
 
-    def codec(self, tokenizer: PreTrainedTokenizerFast, stop_ids: Sequence[int] = ()) -> TurnCodec:
+    def codec(self, chat_format: ChatFormat, stop_ids: Sequence[int] = ()) -> TurnCodec:
         keeps_special = bool(self.stop or self.has_turns)
-        return TurnCodec(tokenizer, stop_ids, self.stop, keeps_special, self.response_template)
+        return TurnCodec(chat_format, stop_ids, self.stop, keeps_special, self.response_template)
 
     def engine_config(self, weights: models.ModelArgs, max_length: int, compile: bool) -> sampling.EngineConfig:
         return sampling.EngineConfig(

@@ -14,10 +14,6 @@ def prompt_room(max_length: int, max_new_tokens: int) -> int:
     return max_length - max_new_tokens
 
 
-def default_new_tokens(max_length: int) -> int:
-    return min(1024, max_length // 2)
-
-
 def require_room(episodes: Sequence[Episode], max_new_tokens: int) -> None:
     """Stop if the default --max-new-tokens cut most of the first episodes, since their scores would measure brevity."""
     cut = sum(episode.is_out_of_room for episode in episodes)

@@ -5,6 +5,7 @@ import functools
 from transformers import PreTrainedTokenizerFast
 
 from plumbing import data
+from plumbing.chat.templates import ChatFormat
 from plumbing.console import say
 from plumbing.launch import calling
 from plumbing.rollouts.environments import EpisodeArgs
@@ -13,17 +14,18 @@ from plumbing.rollouts.player import PlayContext, Player
 from plumbing.sampling import Uniforms
 
 
-def additions(args: EpisodeArgs, tokenizer: PreTrainedTokenizerFast, max_new_tokens: int) -> data.Additions:
+def additions(args: EpisodeArgs, chat_format: ChatFormat, max_new_tokens: int) -> data.Additions:
     """Return the additions for `data.load`. If there are tools and the model's calls could not be read, refuse."""
     code = args.code
-    codec = args.codec(tokenizer)
+    codec = args.codec(chat_format)
     if code.schemas:
         say(f"tools: {', '.join(code.tool_names)}. Calls are read as: {codec.parser.name}")
     if code.agent:
         return data.Additions(code.schemas, _show_first_row, args.tasks, True)
     if code.factory:
         context = PlayContext(args, codec, max_new_tokens, calling.Calls())
-        return data.Additions(code.schemas, functools.partial(_show_first_reset, context, tokenizer), args.tasks, False)
+        show_start = functools.partial(_show_first_reset, context, chat_format.tokenizer)
+        return data.Additions(code.schemas, show_start, args.tasks, False)
     return data.Additions(code.schemas)
 
 

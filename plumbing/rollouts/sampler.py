@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import common
-from plumbing import data, disk, flags, launch, models, rewards, runs
+from plumbing import data, disk, launch, models, rewards, runs
 from plumbing.console import UserError, warn
 from plumbing.flags import MayChange, NonNegative
 from plumbing.launch import user_code
@@ -57,7 +57,7 @@ class ScriptArgs(Protocol):
 
 
 class Sampler:
-    """Gives a script its rollouts. Making one checks the flags, and settles a `max_new_tokens` that is auto.
+    """Gives a script its rollouts. Making one checks the flags of its rewards and environment.
 
     Every rank must call each method. Each rank samples and scores a share, and all get the whole.
     """
@@ -72,18 +72,18 @@ class Sampler:
         self._extra_rng: dict[int, np.random.Generator] = {}  # for `sample_more`, under the current step alone
         self._sampled_policies = weakref.WeakSet[common.Policy]()
 
-        self._has_default_length = args.max_new_tokens is flags.AUTO
-        flags.default(args, max_new_tokens=lengths.default_new_tokens(loader.max_length))
-        run.check()
         environments.check(args.rollout, loader.weights, bool(loader.inputs.data))
-        rewards.require(
+        self._named_rewards = rewards.check(
             args.rollout.reward,
             args.rollout.reward_weights,
             args.rollout.reward_inputs,
             loader.weights.trust_remote_code,
             loader.inputs.dry_run,
-            optional=args.rollout.code.has_reward or not needs_reward,
+            loader.pinned,
         )
+        has_reward = bool(self._named_rewards) or args.rollout.code.has_reward
+        if needs_reward and not has_reward and not loader.inputs.dry_run:
+            raise UserError("--reward needs a model, or file.py:function")
 
     # Loading
 
@@ -92,8 +92,8 @@ class Sampler:
         args = self._args
         loader = self._loader
         room = lengths.prompt_room(loader.max_length, args.max_new_tokens)
-        added = additions(args.rollout, loader.tokenizer, args.max_new_tokens)
-        train, held_out = data.load(loader.inputs, loader.tokenizer, room, args.seed, 0, shared=True, additions=added)
+        added = additions(args.rollout, loader.chat_format, args.max_new_tokens)
+        train, held_out = data.load(loader.inputs, loader.chat_format, room, args.seed, 0, shared=True, additions=added)
 
         longest = max(train.longest, held_out.longest)
         chose_length = loader.inputs.max_length is not None
@@ -109,11 +109,9 @@ class Sampler:
         self, beside: common.Policy | models.WithoutAdapters | None = None
     ) -> Iterator[rewards.Classifier]:
         """Yield each reward model for sharding. One that is an adapter on `beside`, the reference, shares it."""
-        args = self._args.rollout
         reference = self._loader.without_adapters() or beside
         base = reference.root if isinstance(reference, models.WithoutAdapters) else reference
-        loaded = rewards.load_beside(base, self._loader.weights, args.reward, args.reward_weights, args.reward_inputs)
-        for reward in loaded:
+        for reward in rewards.load_beside(base, self._loader.spec, self._named_rewards):
             self.rewards.append(reward)
             if reward.model:
                 yield reward.model
@@ -136,7 +134,7 @@ class Sampler:
         max_new_tokens = self._args.max_new_tokens
         rollout = self._collect(policy, prompts, rows, Uniforms.take(run.rng, len(rows) * group_size, max_new_tokens))
         with self._failures_name_the_step():
-            if self._has_default_length and run.step == run.steps_before + 1:
+            if run.max_new_tokens_is_default and run.step == run.steps_before + 1:
                 lengths.require_room(rollout.episodes, max_new_tokens)
             self._require_something_to_learn(rollout)
         return rollout
@@ -187,7 +185,7 @@ class Sampler:
         self._sampled_policies.add(policy)
         config = collecting.RolloutConfig(
             args=args.rollout,
-            tokenizer=loader.tokenizer,
+            chat_format=loader.chat_format,
             engine=engine,
             temperature=args.temperature,
             rewards=self.rewards,
@@ -276,7 +274,7 @@ class Sampler:
         """Return the rollout with each row's hint in its prompt, and [episodes], true at those that can be read."""
         if not self._hint_column:
             return rollout, np.array([episode.num_tokens > 0 for episode in rollout.episodes])
-        codec = self._args.rollout.codec(self._loader.tokenizer)
+        codec = self._args.rollout.codec(self._loader.chat_format)
         hinter = hints.Hinter(self._hint_column, codec, self._loader.longest)
         return hinter.add_to(rollout, prompts, rows, self._run.step)
 

@@ -164,35 +164,35 @@ class Parser:
         return {"role": "assistant", "content": ""} | {name: value for name, value in message.items() if value}
 
 
-def _reads_back(parser: Parser, style: templates.Style) -> bool:
+def _reads_back(parser: Parser, chat_format: templates.ChatFormat) -> bool:
     """Does the parser find a tool call as the chat template writes it?"""
     question = {"role": "user", "content": "Hi"}
     options = {"tools": [{"type": "function", "function": _TRIAL_SCHEMA}]}
     turn = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _TRIAL}]}
     with contextlib.suppress(ValueError, Unusable):
-        texts = [style.render([question], options, True), style.render([question, turn], options)]
-        prompt, whole = style.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        texts = [chat_format.render([question], options, True), chat_format.render([question, turn], options)]
+        prompt, whole = chat_format.tokenizer(texts, add_special_tokens=False)["input_ids"]
         start = len(os.path.commonprefix([prompt, whole]))
-        stop_ids = style.stop_ids
+        stop_ids = chat_format.stop_ids
         turn_ids = [token for token in whole[start:] if token not in stop_ids]
         message = parser(whole[:start], turn_ids, options["tools"])
         return [call["function"] for call in message.get("tool_calls", ())] == [_TRIAL]
     return False
 
 
-def find_parser(style: templates.Style, file: str | None = None) -> Parser:
+def find_parser(chat_format: templates.ChatFormat, file: str | None = None) -> Parser:
     """Return the parser for --response-template's file, or else the first that can read the chat template's calls.
 
     The tokenizer's own response template is tried before ours.
     """
-    tokenizer = style.tokenizer
+    tokenizer = chat_format.tokenizer
     if file is not None:
         try:
             parser = Parser(file, tokenizer, json.loads(Path(file).read_bytes()))
             tokenizer.get_response_parser(parser.template, prefix="")
         except (OSError, ValueError, TypeError) as error:
             raise UserError(f"--response-template {file}: give a JSON file in transformers' form ({error})") from None
-        if not _reads_back(parser, style):
+        if not _reads_back(parser, chat_format):
             warn_once(f"--response-template {file} does not read back a call as the chat template writes it")
         return parser
     candidates = _FORMATS
@@ -200,7 +200,7 @@ def find_parser(style: templates.Style, file: str | None = None) -> Parser:
         candidates = {"the tokenizer's response template": own_template} | _FORMATS
     for name, template in candidates.items():
         parser = Parser(name, tokenizer, template)
-        if _reads_back(parser, style):
+        if _reads_back(parser, chat_format):
             return parser
     raise UserError(
         "the chat template writes no tool calls, or none in a form that is known here: borrow another template "

@@ -13,11 +13,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from transformers import PreTrainedTokenizerFast
 
-from plumbing.chat import templates
 from plumbing.chat.messages import Chat, Json, Message, Unusable
-from plumbing.chat.templates import SEAM, TemplateOptions
+from plumbing.chat.templates import TOKEN_BREAK, ChatFormat, TemplateOptions
 from plumbing.console import UserError
 from plumbing.data.columns import TEMPLATE_KWARGS, template_options
 from plumbing.data.rows import DataRow
@@ -42,7 +40,7 @@ class TurnCodec:
 
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerFast,
+        chat_format: ChatFormat,
         stop_ids: Sequence[int],
         stop_strings: Sequence[str],
         keeps_special: bool,
@@ -50,11 +48,12 @@ class TurnCodec:
     ) -> None:
         """With `keeps_special`, a turn's text shows the special tokens in it."""
         self.stop_ids = stop_ids
-        self._tokenizer = tokenizer
+        self._chat_format = chat_format
+        self._tokenizer = chat_format.tokenizer
         self._keeps_special = keeps_special
         self._response_template = response_template
-        self._vocabulary_size = len(tokenizer)
-        self._added_ids = set(tokenizer.added_tokens_decoder)
+        self._vocabulary_size = len(self._tokenizer)
+        self._added_ids = set(self._tokenizer.added_tokens_decoder)
         self._set_stop_strings(stop_strings)
 
     def _set_stop_strings(self, stop_strings: Sequence[str]) -> None:
@@ -64,36 +63,31 @@ class TurnCodec:
         self._tokens_to_search = _NEWEST + longest
 
     def with_stop_strings(self, stop_strings: Sequence[str]) -> "TurnCodec":
-        _ = self._style  # It is made before the copy, so that the two share it.
         other = copy.copy(self)
         other._set_stop_strings(stop_strings)
         return other
 
-    @functools.cached_property
-    def _style(self) -> templates.Style:
-        return templates.Style(self._tokenizer)
-
     # Prompts and observations
 
     def _ids(self, text: str) -> list[int]:
-        return self._style.ids(text, after_token=True)
+        return self._chat_format.ids(text, after_token=True)
 
     def _render(self, chat: Json, options: TemplateOptions) -> str:
-        return self._style.prompt(self._style.quoted_chat(chat), self._style.quoted(options))
+        return self._chat_format.prompt(self._chat_format.quoted_chat(chat), self._chat_format.quoted(options))
 
     def _render_with_observation(self, columns: DataRow, observation: str) -> str:
         return self._render(append_to_question(columns["prompt"], observation), template_options(columns))
 
     def text_ids(self, text: str) -> list[int]:
         """Tokenise a text that follows other tokens. None of it becomes a control token."""
-        return self._ids(self._style.quoted(text))
+        return self._ids(self._chat_format.quoted(text))
 
     def prompt_ids(self, chat: str | Chat, options: TemplateOptions, limit: int) -> list[int]:
         """Return the tokens that ask for the turn after this chat, or an empty list if there are `limit` or more."""
         text = self._render(chat, options)
         if self.is_far_longer(text, limit, is_quoted=True):
             return []
-        ids = self._style.ids(text)
+        ids = self._chat_format.ids(text)
         return ids if len(ids) < limit else []
 
     def is_far_longer(self, reply: str | Chat, limit: int, is_quoted: bool = False) -> bool:
@@ -101,7 +95,7 @@ class TurnCodec:
         text = reply if isinstance(reply, str) else "".join(message.get("content") or "" for message in reply)
         characters = 16 * (limit + 8)
         while characters < len(text):
-            start = text[:characters] if is_quoted else self._style.quoted(text[:characters])
+            start = text[:characters] if is_quoted else self._chat_format.quoted(text[:characters])
             if len(self._ids(start)) > 2 * (limit + 8):
                 return True
             characters *= 2
@@ -112,7 +106,7 @@ class TurnCodec:
         text, found, _ = self._render_with_observation(transcript.columns, _PLACEHOLDER).partition(_PLACEHOLDER)
         if not found:
             raise UserError("the chat template leaves out the last user message, which an observation is added to")
-        text = text.partition(SEAM)[0]
+        text = text.partition(TOKEN_BREAK)[0]
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts = [start for start, _ in encoded["offset_mapping"]]
         agreed = len(os.path.commonprefix([encoded["input_ids"][:-_MARGIN], transcript.prompt_ids.tolist()]))
@@ -124,7 +118,7 @@ class TurnCodec:
         """A group shares its prompt's tokens. So the observation, and the rest of the prompt, join the response."""
         columns = transcript.columns
         if isinstance(columns["prompt"], str):
-            text = self._style.quoted(observation)
+            text = self._chat_format.quoted(observation)
         else:
             shared_tokens, shared_characters = self._shared_prefix(transcript)
             transcript.prompt_ids = transcript.prompt_ids[:shared_tokens]
@@ -185,13 +179,13 @@ class TurnCodec:
 
     @functools.cached_property
     def parser(self) -> tool_calls.Parser:
-        return tool_calls.find_parser(self._style, self._response_template)
+        return tool_calls.find_parser(self._chat_format, self._response_template)
 
     @functools.cached_property
     def finds_reasoning(self) -> bool:
         """The template has reasoning, in a form that the parser knows."""
         with contextlib.suppress(UserError):
-            return self._style.has_reasoning and bool(self.parser)
+            return self._chat_format.has_reasoning and bool(self.parser)
         return False
 
     def _parse(self, transcript: Transcript, schemas: Sequence[dict] | None) -> Message:
@@ -225,7 +219,7 @@ class TurnCodec:
         """The template writes a tool's name with its result, and the model's calls can be parsed to find that name."""
         with contextlib.suppress(Unusable, UserError):
             result = {"role": "tool", "content": "Done", "name": _PLACEHOLDER}
-            return _PLACEHOLDER in self._style.between_turns([result], {}) and bool(self.parser)
+            return _PLACEHOLDER in self._chat_format.between_turns([result], {}) and bool(self.parser)
         return False
 
     def _with_tool_names(self, transcript: Transcript, replies: Chat) -> Chat:
@@ -249,8 +243,8 @@ class TurnCodec:
         messages = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
         options = transcript.columns.get(TEMPLATE_KWARGS) or {}
         try:
-            quoted = self._style.quoted(self._with_tool_names(transcript, messages))
-            ids = self._ids(self._style.between_turns(quoted, options, transcript.ends_with_calls))
+            quoted = self._chat_format.quoted(self._with_tool_names(transcript, messages))
+            ids = self._ids(self._chat_format.between_turns(quoted, options, transcript.ends_with_calls))
         except Unusable as reason:
             raise UserError(f"returned messages that cannot follow a turn: {reason}") from None
         if is_closed and ids[0] in (transcript.ids[-1], self.stop_ids[0]):  # The model has already written this token.

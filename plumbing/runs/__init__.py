@@ -4,7 +4,8 @@
 which writes the metrics and samples, and to `checkpointer`, which saves and loads.
 """
 
-from plumbing.runs.args import RunArgs, ScriptArgs
+from plumbing.runs.args import RunArgs, ScriptArgs, settle_max_new_tokens
 from plumbing.runs.metrics import Metrics, phase, weighted_means
+from plumbing.runs.origin import pinned_commits
 from plumbing.runs.run import Run
 from plumbing.storage.state import State

@@ -1,10 +1,10 @@
-"""The flags that a `Run` reads."""
+"""The flags that a `Run` reads, and the one default that depends on the model."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from plumbing import data
+from plumbing import data, flags, models
 from plumbing.flags import MayChange, NonNegative, PerRank, Positive
 
 
@@ -41,7 +41,18 @@ class ScriptArgs(Protocol):
     def run(self) -> RunArgs: ...
 
     @property
+    def weights(self) -> models.ModelArgs: ...
+
+    @property
     def inputs(self) -> data.DataArgs: ...
 
     @property
     def seed(self) -> int: ...
+
+
+def settle_max_new_tokens(args: object, max_length: int) -> None:
+    """Give a --max-new-tokens that is at auto its value. This comes first in a script, before anything reads the flag.
+
+    A script's `__post_init__` settles its other defaults. It cannot settle this one, which needs the model's config.
+    """
+    flags.default(args, max_new_tokens=min(1024, max_length // 2))

@@ -10,12 +10,11 @@ import numpy as np
 
 from plumbing import data, flags, launch, trackers
 from plumbing.console import UserError, say
-from plumbing.flags import Rule
 from plumbing.launch import user_code
 from plumbing.runs import start_from, trained_prompts
-from plumbing.runs.args import ScriptArgs
+from plumbing.runs.args import RunArgs, ScriptArgs
 from plumbing.storage import checkpoints, model_names, out_folder, records
-from plumbing.storage.model_names import Checkpoint
+from plumbing.storage.model_names import Checkpoint, Commits
 from plumbing.storage.settings import Settings
 
 _STARTED_FROM = "started from"  # In the settings, this is the checkpoint that --start-from led to.
@@ -25,22 +24,28 @@ def _is_new(out: Path) -> bool:
     return not checkpoints.saved(out / "checkpoints") and not (out / "model").exists()
 
 
-def _stored_settings(run_or_checkpoint: Path) -> dict[str, Any]:
-    if checkpoint := model_names.checkpoint(run_or_checkpoint):
+def _stored_settings(args: RunArgs) -> dict[str, Any]:
+    """Return the settings of the run that a new branch starts from, or else of the run that is in --out."""
+    if args.start_from is None or not _is_new(args.out):
+        return records.read_settings(args.out) or {}
+    if checkpoint := model_names.checkpoint_at(args.start_from):
         return checkpoint.settings
-    return records.read_settings(run_or_checkpoint) or {}
+    return records.read_settings(args.start_from) or {}
+
+
+def pinned_commits(args: RunArgs) -> Commits:
+    """Return the commits that hub names meant to the run that this one goes on from. Every rank must call this."""
+    return model_names.commits_in(launch.on_rank_zero(_stored_settings, args))
 
 
 def _refuse_checkpoints_of_unfinished_runs(settings: Settings) -> None:
-    for flag in settings.flags_with(Rule.PLACE):
-        for spec in records.listed(settings[flag]):
-            name, _ = model_names.split_label(spec)
-            checkpoint = model_names.checkpoint(name)
-            if checkpoint and not (checkpoint.run / "model").exists():
-                raise UserError(
-                    f"a run needs its models to the end, and {checkpoint.run} has not finished, so it may yet remove "
-                    f"{spec}. Use a copy: python -m plumbing.export {checkpoint.path} --out FOLDER"
-                )
+    for source in settings.models:
+        checkpoint = source.checkpoint
+        if checkpoint and not (checkpoint.run / "model").exists():
+            raise UserError(
+                f"a run needs its models to the end, and {checkpoint.run} has not finished, so it may yet remove "
+                f"{source.name}. Use a copy: python -m plumbing.export {checkpoint.path} --out FOLDER"
+            )
 
 
 def _hash_of_user_code() -> int:
@@ -62,18 +67,13 @@ class Origin:
         self.is_new = launch.on_rank_zero(_is_new, self._out)  # It has no checkpoint of its own.
         self.source: Checkpoint | None = None  # A new branch starts from this.
         self.changed: Collection[str] = ()  # A new branch differs from its source's run in these settings.
-
-        # These are the settings of the run that this one branches from, or else resumes.
-        if self.is_new and args.run.start_from:
-            self._stored = launch.on_rank_zero(_stored_settings, args.run.start_from)
-        else:
-            self._stored = launch.on_rank_zero(lambda: records.read_settings(self._out) or {})
-        model_names.pin(self._stored)
+        self._stored = launch.on_rank_zero(_stored_settings, args.run)
+        self.pinned = model_names.commits_in(self._stored)
 
     def check(self) -> None:
         """Refuse what the flags alone show to be wrong. Every flag must have its final value."""
         is_dry_run = self._args.inputs.dry_run
-        self.settings = Settings(self._script, self._args, reads=not is_dry_run)
+        self.settings = Settings(self._script, self._args, reads=not is_dry_run, pinned=self.pinned)
         self.is_checked = True
         flags.refuse_idle(self._args)
         if is_dry_run:

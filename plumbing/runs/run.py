@@ -2,7 +2,7 @@
 
 A script calls a `Run` in this order:
 
-    run = Run(name, args)                   checks the flags
+    run = Run(name, args)                   settles and checks the flags
     with run.open(steps, train, held_out):  checks the data, and locks the folder
         run.resume(state)                   loads a checkpoint, if there is one
         for step in run.steps():            `log`, `held_out_batches` and `log_evaluation` belong in here
@@ -23,12 +23,12 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from plumbing import data, flags, launch
+from plumbing import data, flags, launch, models
 from plumbing.console import UserError, say
 from plumbing.launch import ending, user_code
 from plumbing.models import headroom
 from plumbing.runs import keep_best, provenance, trained_prompts
-from plumbing.runs.args import ScriptArgs
+from plumbing.runs.args import ScriptArgs, settle_max_new_tokens
 from plumbing.runs.checkpointer import Checkpointer
 from plumbing.runs.log import Line, Log, Status, has_evaluation
 from plumbing.runs.metrics import Metrics, Number, phase
@@ -103,8 +103,12 @@ class Run(contextlib.ExitStack):
         self._held_out_source = ""  # the name of the source that is being evaluated, if there are several
         self._previous_step_was_not_finite = False
 
-        if not self._flags_at_auto():  # Otherwise `Sampler` calls this, once it has settled --max-new-tokens.
-            self.check()
+        self.max_new_tokens_is_default = getattr(args, "max_new_tokens", None) is flags.AUTO
+        if self.max_new_tokens_is_default:
+            source = models.resolve(args.weights.model, self._origin.pinned)
+            settle_max_new_tokens(args, models.fit_length(source, args.weights, args.inputs.max_length))
+        if not self._flags_at_auto():  # Otherwise the script has yet to settle a flag of its own, and `open` checks.
+            self._origin.check()
 
     # Starting
 
@@ -126,10 +130,6 @@ class Run(contextlib.ExitStack):
     def _flags_at_auto(self) -> list[str]:
         return [flag.name for flag in flags.declared(type(self._args)) if flag.value(self._args) is flags.AUTO]
 
-    def check(self) -> None:
-        """Refuse what the flags alone show to be wrong, as soon as every flag has its value. Nothing is written."""
-        self._origin.check()
-
     def open(self, steps: int, train: data.Dataset, held_out: data.Dataset, **other_data: data.Dataset) -> Self:
         """Prepare for `with`, which locks the folder. A run resumes only with the same data and starting models."""
         self.last_step = steps
@@ -138,7 +138,7 @@ class Run(contextlib.ExitStack):
             flag = flags.dashed(at_auto[0])
             raise UserError(f"this script leaves {flag} at auto: give it a value with `flags.default`")
         if not self._origin.is_checked:
-            self.check()
+            self._origin.check()
         if self._args.run.keep_best and not len(held_out):
             raise UserError("--keep-best needs held-out rows: give --eval-data, or --eval-fraction above 0")
         self._origin.add_data(steps, train, held_out, other_data)

@@ -14,7 +14,7 @@ from plumbing.storage.settings import Settings
 
 def _intact_checkpoint(name: Path, out: Path) -> Checkpoint:
     """Return the checkpoint that is named, or else the newest intact one of the run that is named."""
-    named = model_names.checkpoint(name)
+    named = model_names.checkpoint_at(name)
     run = named.run if named else name.resolve()
     settings = records.read_settings(run)
     if settings is None:

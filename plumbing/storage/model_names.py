@@ -1,11 +1,15 @@
-"""What a model's name points at: a transformers model, a LoRA adapter on another, or a run's checkpoint."""
+"""What a model's name points at: a transformers model, a LoRA adapter on another, or a run's checkpoint.
 
+`resolve` turns a name into a `ModelSource`, and all other code takes that.
+"""
+
+import dataclasses
 import functools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,11 +19,12 @@ from plumbing.console import UserError, say
 from plumbing.storage import checkpoints, records
 
 WEIGHTS = ("*.safetensors", "*model*.bin", "*.distcp")
-PROMPTING = "how it was prompted"  # In a run's settings, this holds JSON: see `notes`.
+PROMPTING = "how it was prompted"  # In a run's settings, this holds JSON: see `ModelSource.notes`.
 NOTES = "plain_rlhf.json"  # The same, in an export.
 _COMMIT = "commit of "  # In a run's settings, this comes before each hub model's name.
 _CONFIG_FILES = ("config.json", "adapter_config.json")  # Every model on the hub has one of these.
-_pinned: dict[str, str] = {}  # the commits of the stored run that this one goes on from, by model name
+
+Commits = Mapping[str, str]  # the hub commit that each model's name meant to a stored run
 
 
 class Pretrained(Protocol):
@@ -33,7 +38,7 @@ class Checkpoint:
     """A checkpoint holds only what was trained. The rest comes from the model that its run started from."""
 
     path: Path
-    settings: dict[str, Any]  # of its run
+    settings: dict[str, Any] = field(hash=False)  # of its run
 
     @property
     def run(self) -> Path:
@@ -61,7 +66,8 @@ class Checkpoint:
 
     def _locate(self, name: str) -> str:
         if stored_commit := self.settings.get(_COMMIT + name):
-            return f"{repository(name)}@{stored_commit}"
+            repository = name.partition("@")[0]
+            return f"{repository}@{stored_commit}"
         return _locate(name, self.run, self.settings)
 
     def score_mean(self) -> float:
@@ -90,7 +96,7 @@ def _locate(name: str, run: Path, settings: Mapping[str, Any]) -> str:
     return str(path) if path.exists() else name
 
 
-def checkpoint(name: str | Path) -> Checkpoint | None:
+def checkpoint_at(name: str | Path) -> Checkpoint | None:
     """Return None if the name is not meant as a checkpoint. Refuse one that is meant so, but cannot serve."""
     path = Path(name).resolve()
     if (path / "config.json").is_file():
@@ -105,17 +111,6 @@ def checkpoint(name: str | Path) -> Checkpoint | None:
     if not has_usual_name or settings is None:
         raise UserError(f"{name} needs its run's args.json: keep a checkpoint as RUN/checkpoints/step-N")
     return Checkpoint(path, settings)
-
-
-def repository(name: str) -> str:
-    """Return the name without the @REVISION that a hub name may have."""
-    if Path(name).exists():
-        return name
-    return name.partition("@")[0]
-
-
-def _wanted_revision(name: str) -> str | None:
-    return _pinned.get(name) or name.partition("@")[2] or None
 
 
 def _cached_config(repository: str, revision: str | None) -> Path | None:
@@ -145,20 +140,6 @@ def _snapshot_if_unreachable(repository: str, revision: str | None) -> Path | No
     return None
 
 
-def _local_folder(name: str) -> Path | None:
-    """Return the folder that all of a model's files are read from, or None if they come through the hub."""
-    if Path(name).exists():
-        return Path(name)
-    return _snapshot_if_unreachable(repository(name), _wanted_revision(name))
-
-
-def location(name: str) -> str:
-    """Return what `from_pretrained` must be given for this model, beside its `commit`."""
-    if Path(name).exists():
-        return name
-    return str(_local_folder(name) or repository(name))
-
-
 @functools.cache
 def _on_the_hub(repository: str, revision: str | None, filename: str) -> Path | None:
     try:
@@ -167,59 +148,10 @@ def _on_the_hub(repository: str, revision: str | None, filename: str) -> Path | 
         return None
 
 
-def commit(name: str) -> str | None:
-    """Return a hub model's commit, or None for a folder. It is looked up once, so all files are from one commit."""
-    if Path(name).exists():
-        return None
-    # The cache has a model's files in snapshots/COMMIT/.
-    if snapshot := _local_folder(name):
-        return snapshot.name
-    for filename in _CONFIG_FILES:
-        if path := _on_the_hub(repository(name), _wanted_revision(name), filename):
-            return path.parent.name
-    return _wanted_revision(name)
-
-
-def commits(names: Sequence[str]) -> dict[str, str]:
-    """Return the settings that record the commit of each hub model, among these models and their bases."""
-    settings = {}
-    bases = []
-    for name in names:
-        if own_commit := commit(name):
-            settings[_COMMIT + name] = own_commit
-        if base := adapter_base(name):
-            bases.append(base)
-    if bases:
-        settings |= commits(bases)
-    return settings
-
-
-def pin(settings: Mapping[str, Any]) -> None:
-    """From here on, make hub names mean the commits that they meant to this stored run."""
-    _pinned.clear()
-    for setting, value in settings.items():
-        if setting.startswith(_COMMIT):
-            _pinned[setting.removeprefix(_COMMIT)] = value
-
-
-def load(kind: Pretrained, name: str, **options: Any) -> Any:
-    """Call `kind.from_pretrained`, at the name's commit."""
-    return kind.from_pretrained(location(name), revision=commit(name) or "main", **options)
-
-
-def file(name: str, filename: str) -> Path | None:
-    """Return one file of a model that is in a folder or on the hub, or None if it has no such file."""
-    folder = _local_folder(name)
-    if folder is None:
-        return _on_the_hub(repository(name), commit(name), filename)
-    path = folder / filename
-    return path if path.is_file() else None
-
-
 @functools.cache
-def _download_adapter(name: str, revision: str | None) -> Path:
+def _download_adapter(repository: str, revision: str | None) -> Path:
     folder = huggingface_hub.snapshot_download(
-        repository(name),
+        repository,
         revision=revision,
         allow_patterns=["adapter_*", "*.json", "*.jinja", "*.txt", "*.model"],
         ignore_patterns=["*/*"],
@@ -227,52 +159,145 @@ def _download_adapter(name: str, revision: str | None) -> Path:
     return Path(folder)
 
 
-def adapter_folder(name: str) -> Path | None:
-    """Return the folder of an adapter, which may be on the hub. Return None if `name` is no adapter."""
-    if file(name, "adapter_config.json") is None:
+@dataclass(frozen=True)
+class ModelSource:
+    """This says where a model's files are, and which model it lies over if it is an adapter or a checkpoint."""
+
+    name: str  # as the user wrote it
+    repository: str | None  # its name on the hub, or None for a local model
+    commit: str | None  # All of a hub model's files come from this one commit.
+    folder: Path | None  # All its files are read from here. None means that they come through the hub.
+
+    base: "ModelSource | None" = None  # An adapter or a checkpoint changes this model.
+    adapter: Path | None = None  # An adapter's files are in this folder.
+    checkpoint: Checkpoint | None = None
+    chat_template: "ModelSource | None" = None  # A checkpoint's run had this file or model as its --chat-template.
+
+    @property
+    def location(self) -> str:
+        """This is what `from_pretrained` must be given, beside the commit."""
+        if self.repository is None:
+            return self.name
+        return str(self.folder or self.repository)
+
+    def load(self, kind: Pretrained, **options: object) -> Any:
+        """Call `kind.from_pretrained` on this model's own files."""
+        return kind.from_pretrained(self.location, revision=self.commit or "main", **options)
+
+    def file(self, filename: str) -> Path | None:
+        """Return one of the model's own files, or None if it has no such file."""
+        if self.folder is None:
+            return _on_the_hub(self.repository, self.commit, filename)
+        path = self.folder / filename
+        return path if path.is_file() else None
+
+    def notes(self) -> dict[str, Any]:
+        """Return what we keep with a model: the prompt_format and template_kwargs of its training, and any `base`."""
+        if self.checkpoint:
+            return json.loads(self.checkpoint.settings.get(PROMPTING, "{}"))
+        if path := self.file(NOTES):
+            return json.loads(path.read_text())
+        return {}
+
+    @property
+    def root(self) -> "ModelSource":
+        """This is the whole model beneath all adapters and checkpoints."""
+        return self.base.root if self.base else self
+
+    @property
+    def overlays(self) -> list["ModelSource"]:
+        """These are the adapters and checkpoints that lie over the root, in the order in which they are merged."""
+        return [*self.base.overlays, self] if self.base else []
+
+    @property
+    def tokenizer_source(self) -> "ModelSource":
+        """This is the nearest model, from this one down to the root, that has a tokenizer of its own."""
+        if self.base is None:
+            return self
+        if self.adapter and (self.adapter / "tokenizer_config.json").is_file():
+            return in_folder(self.adapter)
+        return self.base.tokenizer_source
+
+
+def in_folder(folder: str | Path) -> ModelSource:
+    """Return the source of a local folder's own files, whatever they hold."""
+    return ModelSource(str(folder), repository=None, commit=None, folder=Path(folder))
+
+
+def _on_hub(name: str, pinned: Commits) -> ModelSource:
+    """Return the source of a hub repository's own files. The cache keeps those in snapshots/COMMIT/."""
+    repository, _, named_revision = name.partition("@")
+    revision = pinned.get(name) or named_revision or None
+    if snapshot := _snapshot_if_unreachable(repository, revision):
+        return ModelSource(name, repository, commit=snapshot.name, folder=snapshot)
+    for filename in _CONFIG_FILES:
+        if config := _on_the_hub(repository, revision, filename):
+            return ModelSource(name, repository, commit=config.parent.name, folder=None)
+    return ModelSource(name, repository, commit=revision, folder=None)
+
+
+def _adapter_folder(source: ModelSource) -> Path | None:
+    """Return the folder of an adapter, which is downloaded if need be. Return None if the model is no adapter."""
+    if source.file("adapter_config.json") is None:
         return None
-    if Path(name).exists():
-        return Path(name)
-    if file(name, "config.json"):  # The repository has the merged model too.
+    if source.repository and source.file("config.json"):  # The repository has the merged model too.
         return None
-    return _local_folder(name) or _download_adapter(name, commit(name))
+    return source.folder or _download_adapter(source.repository, source.commit)
 
 
-def notes(name: str) -> dict[str, Any]:
-    """Return what we keep with a model: the prompt_format and template_kwargs of its training, and any `base`."""
-    if stored := checkpoint(name):
-        return json.loads(stored.settings.get(PROMPTING, "{}"))
-    if path := file(name, NOTES):
-        return json.loads(path.read_text())
-    return {}
-
-
-def adapter_base(name: str) -> str | None:
-    """If `name` is an adapter, return the model that it goes on."""
-    folder = adapter_folder(name)
-    if folder is None:
-        return None
-    config = json.loads((folder / "adapter_config.json").read_text())
-    base, revision = notes(name).get("base") or (config["base_model_name_or_path"], config.get("revision"))
+def _name_of_base(source: ModelSource, adapter: Path) -> str:
+    """Return the name of the model that an adapter goes on."""
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    base, revision = source.notes().get("base") or (config["base_model_name_or_path"], config.get("revision"))
     if base.startswith(("./", "~/")):
-        run = folder.resolve().parent
+        run = adapter.resolve().parent
         return _locate(os.path.expanduser(base), run, records.read_settings(run) or {})
     if revision and not Path(base).exists():
         return f"{base}@{revision}"
     return base
 
 
-def as_a_base(name: str, out: Path) -> tuple[str, str | None]:
+def resolve(name: str, pinned: Commits | None = None) -> ModelSource:
+    """Find out what a name points at, down to the whole model. A hub name in `pinned` means that commit."""
+    pinned = pinned or {}
+    if checkpoint := checkpoint_at(name):
+        base = resolve(checkpoint.start, pinned)
+        template = resolve(checkpoint.chat_template, pinned) if checkpoint.chat_template else None
+        return dataclasses.replace(in_folder(name), base=base, checkpoint=checkpoint, chat_template=template)
+    source = in_folder(name) if Path(name).exists() else _on_hub(name, pinned)
+    if adapter := _adapter_folder(source):
+        base = resolve(_name_of_base(source, adapter), pinned)
+        return dataclasses.replace(source, base=base, adapter=adapter)
+    return source
+
+
+def commit_settings(sources: Iterable[ModelSource]) -> dict[str, str]:
+    """Return the settings that record the commit of each hub model, among these models and their adapters' bases."""
+    settings = {}
+    for source in sources:
+        if source.commit:
+            settings[_COMMIT + source.name] = source.commit
+        if source.adapter and source.base:
+            settings |= commit_settings([source.base])
+    return settings
+
+
+def commits_in(settings: Mapping[str, Any]) -> Commits:
+    """Return the commits that a stored run's settings record."""
+    return {name.removeprefix(_COMMIT): commit for name, commit in settings.items() if name.startswith(_COMMIT)}
+
+
+def as_a_base(source: ModelSource, out: Path) -> tuple[str, str | None]:
     """Return the name and the commit by which an adapter in the run `out` refers to this model.
 
     The name never spells out the home folder, since an adapter may be published.
     """
-    if not Path(name).exists():
-        return repository(name), commit(name)
+    if source.repository:
+        return source.repository, source.commit
     abbreviations = {Path.home().resolve(): "~"}
     if not out.is_absolute() and ".." not in out.parts:  # Only then can `_locate` find the working folder again.
         abbreviations[Path.cwd()] = "."
-    path = Path(name).resolve()
+    path = Path(source.name).resolve()
     for folder in path.parents:
         if folder in abbreviations:
             return f"{abbreviations[folder]}/{path.relative_to(folder)}", None
@@ -285,30 +310,3 @@ def split_label(spec: str) -> tuple[str, str]:
         return spec, ""
     name, _, label = spec.rpartition(":")
     return name, label
-
-
-def base_of(name: str) -> str | None:
-    """Return the model that an adapter or a checkpoint changes, or None for a model that is whole."""
-    if stored := checkpoint(name):
-        return stored.start
-    return adapter_base(name)
-
-
-def chain(name: str) -> list[str]:
-    """Return the whole model beneath this one, and then each adapter or checkpoint that lies over it."""
-    if base := base_of(name):
-        return [*chain(base), name]
-    return [name]
-
-
-def root_of(name: str) -> str:
-    return chain(name)[0]
-
-
-def tokenizer_source(name: str) -> str:
-    """Return the nearest model in the chain that has a tokenizer of its own."""
-    base = base_of(name)
-    folder = str(adapter_folder(name) or name)
-    if base and not Path(folder, "tokenizer_config.json").is_file():
-        return tokenizer_source(base)
-    return folder

@@ -16,15 +16,16 @@ _TEMPLATE = "hash of the chat template's file"
 _LISTS_OF_HASHES = (_STARTING_MODELS, _TEMPLATE, "hash of the rewards with a label", "hash of the models")
 
 
-def _fingerprint(name: str) -> str:
+def _fingerprint(source: model_names.ModelSource) -> str:
     """Hash a template's file whole, or 64 blocks of each of a model's weight files."""
+    name = source.name
     if Path(name).is_file():
         return hashlib.sha256(Path(name).read_bytes()).hexdigest()[:12]
     digest = hashlib.sha256()
-    if checkpoint := model_names.checkpoint(name):
-        digest.update(checkpoint.settings.get(_STARTING_MODELS, "")[:12].encode())
-    elif base := model_names.adapter_base(name):
-        digest.update(_fingerprint(base).encode())
+    if source.checkpoint:
+        digest.update(source.checkpoint.settings.get(_STARTING_MODELS, "")[:12].encode())
+    elif source.base:
+        digest.update(_fingerprint(source.base).encode())
     for path in sorted(file for pattern in model_names.WEIGHTS for file in Path(name).glob(pattern)):
         with path.open("rb") as file:
             for block in range(64):
@@ -46,11 +47,12 @@ def _hashed_names(flag: str, value: object, stored: Mapping[str, Any]) -> list[s
 def _is_unchanged(flag: str, value: object, stored: Mapping[str, Any]) -> bool:
     hashes = " ".join(stored.get(name) or "" for name in _LISTS_OF_HASHES).split()
     hashed_names = _hashed_names(flag, value, stored)
-    if flag == "model" and hashed_names == [value] and _fingerprint(hashed_names[0]) == hashes[0]:
+    hashes_now = [_fingerprint(model_names.resolve(name)) for name in hashed_names]
+    if flag == "model" and hashed_names == [value] and hashes_now[0] == hashes[0]:
         return True  # The starting model's hash comes first, so that model is known even if it has moved.
     paths_then = [Path(spec) for spec in records.listed(stored.get(flag))]
     paths_now = [Path(spec) for spec in records.listed(value)]
-    return paths_then == paths_now and all(_fingerprint(name) in hashes for name in hashed_names)
+    return paths_then == paths_now and set(hashes_now) <= set(hashes)
 
 
 def with_ids(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from typing import Any
 from plumbing import flags, launch
 from plumbing.console import UserError
 from plumbing.flags import Rule
-from plumbing.launch import old_defaults
+from plumbing.launch import old_defaults, user_code
 from plumbing.storage import identity, model_names, older_runs, records
+from plumbing.storage.model_names import Commits, ModelSource
 from plumbing.storage.records import ID
 
 
@@ -28,7 +29,7 @@ def _code_files(value: object) -> list[Path]:
 class Settings(dict[str, Any]):
     """These are the settings as args.json holds them. Every rank must make them, since the ranks share the hashing."""
 
-    def __init__(self, script: str, args: object, reads: bool = True) -> None:
+    def __init__(self, script: str, args: object, reads: bool = True, pinned: Commits | None = None) -> None:
         """With `reads` off, as in a dry run, no model or file is read, and the settings have no ids."""
         self._flags = list(flags.declared(type(args)))
         super().__init__({flag.name: _as_json(flag.value(args)) for flag in self._flags}, script=script)
@@ -36,8 +37,17 @@ class Settings(dict[str, Any]):
         self.defaults = {flag.name: _as_json(flag.default) for flag in with_default}
         self.may_change = set(self.flags_with(Rule.MAY_CHANGE))
         self._without_effect = set(flags.without_effect(args))
+        self.models: list[ModelSource] = []  # those that the flags name, with any template's file
         if reads:
-            self.update(identity.of_flags(self, self.flags_with(Rule.PLACE)))
+            self._add_ids(pinned)
+
+    def _add_ids(self, pinned: Commits | None) -> None:
+        values = {flag: self[flag] for flag in self.flags_with(Rule.PLACE)}
+        names = [model_names.split_label(spec)[0] for value in values.values() for spec in records.listed(value)]
+        with launch.together():
+            self.models = [model_names.resolve(name, pinned) for name in names if not user_code.is_code(name)]
+        self.update(identity.of_flags(values, self.models))
+        self.update(model_names.commit_settings(self.models))
 
     def flags_with(self, rule: Rule) -> list[str]:
         return [flag.name for flag in self._flags if rule in flag.marks]

@@ -24,7 +24,7 @@ from transformers import AddedToken, AutoTokenizer
 
 from plumbing.chat.encoding import TooLong
 from plumbing.chat.messages import Unusable
-from plumbing.chat.templates import Style, apply, stop_ids
+from plumbing.chat.templates import ChatFormat, apply
 from plumbing.chat.word_cache import WordCache
 from plumbing.console import UserError
 from plumbing.data import DataArgs
@@ -64,7 +64,7 @@ def test_ids_are_those_of_the_template_applied_by_transformers(tmp_path, templat
     for index, side in enumerate(sides):
         text = tokenizer.apply_chat_template(side, tokenize=False).removesuffix("\n")
         assert whole(pair, index) == tokenizer(text, add_special_tokens=False)["input_ids"]
-        assert whole(pair, index)[-1] == stop_ids(tokenizer)[0] == tokenizer.convert_tokens_to_ids(end)
+        assert whole(pair, index)[-1] == ChatFormat(tokenizer).stop_ids[0] == tokenizer.convert_tokens_to_ids(end)
         assert whole(pair, index).count(tokenizer.bos_token_id) <= 1
     expected = tokenizer.apply_chat_template(sides[0][:3], add_generation_prompt=True, return_dict=True)["input_ids"]
     assert prompt.prompt.tolist() == expected
@@ -175,7 +175,7 @@ def test_a_model_without_a_template_gets_a_plain_one_that_is_saved(tmp_path, bos
     expected = "Human: Q\n\nAssistant: yes</s>\n\nHuman: R\n\nAssistant: no</s>"
     assert tokenizer.decode(whole(example)) == "<s>" * bos + expected
     assert targets(tokenizer, example) == [" yes</s>", " no</s>"]
-    assert stop_ids(tokenizer) == [tokenizer.eos_token_id]
+    assert ChatFormat(tokenizer).stop_ids == [tokenizer.eos_token_id]
 
 
 @pytest.mark.parametrize("source", ["chatml.jinja", "lender"])
@@ -186,9 +186,9 @@ def test_a_supplied_template_brings_its_control_tokens(tmp_path, capsys, source)
     (tmp_path / "chatml.jinja").write_text(CHATML)
     tokenizer = load_tokenizer(str(tmp_path / "base"), str(tmp_path / source))
     assert len(tokenizer) == len(base) + 2 and "<|im_end|>" in capsys.readouterr().out
-    assert tokenizer.convert_ids_to_tokens(stop_ids(tokenizer)) == ["<|im_end|>", "</s>"]
+    assert tokenizer.convert_ids_to_tokens(ChatFormat(tokenizer).stop_ids) == ["<|im_end|>", "</s>"]
     [example] = load(load_demonstrations, tmp_path, [{"question": "Q", "answer": "A"}], tokenizer)
-    assert example.continuations[0][-1] == stop_ids(tokenizer)[0] and example.targets[0][-1]
+    assert example.continuations[0][-1] == ChatFormat(tokenizer).stop_ids[0] and example.targets[0][-1]
     assert tokenizer.decode(example.continuations[0], skip_special_tokens=True) == "A"
 
 
@@ -210,8 +210,8 @@ def test_a_template_with_no_terminator_ends_on_eos(tmp_path):
     tokenizer = make_tokenizer(CHATML.replace("<|im_end|>", ""))
     examples = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A", "R", "B")}], tokenizer)
     assert [targets(tokenizer, example) for example in examples] == [["A</s>"], ["B</s>"]]
-    tokenizer.checkpoint_stops = tokenizer.encode("<|im_start|>")  # the next speaker's tag
-    [example] = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A", "R", "B")}], tokenizer)
+    chat_format = ChatFormat(tokenizer, tuple(tokenizer.encode("<|im_start|>")))  # the next speaker's tag
+    [example] = load(load_demonstrations, tmp_path, [{"messages": chat("Q", "A", "R", "B")}], chat_format)
     assert targets(tokenizer, example) == ["A\n<|im_start|>", "B</s>"]
 
 
@@ -300,20 +300,18 @@ def test_sampled_answers_are_encoded_as_the_reward_model_saw_pairs(tmp_path, pro
 @pytest.mark.parametrize("metaspace", [False, True])
 def test_cached_words_give_the_tokenizers_own_ids(metaspace):
     tokenizer = make_tokenizer(metaspace=metaspace)
-    style = Style(tokenizer)
-    style.cache_words()
-    assert WordCache(lambda text: style.encode(text).ids).is_exact_for(tokenizer)
+    chat_format = ChatFormat(tokenizer, caches_words=True)
+    assert WordCache(lambda text: chat_format.encode(text).ids).is_exact_for(tokenizer)
     rng = random.Random(0)
     pieces = [" one", " two", "three", " ", "  ", "\n", " $", "5", ".", "'s", "é", "<|im_end|>", "</s>", " x" * 30]
     for _ in range(500):
         text = "".join(rng.choices(pieces, k=12))
-        assert style.ids(text) == tokenizer.encode(text, add_special_tokens=False)
+        assert chat_format.ids(text) == tokenizer.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.parametrize("token", [AddedToken("one two"), AddedToken("one", rstrip=True)])
 def test_words_are_not_cached_where_a_token_can_span_two(token):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens([token])
-    style = Style(tokenizer)
-    style.cache_words()
-    assert style.ids("one two three") == tokenizer.encode("one two three")
+    chat_format = ChatFormat(tokenizer, caches_words=True)
+    assert chat_format.ids("one two three") == tokenizer.encode("one two three")

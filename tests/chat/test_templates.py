@@ -33,7 +33,7 @@ def test_a_chat_is_rendered_as_transformers_renders_it():
     chats = [as_chat(messages, "") for messages in sweep.CHATS.values()]
     for name in ("qwen3", "llama3_1", "glm4moe", "gemma4_v10", "mistral_large_4", "nemotron_3_nano"):
         tokenizer = sweep.make_tokenizer(TRL[name].read_text())
-        for messages in (templates.Text(tokenizer).quoted_chat(each[:-1]) for each in chats):
+        for messages in (templates.TextEncoder(tokenizer).quoted_chat(each[:-1]) for each in chats):
             if len(messages[1:2] and messages[1].get("tool_calls", ())) < 2:
                 given = {"tools": sweep._TOOLS, "enable_thinking": True, "date_string": "today"}
                 theirs = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **given)
@@ -141,8 +141,10 @@ def test_a_lenders_tokens_that_are_not_special_stay_so(tmp_path):
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4_v10", "mistral_large_4"])
 def test_a_tools_result_follows_a_turn_under_stock_templates(name):
     tokenizer = sweep.make_tokenizer(TRL[name].read_text())
-    stops, transcript = templates.stop_ids(tokenizer), Transcript(np.arange(3), {"prompt": []}, ids=[1])
-    ids, _ = turns.TurnCodec(tokenizer, stops, (), True).encode(transcript, [{"role": "tool", "content": "RESULT"}])
+    chat_format = templates.ChatFormat(tokenizer)
+    codec = turns.TurnCodec(chat_format, chat_format.stop_ids, (), True)
+    transcript = Transcript(np.arange(3), {"prompt": []}, ids=[1])
+    ids, _ = codec.encode(transcript, [{"role": "tool", "content": "RESULT"}])
     assert "RESULT" in (text := tokenizer.decode(ids)) and templates.MARK not in text
 
 
@@ -151,4 +153,4 @@ def test_the_checkpoints_own_stop_tokens_end_turns(tmp_path):
     tokenizer = load_tokenizer(folder)
     tokenizer.add_tokens(["<|user|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
-    assert templates.Style(models.load_tokenizer(models.ModelArgs(folder))).stops == ("<eos>", "<|user|>")
+    assert models.describe(models.ModelArgs(folder)).chat_format.stops == ("<eos>", "<|user|>")

@@ -175,7 +175,7 @@ def test_ranks_batches_and_company_change_no_sample(compare, llama, other, two_r
 
 
 def test_it_holds_one_model_at_a_time(compare, tmp_path, monkeypatch, capsys):
-    loaded, alive, load = [], [], models.load_pretrained
+    loaded, alive, load = [], [], models.load_weights
 
     def counted(*args, **kwargs):
         alive.append(sum(ref() is not None for ref in loaded))
@@ -184,7 +184,7 @@ def test_it_holds_one_model_at_a_time(compare, tmp_path, monkeypatch, capsys):
         return lm, missing
 
     for owner in (models, models.loading):
-        monkeypatch.setattr(owner, "load_pretrained", counted)
+        monkeypatch.setattr(owner, "load_weights", counted)
     run("sample", **compare(tmp_path))
     assert alive == [0, 0, 0, 0]  # two models, the reference, the reward
     assert capsys.readouterr().out.count("fast path") == 2
@@ -332,7 +332,7 @@ def test_bad_input_is_refused_before_any_work(compare, llama, judge, flags, tmp_
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(stranger)
     before = {path: path.read_bytes() for path in trained.rglob("*") if path.is_file()}
-    monkeypatch.setattr(models.loading, "load_pretrained", None)
+    monkeypatch.setattr(models.loading, "load_weights", None)
     for changes, message in [
         (dict(reference=stranger), "different tokenizers"),
         (dict(model=[llama, llama]), "none twice"),

@@ -9,6 +9,7 @@ from data_fixtures import CHATML, THINKS, chat, load_prompts, make_tokenizer, wr
 from helpers import ROOT
 
 from plumbing import data
+from plumbing.chat.templates import ChatFormat
 from plumbing.data import sources, store
 
 
@@ -48,7 +49,7 @@ def test_the_cache_follows_the_stop_ids_the_code_and_the_libraries(tmp_path, mon
         return [fingerprint(path, tokenizer=tokenizer)[1] for _ in range(2)] == [1, 0]
 
     assert is_read_anew_once()
-    tokenizer.checkpoint_stops = [tokenizer.convert_tokens_to_ids("<|eot|>")]
+    tokenizer = ChatFormat(tokenizer, model_stop_ids=(tokenizer.convert_tokens_to_ids("<|eot|>"),))
     assert is_read_anew_once()
     assert store._CODE == ROOT / "plumbing"
     monkeypatch.setattr(store, "_CODE", code := shutil.copytree(store._CODE, tmp_path / "fork"))

@@ -86,8 +86,8 @@ def test_bf16_is_the_rounded_model_and_files_have_the_usual_permissions(old_mode
     assert transformers.AutoModelForCausalLM.from_pretrained(out / "model").dtype == torch.bfloat16
 
 
-def test_the_card_names_the_first_base_and_its_licence_and_nothing_of_the_users(flags, llama, tmp_path, monkeypatch):
-    snapshot, hub = shutil.copytree(llama, tmp_path / "first"), model_names.file
+def test_the_card_names_the_first_base_and_its_licence_and_nothing_of_the_users(flags, llama, tmp_path):
+    snapshot = shutil.copytree(llama, tmp_path / "first")
     (snapshot / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: org/base\n---\n")
     given = dict(
         data=write_rows(tmp_path / "<img src=x>.jsonl", make_pairs(4)), system_prompt="s3cr3t", prompt_format="chat"
@@ -100,8 +100,8 @@ def test_the_card_names_the_first_base_and_its_licence_and_nothing_of_the_users(
     assert (stated["base_model"], stated["license"]) == ("org/base", "apache-2.0")
     assert "DPO" in text and f"eval/loss: {metrics(out)[-1]['eval/loss']:.4g} at step 3" in text
     assert not any(private in text for private in ("s3cr3t", str(tmp_path.parent), "<img"))
-    monkeypatch.setattr(model_names, "file", lambda name, file: hub(str(snapshot), file))
-    assert card._origin("org/tuned@abc") == {"base_model": "org/tuned", "license": "apache-2.0"}
+    on_hub = model_names.ModelSource("org/tuned@abc", "org/tuned", "abc", snapshot)
+    assert card._origin(on_hub) == {"base_model": "org/tuned", "license": "apache-2.0"}
 
 
 @pytest.mark.parametrize(

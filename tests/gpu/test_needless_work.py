@@ -8,7 +8,6 @@ import pytest
 import torch
 from gpus import heard, on_emulated
 from helpers import assert_same_run, make_model
-from torch.distributed.fsdp import fully_shard
 
 import common
 from benchmarks.one_turn import sample_once
@@ -22,9 +21,8 @@ pytestmark = pytest.mark.thorough
 
 def placed(folder, **flags):
     args, limits = models.ModelArgs(folder, **flags), memory.MemoryArgs()
-    policy = models.load_policy(args, models.load_tokenizer(args), 64)
-    for module in memory.units(policy, limits, args.dtype, launch.device()):
-        fully_shard(module, **memory.fsdp_options(limits, args.dtype, launch.device()))
+    policy = models.load_policy(models.describe(args), 64)
+    memory.place_sharded(policy, limits, args.dtype, launch.device())
     return policy
 
 
@@ -68,9 +66,7 @@ def test_adapters_compute_in_bf16_and_not_at_all_for_the_reference(deep_llama):
         with models.without_adapters(policy):
             reference = launches(policy)
         added = launches(policy) - reference
-        frozen = models.load_policy(
-            models.ModelArgs(deep_llama), models.load_tokenizer(models.ModelArgs(deep_llama)), 64, frozen=True
-        )
+        frozen = models.load_policy(models.describe(models.ModelArgs(deep_llama)), 64, frozen=True)
         memory.place_whole(frozen, memory.MemoryArgs(), torch.bfloat16, launch.device())
         assert reference == launches(frozen)
     del added["_unsafe_view"]

@@ -162,15 +162,15 @@ def test_on_several_ranks_all_stop_soon_and_name_the_flag(flags, tmp_path):
 def test_a_gpu_without_bf16_gets_each_block_upcast_as_it_arrives(flags, tmp_path, monkeypatch):
     from plumbing.models import memory
 
-    on_host, units = set(), memory.units
+    on_host, move = set(), memory.move_for_sharding
 
     def noting(model, *args):
         on_host.update(parameter.dtype for parameter in model.parameters())
-        return units(model, *args)
+        return move(model, *args)
 
     model = make_model(tmp_path / "model", "gemma3_text", dtype=torch.bfloat16)  # bf16 rounds its embedding scale
     with monkeypatch.context() as patch, on_emulated(capability=(7, 5)):
-        patch.setattr(memory, "units", noting)
+        patch.setattr(memory, "move_for_sharding", noting)
         heard("sft", flags("sft", tmp_path / "gpu", model=model))
     assert on_host == {torch.bfloat16}
     assert_same_run(tmp_path / "gpu", run("sft", **flags("sft", tmp_path / "cpu", model=model)), 1e-5)

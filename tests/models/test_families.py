@@ -16,6 +16,7 @@ from plumbing import models
 from plumbing.console import UserError
 from plumbing.models import families
 from plumbing.storage import checkpoints
+from plumbing.storage.model_names import ModelSource
 
 TEXT = FAMILIES["qwen3"] | dict(vocab_size=260, eos_token_id=EOS, pad_token_id=0, initializer_range=0.1)
 TOWER = dict(
@@ -92,7 +93,9 @@ def test_qwen_loads_alike_under_the_names_of_its_text_class_and_of_the_whole(fla
     start, small = make_multimodal(tmp_path / "start", "qwen3_5"), dict(lora_rank=2, quantize="8bit", max_steps=1)
     sft = run("sft", **flags("sft", tmp_path / "sft", model=start, **small))
     names = (sft / "model", sft / "adapter", sft / "checkpoints/step-1")
-    trunks = [models.load_pretrained(str(name), True, torch.float32, num_labels=1)[0].model for name in names]
+    trunks = [
+        models.load_weights(models.resolve(str(name)), True, torch.float32, num_labels=1).lm.model for name in names
+    ]
     for trunk in trunks[1:]:
         torch.testing.assert_close(trunk.state_dict(), trunks[0].state_dict())
     reward = run("reward", **flags("reward", tmp_path / "reward", model=sft / "model", **small))
@@ -178,7 +181,7 @@ def test_scaled_rope_gives_the_scaled_length_and_each_sequence_its_own_result(ki
     stated, rope = SCALINGS[kind]
     rope = rope | dict(rope_type=kind, rope_theta=100.0)
     folder = make_model(tmp_path, max_position_embeddings=stated, rope_parameters=rope)
-    assert models.fit_length(models.ModelArgs(folder), 100) == 32
+    assert models.fit_length(models.resolve(folder), models.ModelArgs(folder), 100) == 32
     examples = [
         common.Example(np.arange(2), (np.arange(n), np.arange(n + 3))) for n in (2, 9, 25)
     ]  # rising, for dynamic
@@ -199,7 +202,7 @@ def test_fp8_is_dequantised_and_other_quantised_checkpoints_are_refused_by_name(
     out = run("sft", **flags("sft", tmp_path / "out", model=start, max_steps=0))
     torch.testing.assert_close(weights(out), expected)
     assert "quantization_config" not in (out / "model/config.json").read_text()
-    families.widen(config := models.load_config(start), start)
+    families.dequantize_on_load(config := models.load_config(models.resolve(start)), start)
     assert config.quantization_config["dequantize"]  # on a CPU transformers would do it unasked
     edit(start, "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
     with pytest.raises(UserError, match="quantised with gptq"):
@@ -239,15 +242,15 @@ def test_putting_the_text_part_back_makes_no_second_copy_of_it_in_fp32(tmp_path,
     start = make_multimodal(tmp_path / "start", "qwen3_5")
     source = transformers.AutoModelForImageTextToText.from_pretrained(start, dtype=torch.bfloat16)
     source.save_pretrained(tmp_path / "start")
-    text, loaded, load = models.load_pretrained(str(start), False, torch.float32)[0], [], families.model_names.load
+    text, loaded, load = models.load_pretrained(str(start), False, torch.float32)[0], [], ModelSource.load
 
     def noted(*args, **options):
         result = load(*args, **options)
         loaded.extend({weight.dtype for weight in result.parameters()} if hasattr(result, "parameters") else [])
         return result
 
-    monkeypatch.setattr(families.model_names, "load", noted)
-    whole = families.as_its_source(text, str(start), False)
+    monkeypatch.setattr(ModelSource, "load", noted)
+    whole = families.as_its_source(text, models.resolve(str(start)), False)
     assert loaded == [torch.bfloat16]
     assert whole.lm_head.weight.data_ptr() == text.lm_head.weight.data_ptr()
     torch.testing.assert_close(whole.state_dict(), source.float().state_dict(), rtol=0, atol=0)

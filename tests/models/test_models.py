@@ -12,7 +12,6 @@ from helpers import (
     load_classifier,
     load_lm,
     make_model,
-    make_tokenizer,
     metrics,
     run_in_full,
 )
@@ -90,7 +89,7 @@ def test_the_head_in_many_chunks_gives_the_same(family, tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])
 def test_scores_and_values_are_those_of_a_sequence_alone(family, tmp_path):
     folder = make_model(tmp_path, family, classifier=True, num_labels=1)
-    scorer, lm = models.load_scorer(models.ModelArgs(folder), make_tokenizer(), 64), load_classifier(folder)
+    scorer, lm = models.load_scorer(models.describe(models.ModelArgs(folder)), 64), load_classifier(folder)
     examples = random_examples(np.random.default_rng(0), 4)
     (batch,) = batches_of(scorer, examples)
     scores, values = scorer(batch)
@@ -172,7 +171,8 @@ def test_no_tensor_holds_every_positions_logits(tmp_path, monkeypatch):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_dropout_is_off_and_checkpointing_really_recomputes(deep_llama, checkpointing):
     policy = load(deep_llama)
-    assert not list(memory.units(policy, memory.MemoryArgs(activation_checkpointing=checkpointing), torch.float32, CPU))
+    memory.wrap_blocks(policy, memory.MemoryArgs(activation_checkpointing=checkpointing))
+    assert not list(memory.move_for_sharding(policy, memory.MemoryArgs(), torch.float32, CPU))
     (batch,) = batches_of(policy, random_examples(np.random.default_rng(0), 2))
     assert torch.equal(policy(batch)[0], policy(batch)[0])
     calls = []

@@ -191,7 +191,7 @@ def test_running_out_of_memory_is_not_taken_for_a_reason_to_go_slower(llama):
 def test_a_planted_fault_shows_under_quantising_too(name, windowed):
     (fault, _, wanted), args = FAULTS[name], models.ModelArgs(windowed, lora_rank=2, quantize="8bit")
     with on_exact_gpu(), fault():
-        assert chosen(placed(models.load_policy(args, models.load_tokenizer(args), 64))) == wanted
+        assert chosen(placed(models.load_policy(models.describe(args), 64))) == wanted
 
 
 def half_merged(right, layer):

@@ -21,7 +21,7 @@ SMALL = dict(lora_rank=2, quantize="4bit", lr=1e-2)
 
 def logprobs(name, kind):
     args = models.ModelArgs(str(name), quantize=kind)
-    policy = models.load_policy(args, models.load_tokenizer(args), 64, frozen=True)
+    policy = models.load_policy(models.describe(args), 64, frozen=True)
     memory.place_whole(policy, memory.MemoryArgs(), torch.float32, CPU)
     (batch,) = common.micro_batches([policy], [common.Example(np.arange(3), (np.arange(60, 80),))])
     return policy(batch)[0]

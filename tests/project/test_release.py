@@ -102,7 +102,7 @@ def test_a_stored_run_keeps_the_tokens_that_its_template_gave_it():
     assert_as_released(out, whole)
     run(*command, "--max-steps", 0, "--out", "new")
     for model, has_it in ((out / "model", False), (out / "checkpoints/step-3", False), ("new/model", True)):
-        assert ("<|call|>" in models.stored_tokenizer(str(model)).get_vocab()) == has_it
+        assert ("<|call|>" in models.stored_tokenizer(models.resolve(str(model))).get_vocab()) == has_it
 
 
 def restate(out, removed=(), **changes):

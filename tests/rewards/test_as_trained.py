@@ -9,9 +9,9 @@ import transformers
 from data_fixtures import CHATML, REASONING, TOOLS, chat, load, load_demonstrations, load_pairs, load_tokenizer, targets
 from data_fixtures import make_tokenizer as chat_tokenizer
 from helpers import EOS, load_classifier, load_lm, make_model, make_tokenizer, metrics, read_rows, run, write_rows
-from own_code import STOP, total_scores, write
+from own_code import STOP, load_rewards, total_scores, write
 
-from plumbing import models, rewards
+from plumbing import models
 from plumbing.console import UserError
 
 SCHEMA = {"name": "stock", "parameters": {"type": "object", "properties": {}}}
@@ -30,7 +30,7 @@ def trained(flags, llama, overlap, tmp_path_factory):
 
 
 def score(reward, record, inputs=()):
-    loaded = list(rewards.load_beside(None, models.ModelArgs(""), [str(reward)], [], inputs))
+    loaded = load_rewards([str(reward)], [], inputs)
     return total_scores(loaded, [record], [PAIR["chosen"]])[0]
 
 
@@ -142,7 +142,7 @@ def test_a_tools_text_in_sampled_pairs_is_no_target(loader, is_chat, llama, tmp_
         environment=f"{file}:tool", reward=f"{file}:score", stop=STOP, max_turns=9, max_new_tokens=200, samples=6
     )
     out = run("sample", model=llama, data=write_rows(tmp_path / "d.jsonl", rows), out=tmp_path / "out", **given)
-    pairs, tokenizer = read_rows(out / "pairs.jsonl"), models.load_tokenizer(models.ModelArgs(llama))
+    pairs, tokenizer = read_rows(out / "pairs.jsonl"), load_tokenizer(llama)
     examples = load(loader, tmp_path, pairs, tokenizer)
     sides = [(examples[i], side) for i in range(len(pairs)) for side in range(len(examples[i].continuations))]
     untrained = [tokenizer.decode(e.continuations[side][~e.targets[side]].tolist()) for e, side in sides]
@@ -172,7 +172,7 @@ def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, 
     model = make_model(tmp_path / "m", "gpt2", classifier=True, num_labels=1, pad_token_id=255, n_positions=32, **extra)
     load_tokenizer(model).save_pretrained(model)
     one = write(tmp_path, "def one(completions): return [1] * len(completions)")
-    loaded = list(rewards.load_beside(None, models.ModelArgs(""), [model, f"{one}:one"], [], [inputs, "auto"]))
+    loaded = load_rewards([model, f"{one}:one"], [], [inputs, "auto"])
 
     def scores(prompt, *answers):
         rows = [{"prompt": prompt}] * len(answers)
@@ -185,7 +185,7 @@ def test_an_answer_that_a_model_cannot_read_whole_has_no_score(is_ours, inputs, 
 def test_an_episode_that_its_template_cannot_show_whole_has_no_score(tmp_path, capsys):
     model = make_model(tmp_path / "m", classifier=True, num_labels=1, pad_token_id=255, score_mean=0.0)
     (tmp_path / "m/chat_template.jinja").write_text(CHATML.replace("m.content", "m.content.split('|')[0]"))
-    loaded = list(rewards.load_beside(None, models.ModelArgs(""), [model], [], []))
+    loaded = load_rewards([model], [], [])
     kept, lost = total_scores(loaded, [{"prompt": chat("Q")}] * 2, ["kept", "kept|lost"])
     assert kept is not None and lost is None and "leaves out an assistant's text" in capsys.readouterr().out
 

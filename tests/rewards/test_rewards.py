@@ -14,13 +14,11 @@ from helpers import (
     run,
     write_rows,
 )
-from own_code import function, total_scores
+from own_code import function, load_rewards, total_scores
 from page import Page
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from plumbing import rewards
 from plumbing.console import UserError
-from plumbing.models import ModelArgs
 
 
 def test_functions_are_called_as_trl_calls_them_and_are_weighted(overlap, flags, tmp_path):
@@ -71,7 +69,7 @@ def make_encoder(folder, family, token_types, kind=transformers.AutoModelForSequ
 def test_a_classifier_reads_text_under_its_own_tokenizer_and_limit(family, token_types, input, tmp_path):
     folder, tokenizer = make_encoder(tmp_path, family, token_types)
     prompts, completions = ["ab", "abcdefg" * 4, "c"], ["cd", "gg", ""]
-    loaded = list(rewards.load_beside(None, ModelArgs(""), [f"{folder}:good"], [], [input]))
+    loaded = load_rewards([f"{folder}:good"], [], [input])
     scores = total_scores(loaded, [{"prompt": prompt} for prompt in prompts], completions)
     for prompt, completion, score in zip(prompts, completions, scores):
         texts = {"auto": [[prompt + completion]], "pair": [[prompt], [completion]], "completion": [[completion]]}[input]
@@ -99,7 +97,7 @@ def test_rewards_that_cannot_work_are_refused(llama, tmp_path):
     }
     for spec, reason in reasons.items():
         with pytest.raises(UserError, match=reason):
-            list(rewards.load_beside(None, ModelArgs(""), [spec], [], []))
+            load_rewards([spec], [], [])
 
 
 REWARDS = """

@@ -23,6 +23,7 @@ from helpers import (
 )
 from own_code import STOP, write
 
+from plumbing.chat.templates import ChatFormat
 from plumbing.console import UserError
 from plumbing.rollouts import collecting, turns
 from plumbing.rollouts.transcript import Transcript
@@ -140,7 +141,10 @@ def score(completions, trainer_state, score=score):
 
 def following(tokenizer, sampled, reply, prompt=None):
     stops = tokenizer.convert_tokens_to_ids(["<|im_end|>" if tokenizer.chat_template == CHATML else "<|eot|>", "</s>"])
-    codec, transcript = turns.TurnCodec(tokenizer, stops, ["="], True), Transcript(np.arange(3), {"prompt": prompt})
+    codec, transcript = (
+        turns.TurnCodec(ChatFormat(tokenizer), stops, ["="], True),
+        Transcript(np.arange(3), {"prompt": prompt}),
+    )
     codec.add_turn(transcript, np.array(tokenizer.encode(sampled, add_special_tokens=False)))
     return transcript.ids, codec.encode(transcript, reply)[0]
 
@@ -165,7 +169,7 @@ def test_a_stop_string_is_not_found_inside_a_stop_tokens_spelling():
     tokenizer = chat_tokenizer()
     for stop, text in ((">", "one"), ("<|im_end|>", "one<|im_end|>")):
         transcript, ids = Transcript(np.arange(3), {}), tokenizer.encode("one<|im_end|>")
-        turns.TurnCodec(tokenizer, ids[-1:], [stop], True).add_turn(transcript, np.array(ids))
+        turns.TurnCodec(ChatFormat(tokenizer), ids[-1:], [stop], True).add_turn(transcript, np.array(ids))
         assert transcript.finished and transcript.messages[0]["content"] == text
 
 

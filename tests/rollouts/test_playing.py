@@ -8,6 +8,7 @@ from faults import finish, saved, torchrun
 from helpers import ROOT, argv, metrics, read_rows, run
 from own_code import STOP, write
 
+from plumbing.chat.templates import ChatFormat
 from plumbing.rollouts import request_queue, turns
 from plumbing.sampling import own_engine
 
@@ -104,7 +105,7 @@ def test_a_huge_reply_ends_its_episode_and_only_its_start_is_tokenised(reply, fl
 
 
 def test_a_long_reply_of_few_tokens_is_not_taken_for_a_huge_one():
-    codec = turns.TurnCodec(chat_tokenizer(), [], [], True)
+    codec = turns.TurnCodec(ChatFormat(chat_tokenizer()), [], [], True)
     codec._ids = lambda text: [0] * (len(text) // 100)
     assert not codec.is_far_longer("x" * 5000, 51) and codec.is_far_longer("x" * 50000, 51)
 

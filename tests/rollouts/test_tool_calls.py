@@ -62,11 +62,15 @@ def user(messages):
 
 
 @functools.cache
-def tokenizer_of(family):
+def format_of(family):
     tokenizer = sweep.make_tokenizer(tokenizers._PLAIN_TEMPLATE if family == "plain" else TRL[family].read_text())
     if family.startswith("glm"):  # as its generation_config.json has them
-        tokenizer.checkpoint_stops = tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
-    return tokenizer
+        return templates.ChatFormat(tokenizer, tuple(tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])))
+    return templates.ChatFormat(tokenizer)
+
+
+def codec_of(chat_format):
+    return turns.TurnCodec(chat_format, chat_format.stop_ids, (), True)
 
 
 def calling(*calls, **fields):
@@ -77,7 +81,7 @@ def calling(*calls, **fields):
 
 def as_the_model_writes(family, message, options):
     """What the template writes for it after a question, as far as the token that ends it."""
-    tokenizer = tokenizer_of(family)
+    tokenizer = format_of(family).tokenizer
     opening, whole = (
         tokenizer.apply_chat_template(chat("Q") + more, add_generation_prompt=not more, tokenize=False, **options)
         for more in ([], [message])
@@ -91,13 +95,13 @@ def as_the_model_writes(family, message, options):
 def play(family, folder, script, **flags):
     """Each turn of the `script` is a message, or text as it is sampled."""
     user_code.forget()
-    file, tokenizer = write(folder, CODE), tokenizer_of(family)
+    file, tokenizer = write(folder, CODE), format_of(family).tokenizer
     args = environments.EpisodeArgs(**{"tools": (f"{file}:add", f"{file}:fail")} | flags)
     environment = args.code
     options = {"tools": environment.schemas or None}
     prompt = tokenizer.apply_chat_template(chat("Q"), add_generation_prompt=True, **options)["input_ids"]
     episode = Episode(columns={"prompt": chat("Q"), "chat_template_kwargs": options})
-    codec = turns.TurnCodec(tokenizer, templates.stop_ids(tokenizer), (), True)
+    codec = codec_of(format_of(family))
     player = Player(PlayContext(args, codec, 9999, calls.Calls()), episode, np.array(prompt), None)
     script = list(script)
 
@@ -125,7 +129,7 @@ def test_an_episode_is_the_templates_own_rendering(family, tmp_path):
     answer = {"role": "assistant", "content": "Done"}
     script = [*several, answer, calling(("add", {"a": -5, "b": 'say "é",\n {b: 1}'})), calling(("absent", {})), answer]
     player, options = play(family, tmp_path, script, environment=f"{tmp_path}/my.py:user")
-    tokenizer, transcript = tokenizer_of(family), player.transcript
+    tokenizer, transcript = format_of(family).tokenizer, player.transcript
     assert player.context.codec.parser.name == FAMILIES[family]
     for message, wanted in zip([m for m in transcript.messages if m["role"] == "assistant"], script, strict=True):
         ours, theirs = ([call["function"] for call in each.get("tool_calls", ())] for each in (message, wanted))
@@ -177,7 +181,7 @@ def test_a_malformed_call_is_an_error_that_the_model_reads(family, text, tmp_pat
     player, _ = play(family, tmp_path, [text, {"role": "assistant", "content": "Sorry"}])
     episode = player.filled_episode()
     assert (episode.tool_calls, episode.tool_errors) == (1, 1)
-    assert "Error: the call is malformed" in tokenizer_of(family).decode(player.transcript.ids)
+    assert "Error: the call is malformed" in format_of(family).tokenizer.decode(player.transcript.ids)
 
 
 @pytest.mark.parametrize(
@@ -218,8 +222,7 @@ def test_verls_response_is_whole_and_a_malformed_call_keeps_its_reasoning_apart(
 
 
 def test_a_functions_result_gets_the_name_of_the_tool_that_was_called():
-    tokenizer = tokenizer_of("gptoss")
-    codec = turns.TurnCodec(tokenizer, templates.stop_ids(tokenizer), (), True)
+    tokenizer, codec = format_of("gptoss").tokenizer, codec_of(format_of("gptoss"))
     transcript = Transcript(np.arange(3), {"prompt": chat("Q")})
     codec.add_turn(
         transcript, np.array(tokenizer.encode(" to=functions.add<|channel|>commentary<|message|>{}<|call|>"))
@@ -234,14 +237,14 @@ def test_the_response_template_is_the_flags_then_the_tokenizers_and_else_there_i
     (file := tmp_path / "t.json").write_text(json.dumps(template))
     for text in (CHATML, TOOLS):
         with pytest.raises(UserError, match="--chat-template, or .* --response-template"):
-            tool_calls.find_parser(templates.Style(tokenizer := chat_tokenizer(text)))
+            tool_calls.find_parser(templates.ChatFormat(tokenizer := chat_tokenizer(text)))
     tokenizer.response_template = template
-    assert tool_calls.find_parser(style := templates.Style(tokenizer)).name.startswith("the tokenizer's")
-    message = tool_calls.find_parser(style, str(file))([], tokenizer.encode('Look {"name": "f"}'), [])
+    assert tool_calls.find_parser(chat_format := templates.ChatFormat(tokenizer)).name.startswith("the tokenizer's")
+    message = tool_calls.find_parser(chat_format, str(file))([], tokenizer.encode('Look {"name": "f"}'), [])
     assert message["content"] == "Look" and message["tool_calls"] == [{"function": {"name": "f", "arguments": {}}}]
     file.write_text('{"fields": 1}')
     with pytest.raises(UserError, match="give a JSON file"):
-        tool_calls.find_parser(style, str(file))
+        tool_calls.find_parser(chat_format, str(file))
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
@@ -251,7 +254,7 @@ def test_a_group_shares_a_prompt_whatever_each_episode_observes(question, metasp
     tokens = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
     for observation in ("", " five", "e two\n", "<|im_end|>"):
         transcript = Transcript(np.array(tokens(chat(question))), {"prompt": chat(question)})
-        turns.TurnCodec(tokenizer, [], (), True).add_observation(transcript, observation)
+        turns.TurnCodec(templates.ChatFormat(tokenizer), [], (), True).add_observation(transcript, observation)
         shared.add(transcript.prompt_ids.tobytes())
         assert transcript.columns["prompt"] == chat(question + observation) and not any(transcript.is_sampled)
         assert transcript.context.tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
@@ -262,7 +265,7 @@ def test_a_group_shares_a_prompt_whatever_each_episode_observes(question, metasp
 def test_a_turn_does_not_go_through_all_of_a_tokenizers_added_tokens(monkeypatch):
     tokenizer = sweep.make_tokenizer(TRL["qwen3"].read_text())
     tokenizer.add_tokens([f"<unused{n}>" for n in range(300)], special_tokens=True)
-    codec = turns.TurnCodec(tokenizer, templates.stop_ids(tokenizer), (), True)
+    codec = codec_of(templates.ChatFormat(tokenizer))
     ids = np.array(tokenizer.encode('<unused7><tool_call>{"name": "add"}</tool_call><|im_end|>'))
 
     def turn():

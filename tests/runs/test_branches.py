@@ -101,7 +101,7 @@ def test_a_checkpoint_serves_wherever_its_model_does(lora_rank, flags, llama, tw
     for one, other in zip(*(read_rows(tmp_path / kind / "sample/samples.jsonl") for kind in ("model", "check"))):
         assert_same_line(one, other | {"model": one["model"]})
     if lora_rank:  # its adapter must not depend on a checkpoint, which peft cannot read
-        assert model_names.adapter_base(tmp_path / "check/ppo/adapter") == str(tmp_path / "check/ppo/base")
+        assert model_names.resolve(str(tmp_path / "check/ppo/adapter")).base.name == str(tmp_path / "check/ppo/base")
 
 
 def test_a_checkpoint_that_cannot_serve_says_why(flags, tmp_path):

@@ -140,7 +140,6 @@ def test_a_hub_models_update_changes_no_stored_run(flags, llama, tmp_path, monke
         (refs := tmp_path / "hub/models--lab--base/refs").mkdir(exist_ok=True)
         (refs / "main").write_text(commit)
         model_names._on_the_hub.cache_clear()  # as in a new process
-        model_names.pin({})
 
     def given(name, **changes):
         return flags("dpo", tmp_path / name, model="lab/base", lora_rank=2, save_every=2) | changes
@@ -160,6 +159,28 @@ def test_a_hub_models_update_changes_no_stored_run(flags, llama, tmp_path, monke
     assert metrics(run("dpo", **given("later"))) != metrics(whole)
 
 
+@pytest.mark.parametrize(("script", "flag"), [("grpo", "reward"), ("distill", "teacher")])
+@pytest.mark.quick_cases(0)
+def test_a_resumed_run_keeps_the_commit_of_a_reward_or_a_teacher(script, flag, flags, tmp_path, monkeypatch):
+    def publish(commit, seed):
+        kind = dict(classifier=True, num_labels=1, pad_token_id=255) if flag == "reward" else {}
+        make_model(tmp_path / "hub/models--lab--other/snapshots" / commit, num_hidden_layers=1, seed=seed, **kind)
+        (refs := tmp_path / "hub/models--lab--other/refs").mkdir(exist_ok=True)
+        (refs / "main").write_text(commit)
+        model_names._on_the_hub.cache_clear()  # as in a new process
+
+    def given(name):
+        return flags(script, tmp_path / name, max_new_tokens=6, max_steps=2, **{flag: "lab/other"})
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    publish("a" * 40, seed=1)
+    whole = run(script, **given("whole"))
+    run_until(1, script, given("resumed"))
+    publish("b" * 40, seed=2)
+    assert_same_run(run(script, **given("resumed")), whole, 0)
+    assert model_names.resolve("lab/other").commit == "b" * 40
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -175,7 +196,7 @@ def test_a_templates_new_tokens_train_and_reach_every_export(family, changes, fl
     given = dict(model=base, chat_template=tmp_path / "t.jinja", prompt_format="chat", lr=1e-2, **data, **changes)
     out = run_in_full("sft", **flags("sft", tmp_path / "one", **given))
     assert_same_run(two_ranks.run("sft", **flags("sft", tmp_path / "two", **given)), out)
-    tokenizer = models.stored_tokenizer(str(out / "model"))
+    tokenizer = models.stored_tokenizer(models.resolve(str(out / "model")))
     prompt, answer = map(tokenizer.encode, ("<|im_start|>user\nb<|im_end|>\n<|im_start|>assistant\n", "yes<|im_end|>"))
     for name in ("model", "checkpoints/step-3", *["adapter"] * ("lora_rank" in changes)):
         lm = models.load_pretrained(str(out / name), False, torch.float32)[0]
@@ -191,7 +212,7 @@ def test_the_reference_keeps_the_rows_that_the_run_started_with(flags, tmp_path)
     out = run_in_full("ppo", **flags("ppo", tmp_path / "out", **given))
     assert max(line["sampler_gap"] for line in metrics(out)[1:]) < 1e-4
     args = models.ModelArgs(flags("ppo", None)["model"], lora_rank=2)
-    policy = models.load_policy(args, models.load_tokenizer(args, str(tmp_path / "t.jinja")), 16)
+    policy = models.load_policy(models.describe(args, str(tmp_path / "t.jinja")), 16)
     ids = torch.tensor([[257, 5, 258]])
     before = policy.lm(ids).logits
     policy.lm.get_input_embeddings().token_rows.data += 1

@@ -109,7 +109,7 @@ def test_a_new_reward_head_is_the_papers_normal_and_depends_only_on_the_seed(lor
 
 
 def test_a_critic_made_from_the_policy_starts_at_zero(llama):
-    assert not models.load_scorer(models.ModelArgs(llama), make_tokenizer(), 64).lm.score.weight.any()
+    assert not models.load_scorer(models.describe(models.ModelArgs(llama)), 64).lm.score.weight.any()
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,6 @@ def hub(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # its client may have the real hub's address
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    model_names.pin({})
     yield server
     server.shutdown()
     server.server_close()
@@ -70,5 +69,5 @@ def test_a_cached_model_trains_after_one_unanswered_request(hub, flags, tmp_path
 
 def test_a_hub_that_answers_gives_the_files_that_the_cache_lacks(hub, capsys):
     hub.files = {"config.json": b"{}", model_names.NOTES: b'{"prompt_format": "chat"}'}
-    assert model_names.notes(hub.model) == {"prompt_format": "chat"}
+    assert model_names.resolve(hub.model).notes() == {"prompt_format": "chat"}
     assert "cache alone" not in capsys.readouterr().out

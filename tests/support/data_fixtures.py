@@ -11,11 +11,18 @@ from transformers import PreTrainedTokenizerFast
 from plumbing import data
 from plumbing.chat import tokenizers
 from plumbing.chat.messages import as_answer
-from plumbing.chat.templates import Style
+from plumbing.chat.templates import ChatFormat
 from plumbing.data import DataArgs
 from plumbing.rewards import reading
 
-load_prompts, load_demonstrations, load_pairs = (functools.partial(data.load, answers=n) for n in range(3))
+
+def _load(args, tokenizer, *others, **options):
+    """`tokenizer` may be a chat format already."""
+    chat_format = tokenizer if isinstance(tokenizer, ChatFormat) else ChatFormat(tokenizer)
+    return data.load(args, chat_format, *others, **options)
+
+
+load_prompts, load_demonstrations, load_pairs = (functools.partial(_load, answers=n) for n in range(3))
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -100,7 +107,7 @@ def load_tokenizer(folder, chat_template=None, **flags):
 def as_scored(tokenizer, prompt, answer, limit=500):
     """The ids that a model from reward.py reads."""
     return reading.reward_model_ids(
-        Style(tokenizer), "auto", reading.Exchange(prompt, as_answer(prompt, answer), {}), limit
+        ChatFormat(tokenizer), "auto", reading.Exchange(prompt, as_answer(prompt, answer), {}), limit
     )
 
 

@@ -21,9 +21,7 @@ def random_examples(rng, count, continuations=2, longest=24):
 
 def load(folder, max_length=64, precision="fp32", **kwargs):
     args = models.ModelArgs(folder, precision=precision)
-    policy = models.load_policy(
-        args, models.load_tokenizer(args), max_length, **{"frozen": precision == "bf16"} | kwargs
-    )
+    policy = models.load_policy(models.describe(args), max_length, **{"frozen": precision == "bf16"} | kwargs)
     return placed(policy, args.dtype, max_length)
 
 

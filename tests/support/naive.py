@@ -22,10 +22,8 @@ def load(script, llama, flags):
     words = f"--model {llama} --data - --reward {ROOT}/examples/calculator.py:correct --max-new-tokens {WIDTH}"
     words += f" --max-grad-norm 1e9 --temperature {TEMPERATURE} --missing-eos-penalty 1 --kl-coef 0.05 {flags}"
     args, plain = launch.parse(script.Args, words.split()), load_lm(llama)
-    tokenizer, has_values = models.load_tokenizer(args.weights), hasattr(args, "critic")
-    policy, reference = (
-        placed(models.load_policy(args.weights, tokenizer, 64, has_values, frozen)) for frozen in (False, True)
-    )
+    spec, has_values = models.describe(args.weights), hasattr(args, "critic")
+    policy, reference = (placed(models.load_policy(spec, 64, has_values, frozen)) for frozen in (False, True))
     policy.micro_batch_tokens = reference.micro_batch_tokens = 20
     for ours, theirs in zip(policy.lm.parameters(), plain.parameters()):
         theirs.data = ours.data.add_(0.05 * torch.randn_like(ours)).clone()

@@ -2,6 +2,8 @@
 
 import textwrap
 
+import torch
+
 from plumbing import rewards
 from plumbing.rollouts import Episode
 
@@ -31,3 +33,7 @@ def total_scores(loaded_rewards, rows, answers, group_size=1):
             episode.messages = answer
     rewards.score_episodes(loaded_rewards, episodes, group_size=group_size)
     return [episode.scores.total for episode in episodes]
+
+
+def load_rewards(specs, weights, inputs):
+    return [rewards.with_model(reward, torch.float32, False) for reward in rewards.name_all(specs, weights, inputs)]

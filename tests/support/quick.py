@@ -10,7 +10,7 @@ import docstring_parser
 import pytest
 
 from plumbing import models
-from plumbing.models import loading
+from plumbing.models import loading, spec
 
 UNCHANGING = "unchanging"  # a file of this name marks the models beside it
 _PARSE, _FIND_SOURCE = docstring_parser.parse_from_object, inspect.findsource
@@ -21,22 +21,24 @@ def _once_for_the_usual_models(load):
     """conftest.py's models never change, and a copy of one takes a tenth of the time that loading it does."""
     remembered = functools.cache(load)
 
-    def copied(name, *args, **kwargs):
-        is_usual = os.path.exists(os.path.join(os.path.dirname(name), UNCHANGING))
-        return copy.deepcopy(remembered(name, *args, **kwargs)) if is_usual else load(name, *args, **kwargs)
+    def copied(source, *args, **kwargs):
+        is_usual = os.path.exists(os.path.join(os.path.dirname(source.name), UNCHANGING))
+        return copy.deepcopy(remembered(source, *args, **kwargs)) if is_usual else load(source, *args, **kwargs)
 
     return load, copied
 
 
-_LOADERS = {name: _once_for_the_usual_models(getattr(models, name)) for name in ("load_pretrained", "load_config")}
+_HOMES = {"load_weights": loading, "load_config": spec}
+_LOADERS = {name: _once_for_the_usual_models(getattr(models, name)) for name in _HOMES}
 
 
 @contextlib.contextmanager
 def quickly():
     with pytest.MonkeyPatch.context() as patch:
         for name, (load, copied) in _LOADERS.items():
-            for owner in (models, loading) if getattr(loading, name) is load else ():  # unless a test has put its own
-                patch.setattr(owner, name, copied)
+            if getattr(_HOMES[name], name) is load:  # unless a test has put its own
+                for owner in (models, loading, _HOMES[name]):
+                    patch.setattr(owner, name, copied)
         yield
 
 

@@ -1,17 +1,35 @@
 """Run a transformers model on a `common.Batch`, by the fastest path that it has taken."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastpath import attention, positions
-
-if TYPE_CHECKING:
-    from common import Batch
+from fastpath.segments import Segments
 
 
-def hidden_states(lm: PreTrainedModel, batch: "Batch", **kwargs: Any) -> Tensor:
+class Batch(Protocol):
+    """These are the parts of a `common.Batch` that a trunk reads."""
+
+    @property
+    def packed(self) -> bool: ...
+
+    @property
+    def input_ids(self) -> Tensor: ...
+
+    @property
+    def position_ids(self) -> Tensor: ...
+
+    @property
+    def lengths(self) -> Sequence[Sequence[int]]: ...
+
+    @property
+    def segments(self) -> Segments: ...
+
+
+def hidden_states(lm: PreTrainedModel, batch: Batch, **kwargs: Any) -> Tensor:
     """Run a transformers model's trunk, and return its last hidden states: [rows * width, hidden]."""
     if batch.packed:
         return attention.trunk(lm, batch.input_ids, batch.position_ids, batch.segments, **kwargs)
@@ -35,6 +53,6 @@ class _WithItsHead:
         return getattr(self._lm, name)
 
 
-def all_logits(lm: PreTrainedModel, batch: "Batch") -> Tensor:
+def all_logits(lm: PreTrainedModel, batch: Batch) -> Tensor:
     """Return the logits of the model's own head at every position: [rows * width, vocabulary]."""
     return hidden_states(_WithItsHead(lm), batch)

@@ -52,7 +52,7 @@ def with_turns(flags, folder, family, out, **changes):
 @pytest.mark.quick_cases(0)
 def test_a_run_is_the_plain_paths_with_evictions_lora_checkpointing_and_two_ranks(family, flags, two_ranks, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probe, "check", lambda *_: None)
+        patch.setattr(probe, "choose_paths", lambda *_: "")
         patch.setattr(check, "choose_engine", lambda policy, *_: policy.take(Paths(sampler="padded")) or "")
         plain = run("grpo", **with_turns(flags, tmp_path, family, "plain", lora_rank=2))
     tight = dict(lora_rank=2, activation_checkpointing=True, cache_gib=4e-5)

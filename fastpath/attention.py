@@ -11,7 +11,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +19,6 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import PreTrainedModel
-
-if TYPE_CHECKING:
-    from fastpath.recurrent import Mixer
 
 KERNELS = ("varlen", "sdpa", "eager")
 _PREFIX = "segments-"
@@ -106,8 +103,8 @@ class Layout(Protocol):
     def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Return an attention layer's output: [tokens, heads, size]."""
 
-    def mix(self, mixer: "Mixer", hidden: Tensor) -> Tensor:
-        """Return a recurrent layer's output: [tokens, hidden]."""
+    def mix(self, mixer: Any, hidden: Tensor) -> Tensor:
+        """Return a recurrent layer's output: [tokens, hidden]. `mixer` is a `Mixer` of recurrent.py, a later file."""
 
 
 # This holds the `Layout` of the forward pass that is running, or None during a plain call.

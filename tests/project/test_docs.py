@@ -46,6 +46,8 @@ def test_a_documented_command_parses(module, flags, monkeypatch):
         raise Parsed
 
     monkeypatch.setattr(tyro, "cli", parse_only)
+    # A script that fails while a thread is running ends its process, which here is pytest's.
+    monkeypatch.setattr("plumbing.launch.ending.exit_after", lambda *_: None)
     monkeypatch.setattr(sys, "argv", [module, *shlex.split(re.sub(r"\$\w+", "1", flags), comments=True)])
     with pytest.raises(Parsed):
         runpy.run_module(module.removesuffix(".py"), run_name="__main__", alter_sys=True)

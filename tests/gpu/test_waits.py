@@ -12,7 +12,7 @@ from plumbing import runs
 LOG = {"_fetch tolist": 1}
 ROLLOUT = {
     "_step copy to the host": 1,  # one for every 8 decode steps, whatever the number of rows
-    "_score_packed tolist": 1,  # their scores
+    "score_packed tolist": 1,  # their scores
     "check_gap item": 1,
     "phase synchronize": 4,  # for time/sample, time/reward, time/logprobs and time/update
 }

@@ -70,6 +70,9 @@ class GivenUniforms:
     def first(self, episode: int, count: int) -> np.ndarray:
         return self.array[episode, :count]
 
+    def fingerprint(self, episode: int) -> np.ndarray:
+        return self.first(episode, 4)
+
     def source(self, episode: int) -> UniformSource:
         return functools.partial(self.first, episode)
 

@@ -198,9 +198,10 @@ class _Mlflow:
         self._client = mlflow.MlflowClient(server or f"sqlite:///{out}/mlflow.db")
         experiment_id = self._experiment_id(artifact_location=None if server else (out / "mlruns").as_uri())
 
-        # A search finds no run that is deleted, or that another server had.
         wanted_id = run_id or os.environ.get("MLFLOW_RUN_ID")
-        matches = self._client.search_runs([experiment_id], f"attributes.run_id = '{wanted_id}'")
+        matches = []
+        if wanted_id:  # Unlike `get_run`, a search lets a deleted or unknown id start a new run.
+            matches = self._client.search_runs([experiment_id], f"attributes.run_id = '{wanted_id}'")
         run = matches[0] if matches else self._client.create_run(experiment_id, run_name=out.name)
         self.id: str = run.info.run_id
         self._tables = json.loads(run.data.tags.get(self._TABLES_TAG, "[]"))

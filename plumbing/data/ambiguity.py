@@ -10,7 +10,7 @@ from dataclasses import replace
 from plumbing.chat.encoding import Content
 from plumbing.chat.messages import Chat, Json, as_chat, is_blank, parsed
 from plumbing.chat.templates import TAG
-from plumbing.data.columns import ASKED, Columns
+from plumbing.data.columns import PROMPT_COLUMNS, Columns
 from plumbing.data.formats import plain_name
 from plumbing.data.row_reader import is_repeated_in
 from plumbing.data.rows import DataRow
@@ -115,7 +115,10 @@ def _fields_one_level_down(column: str, cell: Json) -> Iterator[tuple[str, str, 
 
 
 def nested_input(row: DataRow, columns: Columns, content: Content) -> str | None:
-    """Return the ambiguity if a column that is not read holds a field, such as `input`, that is named for the model."""
+    """Look for part of a prompt, such as `meta.input`, in a column that is not read.
+
+    If there is one, return the complaint, which completes the sentence "Most rows ...".
+    """
     sources = columns.sources(row)
     for column, cell in row.items():
         if column in sources.values():
@@ -123,7 +126,12 @@ def nested_input(row: DataRow, columns: Columns, content: Content) -> str | None
         for path, field, value in _fields_one_level_down(column, cell):
             name = plain_name(field)
             is_settled = name in sources or name in columns.ignored or name in columns.mapped.values()
-            if name in ASKED and not is_settled and not is_blank(value) and not is_repeated_in([content], value):
+            if (
+                name in PROMPT_COLUMNS
+                and not is_settled
+                and not is_blank(value)
+                and not is_repeated_in([content], value)
+            ):
                 return (
                     f"have {path!r}, which would not reach the model. "
                     f"Read it with --columns {name}={path}, or leave it out with --columns {name}="

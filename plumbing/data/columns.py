@@ -13,11 +13,11 @@ from plumbing.data.rows import DataRow
 
 TEMPLATE_KWARGS = "chat_template_kwargs"
 # These columns are for the model to read. If a layout has no place for one, it must repeat what the layout did read.
-ASKED = {"prompt", "instruction", "question", "input", "context", "system", "history"}
-ASKED |= {"messages", "conversations", "conversation"}
+PROMPT_COLUMNS = {"prompt", "instruction", "question", "input", "context", "system", "history"}
+PROMPT_COLUMNS |= {"messages", "conversations", "conversation"}
 ALWAYS_READ = {"tools", "functions", TEMPLATE_KWARGS, "chosen_gaps", "rejected_gaps"}
 _IN_LAYOUTS = {name for layout in layouts.LAYOUTS for name in re.split("[ |.]", layout.columns)}
-_OUR_NAMES = {*_IN_LAYOUTS, *ASKED, *ALWAYS_READ, "margin", "label", "kto_tag"}
+_OUR_NAMES = {*_IN_LAYOUTS, *PROMPT_COLUMNS, *ALWAYS_READ, "margin", "label", "kto_tag"}
 _OUR_NAME_OF_PLAIN = {plain_name(name): name for name in _OUR_NAMES}
 
 
@@ -39,7 +39,7 @@ class Columns:
     def _add(self, item: str) -> None:
         ours, equals, theirs = item.partition("=")
         name = _OUR_NAME_OF_PLAIN.get(plain_name(ours))
-        if name in ASKED and equals and not theirs:
+        if name in PROMPT_COLUMNS and equals and not theirs:
             self.ignored.add(name)
         elif name and plain_name(theirs):
             self.mapped[plain_name(theirs)] = name

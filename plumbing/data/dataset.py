@@ -82,11 +82,13 @@ class ExampleIndex:
 
     def every_prompt_hash(self, examples: np.ndarray) -> np.ndarray:
         """Return the distinct hashes of all the prompts in these examples, those of earlier turns included."""
+        # The store keeps hashes by entry. An entry is one example, or all the pieces of one long document.
         entry_sizes = self.store["entry_sizes"]
         entry_of_example = np.repeat(np.arange(len(entry_sizes)), entry_sizes)
         is_wanted = np.zeros(len(entry_sizes), bool)
         is_wanted[entry_of_example[examples]] = True
-        return np.unique(self.store["prompt_hashes"][np.repeat(is_wanted, self.store["prompt_counts"])])
+        is_wanted_hash = np.repeat(is_wanted, self.store["prompt_counts"])
+        return np.unique(self.store["prompt_hashes"][is_wanted_hash])
 
     def has_any_prompt(self, hashes: np.ndarray) -> np.ndarray:
         """Return whether each example has one of these prompts, before its last answer or before an earlier turn."""

@@ -24,10 +24,10 @@ _BEFORE_A_SPEAKER = re.compile(r"\n\n(?=Human:|Assistant:)")
 
 
 def number(value: Json, field: str) -> float:
-    """Read a finite number. In 0,5 the comma is a decimal one. 1,250 could be read in two ways, and is refused."""
+    """Read a finite number. A comma before one or two final digits is a decimal point, and any other is refused."""
     with contextlib.suppress(ValueError):
         result = float(re.sub(r",(?=\d\d?$)", ".", str(value)))
-        if abs(result) < 1e30:
+        if abs(result) < 1e30:  # so that it stays finite in fp32
             return result
     raise UserError(f"field {field!r} is not a finite number such as 0.5: {str(value)[:40]}")
 

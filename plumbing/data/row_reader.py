@@ -13,7 +13,7 @@ from plumbing.chat.messages import Chat, Json, LeftOut, Unusable, as_chat, as_te
 from plumbing.chat.templates import GAP, TemplateOptions
 from plumbing.console import UserError
 from plumbing.data import layouts
-from plumbing.data.columns import ALWAYS_READ, ASKED, Columns, template_kwargs
+from plumbing.data.columns import ALWAYS_READ, PROMPT_COLUMNS, Columns, template_kwargs
 from plumbing.data.formats import plain_name
 from plumbing.data.layouts import RowLayout
 from plumbing.data.rows import DataRow
@@ -129,7 +129,7 @@ class RowReader:
         for name, value in row.items():
             if name in read or is_repeated_in(contents, value):
                 continue
-            if name in ASKED:
+            if name in PROMPT_COLUMNS:
                 raise UserError(
                     f"the column {sources[name]!r} would not reach the model, since the layout is {self.title}. "
                     f"Put its text in the prompt with --map, or leave it out with --columns {name}="

@@ -95,12 +95,12 @@ def _save_model_files(
 def write_model(
     out: Path, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, history: History, dtype: ExportDtype
 ) -> None:
-    """Write the folder `out`, whole or not at all."""
+    """Write the folder `out`, whole or not at all. A classifier and its tokenizer may first gain a pad token."""
     if is_classifier(lm):
         classifier.give_own_pad(lm, tokenizer, history.start.chat_format.stop_ids)
     with _atomically(out) as folder:
         _save_model_files(folder, lm, tokenizer, history.start, dtype)
-        _write_card_and_notes(folder, history, {})
+        _write_card_and_notes(folder, history, more_notes={})
 
 
 def write_adapter(

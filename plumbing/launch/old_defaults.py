@@ -89,10 +89,11 @@ def of_run(out: Path, start_from: Path | None) -> dict[str, Any]:
 
 
 def _of_command(declared: Mapping[str, flags.Flag], words: Sequence[str]) -> dict[str, Any]:
-    """Find the folders in a command line that is not parsed yet, since `Args` must be made with its final values."""
+    """Return the old defaults of the run that --out or --start-from names, before the command line is parsed."""
     if "out" not in declared or not isinstance(declared["out"].default, Path):
         return {}
     folders = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    # A missing value is tolerated here, so that the real parser reports it.
     folders.add_argument("--out", type=Path, nargs="?", default=declared["out"].default, const=declared["out"].default)
     folders.add_argument("--start-from", "--start_from", type=Path, nargs="?")
     given, _ = folders.parse_known_args(words)

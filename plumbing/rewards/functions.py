@@ -18,7 +18,8 @@ from plumbing.rewards.results import FunctionResult, Scorable
 from plumbing.rewards.reward import Reward
 
 # samples.jsonl has these keys of its own, so a function's column with such a name gets a prefix.
-_RESERVED_COLUMNS = "step model prompt completion finished length score kl turns messages failure sequences tools"
+_RESERVED_COLUMNS = {"step", "model", "prompt", "completion", "finished", "length", "score", "kl", "failure"}
+_RESERVED_COLUMNS |= {"turns", "messages", "observation", "turn_rewards", "sequences", "tools"}
 
 
 def tail(prompt: object) -> str:
@@ -64,7 +65,7 @@ def _as_json(value: object) -> Json:
 
 def _column_name(given: object) -> str:
     name = str(given)
-    is_reserved = name.split("/")[0] in _RESERVED_COLUMNS.split() or name.startswith("_")
+    is_reserved = name.split("/")[0] in _RESERVED_COLUMNS or name.startswith("_")
     return f"reward/{name}" if is_reserved else name
 
 

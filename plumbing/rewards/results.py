@@ -18,7 +18,7 @@ class FunctionResult:
 
     score: float | None
     metrics: dict[str, float] = field(default_factory=dict)  # reward/NAME, from `log_metric` or a returned dictionary
-    columns: dict[str, Json] = field(default_factory=dict)  # for samples.jsonl, from `log_extra` or that dictionary
+    extras: dict[str, Json] = field(default_factory=dict)  # for samples.jsonl, from `log_extra` or that dictionary
     was_cut: bool = False  # The episode ran out of tokens before its environment or agent could give a score.
 
 
@@ -29,12 +29,12 @@ class Scores:
     total: float | None  # the weighted sum, or None if the episode has no score
     by_reward: Sequence[float | None] = ()  # unweighted, and None where that reward gave no number
     terms: Sequence[float] = ()  # of `total`, with NaN where a reward passed over it. With no total, all are 0.
-    columns: dict[str, Json] = field(default_factory=dict)  # those of all its functions
+    extras: dict[str, Json] = field(default_factory=dict)  # what all its reward functions logged for samples.jsonl
 
     def as_line(self) -> dict[str, Json]:
         """Return the scores' part of the episode's line in samples.jsonl."""
         by_reward = {f"score/{number}": score for number, score in enumerate(self.by_reward, 1)}
-        return {"score": self.total, **by_reward, **self.columns}
+        return {"score": self.total, **by_reward, **self.extras}
 
 
 class Scorable(Protocol):

@@ -73,9 +73,9 @@ def add_scores(rewards: Sequence[Reward], episodes: Sequence[Scorable], step: in
             total=float(totals[number]) if is_scored[number] else None,
             by_reward=[scores[number] for scores in table],
             terms=terms[number].tolist(),
-            columns=_logged_columns(episode),
+            extras=_logged_extras(episode),
         )
-        if step is not None and episode.scores.columns:
+        if step is not None and episode.scores.extras:
             say_once("log_extra's columns go with each evaluation's samples; other rollouts are not written down")
 
 
@@ -125,12 +125,12 @@ def _owes_a_score(
     return applies
 
 
-def _logged_columns(episode: Scorable) -> dict[str, Json]:
-    columns: dict[str, Json] = {}
+def _logged_extras(episode: Scorable) -> dict[str, Json]:
+    extras: dict[str, Json] = {}
     if not episode.failure:
         for result in episode.function_results.values():
-            columns |= result.columns
-    return columns
+            extras |= result.extras
+    return extras
 
 
 def warn_of_unscored(episodes: Sequence[Scorable]) -> None:

@@ -206,7 +206,7 @@ class AgentPlayer(Player):
     def _next_uniforms(self) -> Uniforms:
         """Return random numbers for a new sequence, which follow from the episode's own and the request's number."""
         self._draws += 1
-        entropy = self._uniforms.first(0, 4).view(np.uint32).tolist()
+        entropy = self._uniforms.fingerprint(0).view(np.uint32).tolist()
         return Uniforms([(np.random.default_rng([*entropy, self._draws]), 0)], self._server.max_length)
 
     async def _answer(self, request: Request) -> Completion:

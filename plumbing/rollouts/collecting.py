@@ -117,7 +117,7 @@ def _new_episodes(prompts: data.Dataset, rows: np.ndarray, uniforms: Uniforms, a
         seed = 0
         if args.has_turns:
             first_of_group = len(episodes)
-            seed = zlib.crc32(uniforms.first(first_of_group, 4).tobytes())
+            seed = zlib.crc32(uniforms.fingerprint(first_of_group).tobytes())
         episodes += [Episode(source=source, row=row, columns=columns, seed=seed) for _ in range(group_size)]
         prompt_ids += [prompts[row].prompt] * group_size
     if args.code.schemas and "tools" not in template_options(episodes[0].columns):

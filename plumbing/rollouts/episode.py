@@ -3,7 +3,8 @@
 collecting.py makes an episode from a row, a `Player` plays it, and the rewards score it. Each fills in its own part.
 A script then finds it in `rollout.episodes`.
 
-To add a field, declare it here, write it in `as_line`, and set it in player.py.
+To add a field, declare it here, write it in `as_line`, set it in player.py, and add its key to `_RESERVED_COLUMNS` in
+plumbing/rewards/functions.py, so that no reward function overwrites it.
 """
 
 import math
@@ -26,18 +27,18 @@ Line = dict[str, Json]  # of a JSONL file
 class SampledTokens:
     """Each array has a number for each token that the policy sampled in an episode, in the order of its sequences."""
 
-    turns: np.ndarray  # the number of the token's turn, from 0
+    turn_indices: np.ndarray  # the number of the token's turn, from 0
     logprobs: np.ndarray  # as the engine reported them
     entropies: np.ndarray  # of the distribution that the token was drawn from
-    turn_rewards: np.ndarray  # what the environment's `step` gave for a turn, at that turn's last token
+    step_rewards: np.ndarray  # what the environment's `step` gave for a turn, at that turn's last token
 
     @staticmethod
     def zeros(count: int) -> "SampledTokens":
         return SampledTokens(
-            turns=np.zeros(count, np.int64),
+            turn_indices=np.zeros(count, np.int64),
             logprobs=np.zeros(count, np.float32),
             entropies=np.zeros(count, np.float32),
-            turn_rewards=np.zeros(count, np.float32),
+            step_rewards=np.zeros(count, np.float32),
         )
 
 
@@ -57,7 +58,7 @@ class Episode:
     source: str = ""  # the data source that holds its row, as the command line names it
     row: int = 0  # the row's number in its data set, which is the training set or the held-out one
     columns: DataRow = field(default_factory=dict)  # that row's values, with its `prompt`
-    seed: int = 0  # for the user's code. The episodes of a group have the same.
+    seed: int = 0  # for the user's tools, environment or agent, and 0 without those. It is the same within a group.
 
     # What happened. Its `Player` sets these. An episode that failed has what it had sampled until then.
     prompt: str | Chat = ""  # as the model had it: with the first observation, or as an agent first asked
@@ -65,7 +66,7 @@ class Episode:
     finished: bool = False  # it ended by itself, and not at a limit or by a failure
     is_out_of_room: bool = False  # it reached --max-new-tokens
     failure: str = ""  # the error, if the user's code raised or hung
-    turns: int | None = None
+    turns: int | None = None  # how many the policy sampled
     messages: Chat | None = None  # the completion, turn by turn
     observation: str | None = None  # what the environment's `reset` returned
     turn_rewards: list[float] | None = None  # what each call of the environment's `step` gave
@@ -90,7 +91,7 @@ class Episode:
             "prompt": self.prompt,
             "completion": self.completion,
             "finished": self.finished,
-            "length": self.num_tokens,
+            "length": self.num_tokens,  # without an environment's tokens, unlike `rollout.lengths`
         }
         where_they_apply = {
             "turns": self.turns,

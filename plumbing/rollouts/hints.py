@@ -10,7 +10,7 @@ from plumbing import data
 from plumbing.chat.messages import Chat, new_turn
 from plumbing.chat.templates import TemplateOptions
 from plumbing.console import UserError, warn
-from plumbing.data.columns import ASKED, Columns, template_options
+from plumbing.data.columns import PROMPT_COLUMNS, Columns, template_options
 from plumbing.data.formats import plain_name
 from plumbing.launch import user_code
 from plumbing.rollouts.episode import Episode
@@ -29,7 +29,7 @@ def longest(prompts: data.Dataset, column: str) -> int:
 def refuse_if_in_prompts(prompts: data.Dataset, column: str, mapping: tuple[str, ...]) -> None:
     """Refuse a column that the data's layout has put in the student's prompts too. `mapping` is --columns."""
     name = Columns(mapping).names.get(plain_name(column))
-    if name not in ASKED:
+    if name not in PROMPT_COLUMNS:
         return
     hints = prompts.texts(_FLAG, column, range(len(prompts)))
     if all(hint.strip() in _text(prompts.record(row)["prompt"]) for row, hint in enumerate(hints)):

@@ -106,10 +106,10 @@ def _sampled_tokens(transcripts: Sequence[Transcript], turn_rewards: Mapping[int
         last_token = np.flatnonzero(turn_of_token <= number)[-1:]
         reward_of_token[last_token] += reward
     return SampledTokens(
-        turns=turn_of_token,
+        turn_indices=turn_of_token,
         logprobs=np.concatenate(logprobs).astype(np.float32),
         entropies=np.concatenate(entropies).astype(np.float32),
-        turn_rewards=reward_of_token.astype(np.float32),
+        step_rewards=reward_of_token.astype(np.float32),
     )
 
 
@@ -324,7 +324,8 @@ class Player:
             raise UserError(f"returned {str(reply)[:80]!r} ({error}); return text, messages, or None to end") from None
         limit = self.context.max_new_tokens
         if self.context.codec.is_far_longer(reply, limit):
-            return Reply(ids=range(limit), messages=[])  # This stands in for it, and does not fit either.
+            # The reply is too long to tokenise. A placeholder that cannot fit either ends the episode in the same way.
+            return Reply(ids=range(limit), messages=[])
         return self.context.codec.encode(self.transcript, reply)
 
     def _read_step(self, result: object) -> Reply | None:

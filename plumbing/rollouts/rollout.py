@@ -60,7 +60,7 @@ class RolloutBatch(Batch):
 
 @dataclass(eq=False)
 class Rollout:
-    """It is the same on every rank. A group's episodes are neighbours, and [tokens] has all their tokens end to end.
+    """A rollout is the same on every rank. A group's episodes are neighbours, and [tokens] has all sampled tokens.
 
     An environment's tokens are not among them. An episode that failed before it sampled has a score of NaN.
     """
@@ -93,9 +93,9 @@ class Rollout:
 
         # Each of these is [tokens].
         self.episode = common.to_device(self._episode_of_token, self.device)  # the index of the token's episode
-        self.turn = self._end_to_end([episode.tokens.turns for episode in episodes]).long()
+        self.turn = self._end_to_end([episode.tokens.turn_indices for episode in episodes]).long()
         self.sampler_logprobs = self._end_to_end([episode.tokens.logprobs for episode in episodes])
-        self.turn_rewards = self._end_to_end([episode.tokens.turn_rewards for episode in episodes])  # part of `scores`
+        self.turn_rewards = self._end_to_end([episode.tokens.step_rewards for episode in episodes])  # part of `scores`
 
     def _as_tensor(self, numbers: Sequence[float] | Sequence[Sequence[float]] | np.ndarray) -> Tensor:
         return common.to_device(np.array(numbers, np.float32), self.device)
@@ -110,7 +110,7 @@ class Rollout:
         return [total for total in totals if total is not None]
 
     def with_failure_score(self, failure_score: float) -> "Rollout":
-        """Return the rollout in which each episode with no score counts as this, in `scores` and in the metric."""
+        """Return the rollout in which each unscored episode has the failure score, in `scores` and in the metric."""
         if self.num_scored == self.num_episodes:
             return self
         episodes = [replace(episode, failure_score=failure_score) for episode in self.episodes]
@@ -119,7 +119,7 @@ class Rollout:
 
     @property
     def scores(self) -> Tensor:
-        """[episodes] Each is the rewards' weighted sum, or the failure score."""
+        """[episodes] An episode's score is the rewards' weighted sum, or else the failure score."""
         if np.isnan(self._host_scores[self._token_counts > 0]).any():
             raise user_code.Failure(
                 "some episodes have no score, and this script does not say what they count as: "
@@ -129,7 +129,7 @@ class Rollout:
 
     @property
     def reward_terms(self) -> Tensor:
-        """[episodes, rewards] Each is weighted, and NaN where a reward passed over an episode that others scored."""
+        """[episodes, rewards] The weighted scores, with NaN where one reward gave None and others a number."""
         return self._as_tensor([episode.scores.terms if episode.scores else () for episode in self.episodes])
 
     @property
@@ -196,7 +196,7 @@ class Rollout:
     def micro_batches(
         self, models: Sequence[WithPaths | None], episodes: np.ndarray | None = None, cut_groups: bool = False
     ) -> Iterator[RolloutBatch]:
-        """Yield this rank's share, laid out to suit all of `models`. `episodes`, on the host, is true at those to run.
+        """Yield this rank's share, laid out to suit all of `models`. `episodes`, on the host, is marks the ones to run.
 
         A group stays in one batch. With `cut_groups` one that does not fit goes to several, each with its prompt.
         """

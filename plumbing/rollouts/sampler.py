@@ -26,6 +26,9 @@ from plumbing.sampling import Uniforms
 
 _ROUNDING_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # nats a token, at a temperature of 1
 _FAR_GAP = 0.5
+# A stream of random numbers is seeded by (seed, step, one of these numbers), so that no two streams are the same.
+_HELD_OUT_STREAM = 1  # At step 0, this is also `run.rng`'s stream, which no training step has.
+_EXTRA_STREAM = 2
 _NOT_EVALUATED = ("time/", "decode_occupancy", "tokens")
 
 
@@ -108,7 +111,7 @@ class Sampler:
     def load_rewards(
         self, beside: common.Policy | models.WithoutAdapters | None = None
     ) -> Iterator[rewards.Classifier]:
-        """Yield each reward model for sharding. One that is an adapter on `beside`, the reference, shares it."""
+        """Yield each reward model for sharding. An adapter on `beside`, the reference, shares that model's weights."""
         reference = self._loader.without_adapters() or beside
         base = reference.root if isinstance(reference, models.WithoutAdapters) else reference
         for reward in rewards.load_beside(base, self._loader.spec, self._named_rewards):
@@ -132,7 +135,9 @@ class Sampler:
         """Return a group of scored episodes for each row. The random numbers come from `run.rng`."""
         run = self._run
         max_new_tokens = self._args.max_new_tokens
-        rollout = self._collect(policy, prompts, rows, Uniforms.take(run.rng, len(rows) * group_size, max_new_tokens))
+        rollout = self._scored_rollout(
+            policy, prompts, rows, Uniforms.take(run.rng, len(rows) * group_size, max_new_tokens)
+        )
         with self._failures_name_the_step():
             if run.max_new_tokens_is_default and run.step == run.steps_before + 1:
                 lengths.require_room(rollout.episodes, max_new_tokens)
@@ -143,21 +148,21 @@ class Sampler:
         """Return as many groups as `like` has, for rows that are drawn at random."""
         step = self._run.step
         if step not in self._extra_rng:
-            self._extra_rng = {step: np.random.default_rng([self._args.seed, step, 2])}
+            self._extra_rng = {step: np.random.default_rng([self._args.seed, step, _EXTRA_STREAM])}
         rng = self._extra_rng[step]
         uniforms = Uniforms.take(rng, like.num_episodes, self._args.max_new_tokens)
         rows = rng.choice(len(prompts), like.num_groups, replace=like.num_groups > len(prompts))
-        return self._collect(policy, prompts, rows, uniforms)
+        return self._scored_rollout(policy, prompts, rows, uniforms)
 
     def sample_held_out(self, policy: common.Policy, held_out: data.Dataset, rows: np.ndarray) -> Rollout:
         """Return an episode for each row, from the same random numbers every time, so that a change is the policy's.
 
         It logs score/N and reward/NAME itself, since each is a mean over its own number of episodes.
         """
-        rng = np.random.default_rng([self._args.seed, 0, 1])
+        rng = np.random.default_rng([self._args.seed, 0, _HELD_OUT_STREAM])
         uniforms = Uniforms.take(rng, len(held_out), self._args.max_new_tokens).of(rows)
         failures_among = max(len(rows), self._args.batch_size)  # A few rows are too few to judge --max-failed by.
-        rollout = self._collect(policy, held_out, rows, uniforms, failures_among)
+        rollout = self._scored_rollout(policy, held_out, rows, uniforms, failures_among)
         for name, count in rollout.episodes_in_metric.items():
             self._run.log_evaluation({name: rollout.metrics.pop(name)}, weight=count)
         rollout.metrics = {
@@ -165,7 +170,7 @@ class Sampler:
         }
         return rollout
 
-    def _collect(
+    def _scored_rollout(
         self,
         policy: common.Policy,
         prompts: data.Dataset,
@@ -244,7 +249,7 @@ class Sampler:
             warn(f"{finding} somewhat off-policy")
 
     def show(self, rollout: Rollout, **per_token: Tensor | None) -> None:
-        """Write these [tokens] to tokens.html at a step that evaluates, and with the episodes for --save-rollouts."""
+        """Write the given [tokens] tensors to tokens.html at a step that evaluates, and for --save-rollouts."""
         run = self._run
         save_every = self._args.rollout.save_rollouts
         is_saved = save_every > 0 and run.step % save_every == 0
@@ -271,7 +276,7 @@ class Sampler:
         return critic.load(self._loader, policy, first_reward)
 
     def with_hints(self, rollout: Rollout, prompts: data.Dataset, rows: np.ndarray) -> tuple[Rollout, np.ndarray]:
-        """Return the rollout with each row's hint in its prompt, and [episodes], true at those that can be read."""
+        """Return the rollout with each row's hint in its prompt, and [episodes], true where the episode fits."""
         if not self._hint_column:
             return rollout, np.array([episode.num_tokens > 0 for episode in rollout.episodes])
         codec = self._args.rollout.codec(self._loader.chat_format)

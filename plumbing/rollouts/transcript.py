@@ -1,4 +1,4 @@
-"""A sequence of tokens while it is being sampled, with the same as messages. It lives only as long as its player."""
+"""A sequence while it is being sampled, both as tokens and as messages. It lives only as long as its player."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -13,6 +13,7 @@ import numpy as np
 HasEnded = Callable[[np.ndarray, np.ndarray], bool]
 # Takes a count, and returns a sequence's uniform random numbers for that many positions after its prompt.
 UniformSource = Callable[[int], np.ndarray]
+FINGERPRINT_SIZE = 4  # So many of a sequence's first random numbers tell it from every other sequence.
 
 
 @dataclass(frozen=True)

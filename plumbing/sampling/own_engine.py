@@ -69,6 +69,7 @@ class OwnEngine:
         self._capacity = capacity
         self._prefill_tokens = prefill_tokens
         steps = steps_between_checks(self._device)
+        self._steps_per_check = steps
         self._scheduler = Scheduler(self._requests, capacity, self._paths.sampler == "ragged", steps)
         # A row of the batch that has no request still needs a slot to write to.
         self._cache = KVCache(capacity.slots + capacity.batch_size, self._device, capacity.states)
@@ -110,7 +111,7 @@ class OwnEngine:
             kept = 0
         request.cached = kept
         request.turn_start = request.length
-        request.turn_end = min(len(request.tokens), request.length + (max_tokens or len(request.tokens)))
+        request.turn_end = min(request.max_length, request.length + (max_tokens or request.max_length))
         request.has_ended = has_ended
         request.is_paused = False
 
@@ -141,7 +142,7 @@ class OwnEngine:
 
     def _step(self) -> dict[int, SampledTurn]:
         requests, moves = self._scheduler.plan()
-        steps = min(self._drawn.shape[2], max(request.turn_end - request.length for request in requests))
+        steps = min(self._steps_per_check, max(request.turn_end - request.length for request in requests))
         if self._cache.states:
             self._cache.states.clear([request.state for request in requests if not request.cached])
             if any(request.has_ended for request in requests):
@@ -211,18 +212,20 @@ class OwnEngine:
         return rows
 
     def _next_uniforms(self, request: Request) -> np.ndarray:
-        first = request.length - request.prompt_length
-        last = min(first + self._uniforms.shape[1], len(request.tokens) - request.prompt_length)
-        if last > len(request.uniforms):
-            request.uniforms = request.uniform_source(2 * last + 64)
-        return request.uniforms[first:last]
+        """Return the request's random numbers for the decode steps until the host next looks."""
+        limit = request.max_length - request.prompt_length
+        start = request.length - request.prompt_length
+        end = min(start + self._steps_per_check, limit)
+        if end > len(request.uniforms):
+            request.uniforms = request.uniform_source(2 * end + 64)  # more than it needs, so that asking again is rare
+        return request.uniforms[start:end]
 
     def _send(self, requests: Sequence[Request]) -> int:
         """Put the requests in the batch's first rows on the device, and return the batch's size."""
         rows = self._rows_for(len(requests))
         batch = np.zeros((rows + 1, len(_FIELDS)), np.int64)
         batch[len(requests) :, 0] = self._capacity.slots + np.arange(rows + 1 - len(requests))  # the spare slots
-        uniforms = np.zeros((rows, self._uniforms.shape[1]), np.float32)
+        uniforms = np.zeros((rows, self._steps_per_check), np.float32)
         for row, request in enumerate(requests):
             position = request.length - 1
             batch[row] = request.start, position, request.tokens[position], 1, request.turn_end - 1, 0, request.state

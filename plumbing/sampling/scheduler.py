@@ -70,6 +70,10 @@ class Request:
             turn_end=len(tokens),
         )
 
+    @property
+    def max_length(self) -> int:
+        return len(self.tokens)
+
     def evict(self) -> None:
         self.slots = 0
         self.cached = 0
@@ -94,7 +98,7 @@ class Scheduler:
 
     def _needed(self, request: Request) -> int:
         """Count the slots that the request needs until the next plan."""
-        return min(request.length + self._steps, len(request.tokens))
+        return min(request.length + self._steps, request.max_length)
 
     def _is_short(self, request: Request) -> bool:
         return not request.is_paused and request.slots < self._needed(request)
@@ -102,7 +106,7 @@ class Scheduler:
     def _wanted(self, request: Request) -> int:
         """Count the slots to give the request, so that it need not move again soon."""
         growth = max(self._capacity.min_growth, self._steps, request.length // 4)
-        return min(request.length + growth, len(request.tokens))
+        return min(request.length + growth, request.max_length)
 
     def _that_fit(self, requests: list[Request], slots: float) -> list[Request]:
         """Return as many of the first requests as fit in `slots`, and at least one."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plumbing.sampling.engine import UniformSource
+from plumbing.sampling.engine import FINGERPRINT_SIZE, UniformSource
 
 
 def _skip(rng: np.random.Generator, count: int) -> None:
@@ -53,6 +53,10 @@ class Uniforms:
         numbers = stream.random(min(count, self.width), np.float32)
         stream.bit_generator.state = state
         return numbers
+
+    def fingerprint(self, episode: int) -> np.ndarray:
+        """Return enough of the episode's numbers to seed something else that must differ from episode to episode."""
+        return self.first(episode, FINGERPRINT_SIZE)
 
     def source(self, episode: int) -> UniformSource:
         """Return the episode's numbers as an engine takes them."""

@@ -15,7 +15,7 @@ from plumbing import launch, models
 from plumbing.console import UserError, say
 from plumbing.models import adapters
 from plumbing.sampling import vllm_model
-from plumbing.sampling.engine import HasEnded, SampledTurn, SamplingConfig, UniformSource
+from plumbing.sampling.engine import FINGERPRINT_SIZE, HasEnded, SampledTurn, SamplingConfig, UniformSource
 from plumbing.sampling.vllm_model import Limits, VllmModel, on_all_ranks
 
 _STEPS = 8  # of decoding, between two looks for stop strings and for new turns
@@ -97,7 +97,8 @@ class VllmEngine(contextlib.AbstractContextManager["VllmEngine"]):
 
     def add(self, number: int, prompt: np.ndarray, limit: int, uniforms: UniformSource) -> None:
         """vLLM draws its own random numbers, so the uniforms only seed it."""
-        self._sequences[number] = _Sequence(prompt.tolist(), limit, seed=zlib.crc32(uniforms(4).tobytes()))
+        seed = zlib.crc32(uniforms(FINGERPRINT_SIZE).tobytes())
+        self._sequences[number] = _Sequence(prompt.tolist(), limit, seed)
         self.extend(number, [])
 
     def extend(

@@ -3,7 +3,7 @@
 from helpers import run, watch, write_rows
 from own_code import function
 
-from plumbing.rewards import Scores
+from plumbing.rewards import Scores, functions
 from plumbing.rollouts import Episode, collecting
 
 
@@ -39,7 +39,9 @@ def test_a_line_has_only_the_fields_that_apply_and_keeps_their_order():
         failure="It raised",
         agent_requests=[],
         agent_tools=[{}],
-        scores=Scores(None, by_reward=[None, 1.0], columns={"note": "Hi"}),
+        scores=Scores(None, by_reward=[None, 1.0], extras={"note": "Hi"}),
     )
     played = ["turns", "messages", "observation", "turn_rewards", "tools/calls", "tools/errors", "failure"]
     assert list(episode.as_line()) == [*always, *played, "sequences", "tools", "score", "score/1", "score/2", "note"]
+    for key in list(episode.as_line())[:-1]:  # a reward function's own column must not overwrite one of these
+        assert functions._column_name(key) == f"reward/{key}"

@@ -27,7 +27,7 @@ def test_users_text_stays_text_on_the_page(tmp_path):
     ids = np.array(tokenizer.encode(text))
     sequence, values = common.Example(ids, (ids,), (ids >= 0,)), np.full((2, len(ids)), np.nan)
     episodes = [
-        Episode(prompt=text, sequences=[sequence], scores=Scores(None, columns={text: text})),
+        Episode(prompt=text, sequences=[sequence], scores=Scores(None, extras={text: text})),
         Episode(prompt=[{"role": "user", "content": text + "\ud800"}], sequences=[sequence]),
     ]
     token_page.write(tmp_path, 1, tokenizer, episodes, {"KL": values})

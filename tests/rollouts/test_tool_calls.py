@@ -217,7 +217,7 @@ def test_verls_response_is_whole_and_a_malformed_call_keeps_its_reasoning_apart(
     assert episode.answer[2] == {"role": "assistant", "content": "<tool_call>?", "reasoning_content": "Oh"}
     reward = Reward("f", function=lambda solution_str: {"score": 1, "seen": solution_str})
     call = functions.make_call(reward, [episode], 1, ("", None))
-    seen = calls.run([call])[0][0].columns["seen"]
+    seen = calls.run([call])[0][0].extras["seen"]
     assert seen.startswith(good.removesuffix("<|im_end|>")) and "(2, '')" in seen and seen.endswith("Done")
 
 

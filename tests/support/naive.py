@@ -64,7 +64,7 @@ def rollout_of(episodes, size, is_fresh=False):
         ]
         turns, logprobs = np.flatnonzero(sampled) > 3, e["old"] - e["importance"].log() * is_fresh
         turn_rewards = np.asarray(e.get("turn_rewards", 0 * turns))
-        tokens = SampledTokens(turns, np.asarray(logprobs), entropies=0 * turns, turn_rewards=turn_rewards)
+        tokens = SampledTokens(turns, np.asarray(logprobs), entropies=0 * turns, step_rewards=turn_rewards)
         records.append(Episode(sequences=parts, tokens=tokens, scores=Scores(e["score"]), finished=e["finished"]))
     return Rollout(records, size, TEMPERATURE, CPU, are_weights_unchanged=lambda: is_fresh)
 

@@ -61,7 +61,7 @@ class EpisodeArgs:
     max_turn_tokens: Size | None = None
     """End a turn after this many tokens. The environment gets it as it is."""
     max_environments: MayChange[Size] = 64
-    """The most environments, or agents, that a rank has open. It does not change the result."""
+    """The most environments, or agents, that a rank has open. With agents, a run may not repeat exactly."""
     sampler: Literal["own", "vllm"] = "own"
     """Our engine, or vLLM, for a policy that one device cannot sample or that takes our plain path."""
     sampler_ranks: MayChange[Size] = 1
